@@ -1,0 +1,5 @@
+find_package(Boost 1.74 REQUIRED CONFIG)
+find_package(Threads REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(hwy REQUIRED CONFIG)
+find_package(MPI REQUIRED COMPONENTS C)

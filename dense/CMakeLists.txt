@@ -1,0 +1,16 @@
+stridemesh_add_layer(
+  dense
+  dense_tensor.cpp
+  device.cpp
+  dims.cpp
+  dtype.cpp
+  geometry.cpp
+  geometry_views.cpp
+  host_backend.cpp
+  index.cpp
+  scalar.cpp
+  storage.cpp
+  views.cpp)
+target_link_libraries(stridemesh_dense PUBLIC Boost::headers PRIVATE Threads::Threads)
+
+add_subdirectory(cuda)

@@ -1,0 +1,1 @@
+target_sources(stridemesh_dense PRIVATE stub.cpp)

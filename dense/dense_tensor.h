@@ -1,0 +1,126 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include <stridemesh/dense/dims.h>
+#include <stridemesh/dense/dtype.h>
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dense/geometry.h>
+#include <stridemesh/dense/index.h>
+#include <stridemesh/dense/scalar.h>
+#include <stridemesh/dense/storage.h>
+
+namespace stridemesh {
+namespace detail {
+struct DenseAccess;
+}
+
+/// A strided tensor on one device. It is a cheap handle: copies and views share the elements, and
+/// `const` protects the handle, not them. Strides and the offset count elements.
+class DenseTensor {
+ public:
+  /// A tensor with no storage, of shape (0,).
+  DenseTensor() : geometry_{{0}, {1}} {}
+
+  /// A tensor on `storage`, checked against its bounds. With no storage it is metadata alone.
+  DenseTensor(Storage storage, DType dtype, const Dims& shape, const Dims& strides,
+              std::int64_t offset = 0, MemoryLayout layout = MemoryLayout::nchw);
+
+  DType dtype() const { return dtype_; }
+  const Dims& shape() const { return geometry_.shape; }
+  const Dims& strides() const { return geometry_.strides; }
+  std::int64_t offset() const { return geometry_.offset; }
+  MemoryLayout memory_layout() const { return geometry_.layout; }
+  int ndim() const { return geometry_.ndim(); }
+  std::int64_t size(std::int64_t dim) const {
+    return shape()[detail::wrap_dim("size", dim, ndim())];
+  }
+  std::int64_t numel() const { return geometry_.numel(); }
+  std::int64_t nbytes() const { return numel() * element_size(dtype_); }
+
+  const Storage& storage() const { return storage_; }
+  bool has_storage() const { return static_cast<bool>(storage_); }
+  Device device() const { return storage_.device(); }
+
+  bool is_contiguous(MemoryLayout order = MemoryLayout::nchw) const {
+    return geometry_.is_contiguous(order);
+  }
+
+  /// Ops refuse to write to a read-only tensor or to its views.
+  bool is_read_only() const { return read_only_; }
+  DenseTensor as_read_only() const;
+
+  /// The element at index (0, ..., 0), in the device's memory. Null if there is none.
+  std::byte* raw_data() const {
+    if (!has_storage() || numel() == 0) return nullptr;
+    return storage_.data() + offset() * element_size(dtype_);
+  }
+
+  /// raw_data(), after a check that T is the dtype.
+  template <Element T>
+  T* data() const {
+    if (dtype_of<T>() != dtype_) {
+      detail::fail<TypeError>("data", "the tensor holds ", dtype_, ", not ", dtype_of<T>());
+    }
+    return reinterpret_cast<T*>(raw_data());
+  }
+
+  /// A view, by NumPy's basic indexing: `x[{2, Slice(1, {}, 2), NewAxis()}]`.
+  DenseTensor operator[](IndexList entries) const;
+  DenseTensor operator[](const Index& entry) const { return (*this)[IndexList{entry}]; }
+  DenseTensor operator[](std::initializer_list<Index> entries) const {
+    return (*this)[IndexList(entries)];
+  }
+
+ private:
+  friend struct detail::DenseAccess;
+
+  Storage storage_;
+  detail::Geometry geometry_;
+  DType dtype_ = DType::float32;
+  bool read_only_ = false;
+};
+
+/// A new, uninitialised tensor.
+DenseTensor empty(const Dims& shape, DType dtype = DType::float32, Device device = {},
+                  MemoryLayout layout = MemoryLayout::nchw);
+
+/// A tensor on the caller's memory, with no copy. `data` is the element at index (0, ..., 0), and
+/// strides default to row-major. `owner` is kept until the last view dies.
+DenseTensor from_blob(void* data, DType dtype, const Dims& shape,
+                      const std::optional<Dims>& strides = std::nullopt, Device device = {},
+                      std::shared_ptr<void> owner = {});
+
+/// The metadata on one line.
+std::string to_string(const DenseTensor& x);
+
+namespace detail {
+
+/// Unchecked access, for views whose result is in bounds by construction.
+struct DenseAccess {
+  static const Geometry& geometry(const DenseTensor& x) { return x.geometry_; }
+  static Geometry& geometry(DenseTensor& x) { return x.geometry_; }
+  static DType& dtype(DenseTensor& x) { return x.dtype_; }
+};
+
+/// Whether the address ranges of the two tensors meet.
+bool may_share_memory(const DenseTensor& a, const DenseTensor& b);
+
+/// Refuses a geometry that is malformed or leaves a storage of `capacity` elements.
+void check_within(std::string_view op, const Geometry& geometry, DType dtype,
+                  std::int64_t capacity);
+
+void check_has_storage(std::string_view op, const DenseTensor& x);
+
+/// Refuses a target that overlaps itself.
+void check_no_self_overlap(std::string_view op, const Geometry& target);
+
+/// Refuses a target that has no storage, is read-only or overlaps itself.
+void check_writable(std::string_view op, const DenseTensor& target);
+
+}  // namespace detail
+}  // namespace stridemesh

@@ -1,0 +1,159 @@
+#pragma once
+
+// The views that are built from slice, select, permute, unsqueeze and as_real. One definition
+// serves DenseTensor and DistTensor.
+
+#include <algorithm>
+#include <concepts>
+#include <vector>
+
+#include <stridemesh/dense/dense_tensor.h>
+
+namespace stridemesh {
+
+/// DenseTensor or DistTensor.
+template <class T>
+concept Tensor = requires(const T& x) {
+  { x.shape() } -> std::same_as<const Dims&>;
+  { x.memory_layout() } -> std::same_as<MemoryLayout>;
+};
+
+template <Tensor T>
+T narrow(const T& x, std::int64_t dim, std::int64_t start, std::int64_t length) {
+  const int d = detail::wrap_dim("narrow", dim, x.ndim());
+  const std::int64_t size = x.shape()[d];
+  const std::int64_t first = start == size ? size : detail::wrap_index("narrow", start, d, size);
+  if (length < 0 || length > size - first) {
+    detail::fail<IndexError>("narrow", "length ", length, " from index ", start,
+                             " does not fit in dim ", d, " of size ", size);
+  }
+  return slice(x, d, Slice(first, first + length));
+}
+
+/// Reverses `dims`. Unlike PyTorch's, it is a view.
+template <Tensor T>
+T flip(const T& x, const Dims& dims) {
+  T result = x;
+  for (const std::int64_t d : detail::wrap_dims("flip", dims, x.ndim())) {
+    result = slice(result, d, Slice({}, {}, -1));
+  }
+  return result;
+}
+
+template <Tensor T>
+T transpose(const T& x, std::int64_t dim0, std::int64_t dim1) {
+  Dims order = detail::memory_order(x.ndim(), MemoryLayout::nchw);
+  std::swap(order[detail::wrap_dim("transpose", dim0, x.ndim())],
+            order[detail::wrap_dim("transpose", dim1, x.ndim())]);
+  return permute(x, order);
+}
+
+/// Reverses the order of all dims: Python's `x.T`.
+template <Tensor T>
+T transpose(const T& x) {
+  Dims order;
+  for (int d = x.ndim() - 1; d >= 0; --d) order.push_back(d);
+  return permute(x, order);
+}
+
+/// Drops `dim` if its size is 1.
+template <Tensor T>
+T squeeze(const T& x, std::int64_t dim) {
+  const int d = detail::wrap_dim("squeeze", dim, std::max(x.ndim(), 1));
+  return x.ndim() > 0 && x.shape()[d] == 1 ? select(x, d, 0) : x;
+}
+
+/// Drops every dim of size 1.
+template <Tensor T>
+T squeeze(const T& x) {
+  T result = x;
+  for (int d = x.ndim() - 1; d >= 0; --d) result = squeeze(result, d);
+  return result;
+}
+
+/// Pieces of the given sizes along `dim`.
+template <Tensor T>
+std::vector<T> split(const T& x, const std::vector<std::int64_t>& sizes, std::int64_t dim = 0) {
+  const int d = detail::wrap_dim("split", dim, x.ndim());
+  std::vector<T> pieces;
+  std::int64_t start = 0;
+  for (const std::int64_t size : sizes) {
+    if (size < 0 || size > x.shape()[d] - start) break;
+    pieces.push_back(narrow(x, d, start, size));
+    start += size;
+  }
+  if (pieces.size() != sizes.size() || start != x.shape()[d]) {
+    detail::fail<ValueError>("split", "the sizes (", detail::join(sizes), ") do not make up dim ",
+                             d, " of size ", x.shape()[d]);
+  }
+  return pieces;
+}
+
+template <Tensor T>
+std::vector<T> split(const T& x, std::initializer_list<std::int64_t> sizes, std::int64_t dim = 0) {
+  return split(x, std::vector(sizes), dim);
+}
+
+/// Pieces of `size` along `dim`; the last may be shorter.
+template <Tensor T>
+std::vector<T> split(const T& x, std::int64_t size, std::int64_t dim = 0) {
+  const std::int64_t total = x.shape()[detail::wrap_dim("split", dim, x.ndim())];
+  if (size < 0 || (size == 0 && total > 0)) {
+    detail::fail<ValueError>("split", "the size must be positive, but it is ", size);
+  }
+  if (total == 0) return {x};
+  std::vector<std::int64_t> sizes(total / size, size);
+  if (total % size != 0) sizes.push_back(total % size);
+  return split(x, sizes, dim);
+}
+
+/// select() at each index of `dim`.
+template <Tensor T>
+std::vector<T> unbind(const T& x, std::int64_t dim = 0) {
+  const int d = detail::wrap_dim("unbind", dim, x.ndim());
+  std::vector<T> pieces;
+  for (std::int64_t i = 0; i < x.shape()[d]; ++i) pieces.push_back(select(x, d, i));
+  return pieces;
+}
+
+/// The real parts; x itself if it is not complex.
+template <Tensor T>
+T real(const T& x) {
+  return is_complex(x.dtype()) ? select(as_real(x), -1, 0) : x;
+}
+
+template <Tensor T>
+T imag(const T& x) {
+  if (!is_complex(x.dtype())) {
+    detail::fail<TypeError>("imag", "the dtype must be complex, not ", x.dtype());
+  }
+  return select(as_real(x), -1, 1);
+}
+
+namespace detail {
+
+template <Tensor T>
+T apply_index(const T& x, IndexList entries) {
+  const int skipped = ellipsis_dims(entries, x.ndim());
+  T result = x;
+  int dim = 0;   // In the result so far.
+  int axis = 0;  // In x, for errors.
+  for (const Index& entry : entries) {
+    if (const auto* index = std::get_if<std::int64_t>(&entry)) {
+      result = select(result, dim, wrap_index("index", *index, axis, x.shape()[axis]));
+      ++axis;
+    } else if (const auto* range = std::get_if<Slice>(&entry)) {
+      result = slice(result, dim++, *range);
+      ++axis;
+    } else if (std::holds_alternative<NewAxis>(entry)) {
+      result = unsqueeze(result, dim++);
+    } else {
+      dim += skipped;
+      axis += skipped;
+    }
+  }
+  return result;
+}
+
+}  // namespace detail
+}  // namespace stridemesh

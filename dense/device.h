@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace stridemesh {
+
+/// `custom` is a back end that the program installs itself.
+enum class DeviceType : std::uint8_t { cpu, cuda, custom };
+
+struct Device {
+  DeviceType type = DeviceType::cpu;
+  int index = 0;
+
+  static constexpr Device cpu() { return {}; }
+  static constexpr Device cuda(int index = 0) { return {DeviceType::cuda, index}; }
+
+  constexpr bool is_cpu() const { return type == DeviceType::cpu; }
+  friend bool operator==(const Device&, const Device&) = default;
+};
+
+std::string to_string(DeviceType type);
+/// "cpu" or "cuda:1".
+std::string to_string(Device device);
+
+/// How many devices of this type can be used: 0 without the back end, the driver or the hardware.
+int device_count(DeviceType type);
+
+/// Waits for the work on this thread's current stream of `device`.
+void synchronize(Device device);
+
+/// Gives the unused blocks of the device's memory pool back to the system.
+void release_cached_memory(Device device);
+
+/// While it lives, this thread's work on `device` goes to a stream of the host program (a
+/// cudaStream_t). Otherwise it goes to the default stream.
+class StreamGuard {
+ public:
+  StreamGuard(Device device, void* stream);
+  StreamGuard(const StreamGuard&) = delete;
+  StreamGuard& operator=(const StreamGuard&) = delete;
+  ~StreamGuard();
+
+ private:
+  Device device_;
+  void* previous_;
+};
+
+}  // namespace stridemesh

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include <stridemesh/dense/device.h>
+
+namespace stridemesh::detail {
+
+/// Memory, a stream or an event. Dropping the last copy releases it.
+using Handle = std::shared_ptr<void>;
+
+/// Memory and ordering on one type of device. All work is ordered on the calling thread's current
+/// stream of the device `index`. A device without streams keeps the defaults.
+class DeviceBackend {
+ public:
+  virtual ~DeviceBackend() = default;
+
+  virtual int device_count() = 0;
+  /// Why device_count() is 0.
+  virtual std::string why_unavailable() { return "none was found"; }
+
+  /// Pooled and aligned to at least 64 bytes. It may be dropped while work on it is still queued.
+  virtual Handle allocate(int index, std::size_t bytes) = 0;
+  /// Host memory that the device copies to and from at full speed.
+  virtual Handle allocate_pinned(std::size_t bytes) = 0;
+  virtual void release_cached(int index) = 0;
+
+  /// Returns once `host` holds the bytes.
+  virtual void copy_to_host(int index, void* host, const void* source, std::size_t bytes) = 0;
+  /// Returns once `host` may be changed or freed.
+  virtual void copy_from_host(int index, void* target, const void* host, std::size_t bytes) = 0;
+
+  virtual void synchronize(int /*index*/) {}
+  /// A stream that runs beside all others.
+  virtual Handle create_stream(int /*index*/) { return {}; }
+  /// Sets this thread's current stream and returns the one before.
+  virtual void* exchange_stream(int /*index*/, void* /*stream*/) noexcept { return nullptr; }
+  /// Marks the work queued so far.
+  virtual Handle record_event(int /*index*/) { return {}; }
+  /// Makes later work wait for `event`, without blocking the host.
+  virtual void wait_event(int /*index*/, const Handle& /*event*/) {}
+};
+
+DeviceBackend& host_backend();
+/// The real one, or a stub with no devices in a build without CUDA.
+DeviceBackend& cuda_backend();
+/// Serves DeviceType::custom. It must outlive every tensor on it.
+void install_custom_backend(DeviceBackend& backend);
+
+/// The back end of `device`, or a DeviceError that says why the device cannot be used.
+DeviceBackend& backend_of(std::string_view op, Device device);
+
+}  // namespace stridemesh::detail

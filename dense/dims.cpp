@@ -1,0 +1,83 @@
+#include <algorithm>
+
+#include <stridemesh/dense/dims.h>
+#include <stridemesh/dense/error.h>
+
+namespace stridemesh {
+
+Dims Dims::filled(int count, std::int64_t value) {
+  detail::check_ndim("Dims", count);
+  Dims dims;
+  dims.resize(count, value);
+  return dims;
+}
+
+std::string to_string(const Dims& dims) {
+  return detail::concat("(", detail::join(dims), dims.size() == 1 ? ",)" : ")");
+}
+
+namespace detail {
+
+void check_ndim(std::string_view op, std::size_t count) {
+  if (count > kMaxDims) fail<ValueError>(op, count, " dims are too many; the limit is ", kMaxDims);
+}
+
+int wrap_dim(std::string_view op, std::int64_t dim, int ndim) {
+  if (dim < -ndim || dim >= ndim) {
+    fail<IndexError>(op, "dim ", dim, " is out of range for a tensor with ", ndim, " dims");
+  }
+  return static_cast<int>(dim < 0 ? dim + ndim : dim);
+}
+
+Dims wrap_dims(std::string_view op, const Dims& dims, int ndim) {
+  Dims wrapped;
+  for (const std::int64_t dim : dims) {
+    const int d = wrap_dim(op, dim, ndim);
+    if (std::find(wrapped.begin(), wrapped.end(), d) != wrapped.end()) {
+      fail<ValueError>(op, "dim ", d, " appears twice in ", dims);
+    }
+    wrapped.push_back(d);
+  }
+  return wrapped;
+}
+
+std::int64_t wrap_index(std::string_view op, std::int64_t index, int dim, std::int64_t size) {
+  if (index < -size || index >= size) {
+    fail<IndexError>(op, "index ", index, " is out of range for dim ", dim, " of size ", size);
+  }
+  return index < 0 ? index + size : index;
+}
+
+void check_shape(std::string_view op, const Dims& shape, std::int64_t element_bytes) {
+  std::int64_t bytes = element_bytes;
+  for (const std::int64_t size : shape) {
+    if (size < 0) fail<ValueError>(op, "shape ", shape, " has the negative size ", size);
+    // A zero does not excuse the other sizes: strides are still their products.
+    if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes)) {
+      fail<ValueError>(op, "shape ", shape, " is too large: its size overflows 64 bits");
+    }
+  }
+}
+
+Dims infer_shape(std::string_view op, const Dims& from, Dims shape) {
+  const Dims asked = shape;
+  if (std::count(shape.begin(), shape.end(), -1) > 1) {
+    fail<ValueError>(op, "shape ", asked, " has more than one -1");
+  }
+  const auto unknown = std::find(shape.begin(), shape.end(), -1);
+  if (unknown != shape.end()) *unknown = 1;
+  check_shape(op, shape);
+  if (unknown != shape.end()) {
+    const std::int64_t known = shape.product();
+    if (known == 0) fail<ValueError>(op, "the -1 in shape ", asked, " could be any size");
+    *unknown = from.product() / known;
+  }
+  if (shape.product() != from.product()) {
+    fail<ValueError>(op, "shape ", asked, " cannot hold the ", from.product(),
+                     " elements of shape ", from);
+  }
+  return shape;
+}
+
+}  // namespace detail
+}  // namespace stridemesh

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <boost/container/static_vector.hpp>
+
+namespace stridemesh {
+
+inline constexpr int kMaxDims = 12;
+
+namespace detail {
+/// Throws unless a tensor can have `count` dims.
+void check_ndim(std::string_view op, std::size_t count);
+}  // namespace detail
+
+/// A shape, strides or a list of dims, held without the heap.
+class Dims : public boost::container::static_vector<std::int64_t, kMaxDims> {
+ public:
+  Dims() = default;
+  Dims(std::initializer_list<std::int64_t> values)
+      : Dims(std::span(values.begin(), values.size())) {}
+  Dims(const std::vector<std::int64_t>& values) : Dims(std::span(values)) {}
+  explicit Dims(std::span<const std::int64_t> values) {
+    detail::check_ndim("Dims", values.size());
+    for (const std::int64_t value : values) push_back(value);
+  }
+
+  static Dims filled(int count, std::int64_t value);
+
+  int ndim() const { return static_cast<int>(size()); }
+  std::int64_t product() const {
+    std::uint64_t result = 1;  // Unsigned, so that a wrap before a zero is harmless.
+    for (const std::int64_t value : *this) result *= static_cast<std::uint64_t>(value);
+    return static_cast<std::int64_t>(result);
+  }
+};
+
+/// Python's spelling: "(4, 2)", "(3,)" or "()".
+std::string to_string(const Dims& dims);
+
+namespace detail {
+
+/// Maps a dim in [-ndim, ndim) to [0, ndim), or throws IndexError.
+int wrap_dim(std::string_view op, std::int64_t dim, int ndim);
+
+/// wrap_dim on each entry; also refuses a dim that is named twice.
+Dims wrap_dims(std::string_view op, const Dims& dims, int ndim);
+
+/// Maps an index in [-size, size) to [0, size), or throws IndexError.
+std::int64_t wrap_index(std::string_view op, std::int64_t index, int dim, std::int64_t size);
+
+/// Refuses negative sizes, and shapes whose bytes would not fit in 63 bits.
+void check_shape(std::string_view op, const Dims& shape, std::int64_t element_bytes = 1);
+
+/// Replaces the one -1 that `shape` may hold, and checks that it has as many elements as `from`.
+Dims infer_shape(std::string_view op, const Dims& from, Dims shape);
+
+}  // namespace detail
+}  // namespace stridemesh

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include <stridemesh/dense/dtype.h>
+#include <stridemesh/dense/small_float.h>
+
+namespace stridemesh {
+namespace detail {
+
+/// std::complex, named without its slow header.
+template <class T>
+concept ComplexNumber = std::floating_point<typename T::value_type> && requires(T z) {
+  z.imag();
+};
+
+template <class T>
+concept NarrowFloat = std::same_as<T, Float16> || std::same_as<T, BFloat16> ||
+    std::same_as<T, Float8E4M3FN> || std::same_as<T, Float8E5M2>;
+
+}  // namespace detail
+
+/// A C++ type that a tensor can hold: bool, an integer, a float or a std::complex.
+template <class T>
+concept Element = (std::is_arithmetic_v<T> && sizeof(T) <= 8) || detail::NarrowFloat<T> ||
+                  (detail::ComplexNumber<T> && sizeof(T) <= 16);
+
+template <Element T>
+constexpr DType dtype_of() {
+  if constexpr (std::same_as<T, bool>) {
+    return DType::bool_;
+  } else if constexpr (std::integral<T>) {
+    constexpr auto kFirst = static_cast<int>(std::is_signed_v<T> ? DType::int8 : DType::uint8);
+    return static_cast<DType>(kFirst + __builtin_ctz(sizeof(T)));
+  } else if constexpr (std::floating_point<T>) {
+    return sizeof(T) == 4 ? DType::float32 : DType::float64;
+  } else if constexpr (detail::ComplexNumber<T>) {
+    return sizeof(T) == 8 ? DType::complex64 : DType::complex128;
+  } else if constexpr (sizeof(T) == 2) {
+    return std::same_as<T, Float16> ? DType::float16 : DType::bfloat16;
+  } else {
+    return std::same_as<T, Float8E5M2> ? DType::float8_e5m2 : DType::float8_e4m3fn;
+  }
+}
+
+/// One number of any dtype, kept exactly.
+class Scalar {
+ public:
+  template <Element T>
+  Scalar(T value) : Scalar(dtype_of<T>(), &value) {}
+
+  /// Reads one element of `dtype` from host memory, aligned or not.
+  Scalar(DType dtype, const void* element);
+
+  DType dtype() const { return dtype_; }
+  /// The element's bytes.
+  const std::byte* data() const { return bytes_.data(); }
+
+  /// Casts as a tensor's elements are cast.
+  Scalar to(DType dtype) const;
+
+  template <Element T>
+  T to() const {
+    T value;
+    memcpy(static_cast<void*>(&value), to(dtype_of<T>()).data(), sizeof(T));
+    return value;
+  }
+
+ private:
+  alignas(8) std::array<std::byte, 16> bytes_{};
+  DType dtype_;
+};
+
+std::string to_string(const Scalar& value);
+
+namespace detail {
+/// Scalar::to, but refuses a value outside an integer dtype's range, and a lost imaginary part.
+Scalar checked_cast(std::string_view op, const Scalar& value, DType dtype);
+}  // namespace detail
+
+}  // namespace stridemesh

@@ -1,0 +1,27 @@
+#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dense/storage.h>
+
+namespace stridemesh {
+
+Storage Storage::allocate(std::int64_t bytes, Device device) {
+  if (bytes < 0) detail::fail<ValueError>("Storage", "the size ", bytes, " is negative");
+  detail::Handle block = detail::backend_of("allocate", device).allocate(device.index, bytes);
+  void* data = block.get();
+  return borrow(data, bytes, device, std::move(block));
+}
+
+Storage Storage::borrow(void* data, std::int64_t bytes, Device device,
+                        std::shared_ptr<void> owner) {
+  if (bytes < 0) detail::fail<ValueError>("Storage", "the size ", bytes, " is negative");
+  if (data == nullptr && bytes > 0) {
+    detail::fail<ValueError>("Storage", "a null pointer cannot hold ", bytes, " bytes");
+  }
+  Storage storage;
+  storage.data_ = std::shared_ptr<std::byte>(std::move(owner), static_cast<std::byte*>(data));
+  storage.bytes_ = bytes;
+  storage.device_ = device;
+  return storage;
+}
+
+}  // namespace stridemesh

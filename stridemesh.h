@@ -1,0 +1,10 @@
+#pragma once
+
+// The whole public interface.
+
+#include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/dense/views.h>
+#include <stridemesh/kernels/registry.h>
+#include <stridemesh/transform/copy.h>
+#include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/prepare_data.h>
