@@ -1,0 +1,5 @@
+stridemesh_add_layer(kernels builtins.cpp loop_plan.cpp reduce_op.cpp registry.cpp)
+target_link_libraries(stridemesh_kernels PUBLIC stridemesh_dense)
+
+add_subdirectory(cpu)
+add_subdirectory(cuda)

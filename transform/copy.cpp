@@ -1,0 +1,158 @@
+#include <array>
+
+#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/geometry_views.h>
+#include <stridemesh/dense/views.h>
+#include <stridemesh/kernels/registry.h>
+#include <stridemesh/transform/copy.h>
+
+namespace stridemesh {
+namespace {
+
+using detail::DenseAccess;
+using detail::fail;
+
+void run(std::string_view op, std::span<const DenseTensor> tensors,
+         std::span<const Scalar> attributes = {}) {
+  const DenseTensor& out = tensors.front();
+  if (out.numel() > 0)
+    find_kernel(op, out.device().type, out.dtype()).function(tensors, attributes);
+}
+
+/// One copy of each repeated element.
+DenseTensor without_repeats(DenseTensor x) {
+  for (int d = 0; d < x.ndim(); ++d) {
+    if (x.strides()[d] == 0 && x.shape()[d] > 1) x = narrow(x, d, 0, 1);
+  }
+  return x;
+}
+
+DenseTensor copy_as(std::string_view op, const DenseTensor& x, DType dtype, Device device,
+                    MemoryLayout layout) {
+  detail::check_has_storage(op, x);
+  DenseTensor result = empty(x.shape(), dtype, device, layout);
+  detail::copy_disjoint(result, x);
+  return result;
+}
+
+/// Moves one block between the host and a device, in the narrower dtype. Strides and casts are
+/// left to the kernels on either side.
+void copy_across(const DenseTensor& target, const DenseTensor& source) {
+  const DType wire =
+      element_size(source.dtype()) < element_size(target.dtype()) ? source.dtype() : target.dtype();
+  DenseTensor sent = without_repeats(source);
+  if (!sent.is_contiguous() || sent.dtype() != wire) {
+    sent = copy_as("copy_", sent, wire, sent.device(), MemoryLayout::nchw);
+  }
+  const bool direct =
+      target.is_contiguous() && target.dtype() == wire && target.shape() == sent.shape();
+  const DenseTensor landed = direct ? target : empty(sent.shape(), wire, target.device());
+  if (target.device().is_cpu()) {
+    detail::backend_of("copy_", sent.device())
+        .copy_to_host(sent.device().index, landed.raw_data(), sent.raw_data(), sent.nbytes());
+  } else {
+    detail::backend_of("copy_", target.device())
+        .copy_from_host(target.device().index, landed.raw_data(), sent.raw_data(), sent.nbytes());
+  }
+  if (!direct) detail::copy_disjoint(target, expand(landed, target.shape()));
+}
+
+}  // namespace
+
+namespace detail {
+
+void copy_disjoint(const DenseTensor& target, const DenseTensor& source) {
+  if (target.numel() == 0) return;
+  if (target.device() == source.device()) {
+    run(target.dtype() == source.dtype() ? "copy" : "cast", std::array{target, source});
+  } else if (target.device().is_cpu() || source.device().is_cpu()) {
+    copy_across(target, source);
+  } else {
+    copy_across(target, to(source, Device::cpu()));
+  }
+}
+
+void combine_into(const DenseTensor& out, const DenseTensor& a, const DenseTensor& b, ReduceOp op) {
+  run("combine", std::array{out, a, b}, std::array{Scalar(static_cast<int>(op))});
+}
+
+bool same_elements(const DenseTensor& a, const DenseTensor& b) {
+  if (a.raw_data() != b.raw_data() || a.dtype() != b.dtype() || a.device() != b.device() ||
+      a.shape() != b.shape()) {
+    return false;
+  }
+  for (int d = 0; d < a.ndim(); ++d) {
+    if (a.shape()[d] > 1 && a.strides()[d] != b.strides()[d]) return false;
+  }
+  return true;
+}
+
+DenseTensor retagged(const DenseTensor& x, MemoryLayout layout) {
+  DenseTensor result = x;
+  DenseAccess::geometry(result).layout = x.ndim() < 3 ? MemoryLayout::nchw : layout;
+  return result;
+}
+
+int check_assignable(std::string_view op, const Dims& target, const Dims& source) {
+  const int extra = source.ndim() - target.ndim();
+  for (int d = 0; d < source.ndim(); ++d) {
+    if (source[d] != 1 && (d < extra || source[d] != target[d - extra])) {
+      fail<ValueError>(op, "a source of shape ", source,
+                       " does not broadcast to the target's shape ", target);
+    }
+  }
+  return std::max(extra, 0);
+}
+
+}  // namespace detail
+
+DenseTensor copy_(const DenseTensor& target, const DenseTensor& source) {
+  detail::check_writable("copy_", target);
+  detail::check_has_storage("copy_", source);
+  DenseTensor from = source;
+  for (int n = detail::check_assignable("copy_", target.shape(), source.shape()); n > 0; --n) {
+    from = select(from, 0, 0);
+  }
+  if (detail::same_elements(target, from)) return target;
+  if (detail::may_share_memory(target, from)) from = clone(without_repeats(from));
+  detail::copy_disjoint(target, expand(from, target.shape()));
+  return target;
+}
+
+DenseTensor fill_(const DenseTensor& target, const Scalar& value) {
+  detail::check_writable("fill_", target);
+  run("fill", std::array{target}, std::array{detail::checked_cast("fill_", value, target.dtype())});
+  return target;
+}
+
+DenseTensor clone(const DenseTensor& x) {
+  return copy_as("clone", x, x.dtype(), x.device(), x.memory_layout());
+}
+
+DenseTensor contiguous(const DenseTensor& x, MemoryLayout layout) {
+  if (x.is_contiguous(layout)) return detail::retagged(x, layout);
+  return copy_as("contiguous", x, x.dtype(), x.device(), layout);
+}
+
+DenseTensor to(const DenseTensor& x, DType dtype) {
+  return dtype == x.dtype() ? x : copy_as("to", x, dtype, x.device(), x.memory_layout());
+}
+
+DenseTensor to(const DenseTensor& x, Device device) {
+  return device == x.device() ? x : copy_as("to", x, x.dtype(), device, x.memory_layout());
+}
+
+DenseTensor reshape(const DenseTensor& x, const Dims& shape) {
+  const Dims wanted = detail::infer_shape("reshape", x.shape(), shape);
+  return view(try_view(DenseAccess::geometry(x), wanted) ? x : contiguous(x), wanted);
+}
+
+Scalar item(const DenseTensor& x) {
+  detail::check_has_storage("item", x);
+  if (x.numel() != 1) {
+    fail<ValueError>("item", "the tensor must have one element, but its shape is ", x.shape());
+  }
+  return {x.dtype(), to(x, Device::cpu()).raw_data()};
+}
+
+}  // namespace stridemesh

@@ -1,0 +1,38 @@
+#pragma once
+
+// New dense tensors with known values, and their way back to plain C++.
+
+#include <algorithm>
+#include <vector>
+
+#include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/transform/copy.h>
+
+namespace stridemesh {
+
+DenseTensor full(const Dims& shape, const Scalar& value, DType dtype = DType::float32,
+                 Device device = {});
+DenseTensor zeros(const Dims& shape, DType dtype = DType::float32, Device device = {});
+
+/// 0, 1, ..., count - 1.
+DenseTensor arange(std::int64_t count, DType dtype = DType::int64, Device device = {});
+
+/// A new host tensor that holds `values` in row-major order. `shape` may hold one -1.
+template <Element T>
+DenseTensor from_vector(const std::vector<T>& values, const Dims& shape = {-1}) {
+  const auto count = static_cast<std::int64_t>(values.size());
+  DenseTensor result = empty(detail::infer_shape("from_vector", {count}, shape), dtype_of<T>());
+  std::copy(values.begin(), values.end(), result.data<T>());
+  return result;
+}
+
+/// The elements in row-major order, cast to T.
+template <Element T>
+std::vector<T> to_vector(const DenseTensor& x) {
+  // Bytes of bool that are neither 0 nor 1 are mended by a cast.
+  const DenseTensor values = x.dtype() == DType::bool_ ? to(x, DType::uint8) : x;
+  const DenseTensor host = copy_(empty(x.shape(), dtype_of<T>()), values);
+  return {host.data<T>(), host.data<T>() + host.numel()};
+}
+
+}  // namespace stridemesh

@@ -1,0 +1,110 @@
+#include <algorithm>
+
+#include <stridemesh/transform/copy.h>
+#include <stridemesh/transform/prepare_data.h>
+
+namespace stridemesh {
+namespace {
+
+using detail::fail;
+
+DenseTensor fit_one(const DenseTensor& x, const ArgNeeds& needs, TransformFlag flag,
+                    bool must_copy) {
+  if (!x.has_storage()) return x;
+  const detail::Fit fit(x.dtype(), x.device(), x.memory_layout(), needs, flag);
+  if (!must_copy && fit.dtype == x.dtype() && fit.device == x.device() &&
+      (!fit.order || x.is_contiguous(*fit.order))) {
+    return needs.layout && fit.order ? detail::retagged(x, *fit.order) : x;
+  }
+  DenseTensor result =
+      empty(x.shape(), fit.dtype, fit.device, fit.order.value_or(x.memory_layout()));
+  if (needs.access != Access::out) detail::copy_disjoint(result, x);
+  return result;
+}
+
+}  // namespace
+
+detail::Fit::Fit(DType own_dtype, Device own_device, MemoryLayout own_layout, const ArgNeeds& needs,
+                 TransformFlag flag)
+    : dtype(flag.dtype ? needs.dtype.value_or(own_dtype) : own_dtype),
+      device(flag.device ? needs.device.value_or(own_device) : own_device) {
+  if (needs.layout && flag.layout) {
+    order = needs.layout;
+  } else if (flag.contiguous && needs.layout) {
+    order = own_layout;
+  } else if (flag.contiguous && needs.contiguous) {
+    order = MemoryLayout::nchw;
+  }
+}
+
+std::vector<DenseTensor> prepare_data(std::span<const DenseTensor> args,
+                                      std::span<const ArgNeeds> needs, TransformFlag flag) {
+  if (args.size() != needs.size()) {
+    fail<ValueError>("prepare_data", "there are ", args.size(), " tensors but ", needs.size(),
+                     " needs");
+  }
+  std::vector<DenseTensor> outputs;
+  for (std::size_t i = 0; i < args.size(); ++i) {
+    if (needs[i].access == Access::in || !args[i].has_storage()) continue;
+    detail::check_writable("prepare_data", args[i]);
+    outputs.push_back(args[i]);
+  }
+  std::vector<DenseTensor> prepared;
+  prepared.reserve(args.size());
+  for (std::size_t i = 0; i < args.size(); ++i) {
+    const bool gets_overwritten =
+        needs[i].access == Access::in &&
+        std::any_of(outputs.begin(), outputs.end(),
+                    [&](const DenseTensor& out) { return detail::may_share_memory(args[i], out); });
+    prepared.push_back(fit_one(args[i], needs[i], flag, gets_overwritten));
+  }
+  return prepared;
+}
+
+DenseTensor prepare_data(const DenseTensor& x, const ArgNeeds& needs, TransformFlag flag) {
+  return prepare_data(std::span(&x, 1), std::span(&needs, 1), flag).front();
+}
+
+std::optional<DenseTensor> prepare_data(const std::optional<DenseTensor>& x, const ArgNeeds& needs,
+                                        TransformFlag flag) {
+  if (!x) return std::nullopt;
+  return prepare_data(*x, needs, flag);
+}
+
+std::vector<DenseTensor> prepare_data(const std::vector<DenseTensor>& list, const ArgNeeds& needs,
+                                      TransformFlag flag) {
+  return prepare_data(std::span(list), std::vector(list.size(), needs), flag);
+}
+
+void write_back(const DenseTensor& original, const DenseTensor& prepared) {
+  if (original.shape() != prepared.shape()) {
+    fail<ValueError>("write_back", "shape ", prepared.shape(), " was not prepared from shape ",
+                     original.shape());
+  }
+  if (original.has_storage()) copy_(original, prepared);
+}
+
+void call_kernel(std::string_view op, const std::vector<DenseTensor>& tensors,
+                 const std::vector<Scalar>& attributes, TransformFlag flag) {
+  if (tensors.empty()) fail<ValueError>(op, "a kernel takes at least one tensor");
+  const Device device = tensors.front().device();
+  const Kernel& kernel = find_kernel(op, device.type, tensors.front().dtype());
+  if (tensors.size() != kernel.args.size()) {
+    fail<ValueError>(op, "the kernel takes ", kernel.args.size(), " tensors, not ", tensors.size());
+  }
+  std::vector<ArgNeeds> needs = kernel.args;
+  for (std::size_t i = 0; i < needs.size(); ++i) {
+    if (!needs[i].device) needs[i].device = device;
+    if (!flag.device && tensors[i].has_storage() && tensors[i].device() != *needs[i].device) {
+      fail<ValueError>(op, "tensor ", i, " is on ", tensors[i].device(), ", not on ",
+                       *needs[i].device, ", and the device transform is switched off");
+    }
+  }
+  const std::vector<DenseTensor> prepared = prepare_data(std::span(tensors), needs, flag);
+  kernel.function(prepared, attributes);
+  for (std::size_t i = 0; i < needs.size(); ++i) {
+    if (needs[i].access != Access::in) write_back(tensors[i], prepared[i]);
+  }
+}
+
+}  // namespace stridemesh
