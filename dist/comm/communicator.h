@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <stridemesh/dense/device.h>
+#include <stridemesh/dense/dtype.h>
+#include <stridemesh/kernels/reduce_op.h>
+
+namespace stridemesh::detail {
+
+struct Send {
+  int peer;
+  const std::byte* data;
+  std::size_t bytes;
+};
+
+struct Receive {
+  int peer;
+  std::byte* data;
+  std::size_t bytes;
+};
+
+/// An exchange in flight. Its buffers stay alive and untouched until wait() returns.
+class Request {
+ public:
+  virtual ~Request() = default;
+  /// On a device this may only order the current stream behind the exchange. Throws CommError,
+  /// naming the op and the peers, once the timeout has passed.
+  virtual void wait() = 0;
+};
+
+enum class Collective : std::uint8_t { all_gather, reduce_scatter, all_reduce, broadcast };
+
+/// One collective on contiguous buffers, called by `ranks` and by no one else.
+struct CollectiveCall {
+  Collective kind;
+  std::vector<int> ranks;  ///< Blocks are in this order. A broadcast comes from the first.
+  Device device;
+  const std::byte* in;
+  std::byte* out;
+  std::int64_t count;  ///< Elements of the shorter of `in` and `out`. Never 0.
+  DType dtype;
+  ReduceOp reduce = ReduceOp::sum;
+};
+
+/// Moves bytes between ranks. One thread uses it at a time.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  /// "threads", "mpi" or "nccl".
+  virtual std::string name() const = 0;
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  /// For each rank, the lowest rank on its host.
+  virtual const std::vector<int>& hosts() const = 0;
+
+  /// Starts all the messages together; only their peers take part. The buffers are on `device`.
+  /// Messages between two ranks match in the order in which they were started, and both sides give
+  /// the same size, which may pass 2 GiB and is never 0. A rank is never its own peer. Several
+  /// exchanges may be in flight.
+  virtual std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
+                                                  std::span<const Send> sends,
+                                                  std::span<const Receive> receives) = 0;
+
+  /// Whether run_collective() is right for these arguments and beats exchanges. Equal on all ranks.
+  virtual bool offers(Collective /*kind*/, DeviceType /*device*/, DType /*dtype*/,
+                      ReduceOp /*reduce*/) const {
+    return false;
+  }
+  virtual void run_collective(std::string_view /*op*/, const CollectiveCall& /*call*/) {}
+
+  /// Whether a second thread may use it while the program's own threads go on.
+  virtual bool allows_background_thread() const { return true; }
+};
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,78 @@
+#include <charconv>
+#include <cstdlib>
+#include <numeric>
+
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/context_state.h>
+
+namespace stridemesh {
+namespace detail {
+namespace {
+
+template <class Number>
+Number positive_from_environment(const char* name, Number fallback) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return fallback;
+  const std::string_view text(value);
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size() || !(number > 0)) {
+    fail<ValueError>("init", name, " must be a positive number, but it is '", text, "'");
+  }
+  return number;
+}
+
+}  // namespace
+
+std::chrono::duration<double> default_timeout() {
+  return std::chrono::duration<double>(positive_from_environment("STRIDEMESH_TIMEOUT", 600.0));
+}
+
+std::int64_t default_staging_bytes() {
+  return positive_from_environment("STRIDEMESH_STAGING_BYTES", std::int64_t{64} << 20);
+}
+
+ContextState::ContextState(std::unique_ptr<Communicator> communicator, Device own_device,
+                           const ContextOptions& own_options)
+    : rank(communicator->rank()),
+      world_size(communicator->size()),
+      device(own_device),
+      options(own_options),
+      comm_(std::move(communicator)) {}
+
+Communicator& ContextState::comm() { return *comm_; }
+
+Context make_context(std::unique_ptr<Communicator> communicator, Device device,
+                     const ContextOptions& options) {
+  if (options.staging_bytes <= 0) {
+    fail<ValueError>("init", "staging_bytes must be positive, but it is ", options.staging_bytes);
+  }
+  if (!(options.timeout.count() > 0)) {
+    fail<ValueError>("init", "the timeout must be positive, but it is ",
+                     Scalar(options.timeout.count()), " s");
+  }
+  return Context(std::make_shared<ContextState>(std::move(communicator), device, options));
+}
+
+}  // namespace detail
+
+int Context::rank() const { return state_->rank; }
+int Context::world_size() const { return state_->world_size; }
+Device Context::device() const { return state_->device; }
+std::string Context::comm_name() const { return state_->comm().name(); }
+const ContextOptions& Context::options() const { return state_->options; }
+Stats Context::stats() const { return state_->stats; }
+void Context::reset_stats() const { state_->stats = {}; }
+
+void Context::barrier() const {
+  detail::agree(state_->comm(), "barrier", [] {});
+}
+
+NoCommunication::NoCommunication(Context context) : context_(std::move(context)) {
+  ++context_.state().no_communication_depth;
+}
+
+NoCommunication::~NoCommunication() { --context_.state().no_communication_depth; }
+
+}  // namespace stridemesh

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <stridemesh/dist/layout/cuts.h>
+#include <stridemesh/dist/layout/process_mesh.h>
+
+namespace stridemesh {
+namespace detail {
+struct Split;
+}
+
+/// The indices of one dim that a rank holds. Its shard stores them in increasing order. Mostly
+/// they are one interval; after dims were merged they repeat with a period.
+class IndexSet {
+ public:
+  using Range = detail::Range;
+
+  IndexSet() = default;
+  explicit IndexSet(Range range) { restrict_to(range); }
+
+  std::int64_t size() const { return count_below(bounds_.end); }
+  bool empty() const { return size() == 0; }
+  bool contains(std::int64_t index) const { return count_below(index + 1) > count_below(index); }
+
+  /// How many members are less than `index`: the place of `index` in the shard.
+  std::int64_t count_below(std::int64_t index) const;
+
+  /// The first run of consecutive members at or after `from`; empty if there is none.
+  Range next_run(std::int64_t from = 0) const;
+
+  /// An interval that holds every member.
+  Range bounds() const { return bounds_; }
+  bool is_interval() const { return windows_.empty(); }
+
+ private:
+  friend struct detail::Split;
+
+  /// The indices i with (i - start) mod period < length.
+  struct Window {
+    std::int64_t period;
+    std::int64_t start;
+    std::int64_t length;
+  };
+
+  void restrict_to(Range range) { bounds_ = range.empty() ? Range{} : range; }
+  std::int64_t running_count(std::size_t level, std::int64_t index) const;
+
+  Range bounds_;
+  // Longest period first. Each period divides those before it.
+  boost::container::static_vector<Window, kMaxMeshAxes> windows_;
+};
+
+/// Runs in Python's spelling, such as "0:3" or "0:2,4:6,...,20:22".
+std::string to_string(const IndexSet& set);
+
+}  // namespace stridemesh

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include <stridemesh/kernels/reduce_op.h>
+
+namespace stridemesh {
+
+/// Cuts tensor dim `dim` along a mesh axis: into parts of ceil(n / ranks), or of the given sizes.
+/// A later axis on the same dim cuts each part again; its `sizes` then list all the smaller parts.
+struct Shard {
+  std::int64_t dim;
+  std::optional<std::vector<std::int64_t>> sizes;
+
+  explicit Shard(std::int64_t tensor_dim) : dim(tensor_dim) {}
+  Shard(std::int64_t tensor_dim, std::vector<std::int64_t> part_sizes)
+      : dim(tensor_dim), sizes(std::move(part_sizes)) {}
+  friend bool operator==(const Shard&, const Shard&) = default;
+};
+
+/// Every rank along the axis holds the same values.
+struct Replicate {
+  friend bool operator==(const Replicate&, const Replicate&) = default;
+};
+
+/// The value is the reduction of what the ranks along the axis hold.
+struct Partial {
+  ReduceOp op;
+
+  explicit Partial(ReduceOp reduce = ReduceOp::sum) : op(reduce) {}
+  explicit Partial(std::string_view name) : op(parse_reduce_op(name)) {}
+  friend bool operator==(const Partial&, const Partial&) = default;
+};
+
+using Placement = std::variant<Shard, Replicate, Partial>;
+
+/// One per mesh axis.
+using Placements = std::vector<Placement>;
+
+/// The short form: "S0,R", "S1[3,0,4]" with sizes, "P" for a sum, "Pmax".
+std::string to_string(const Placement& placement);
+std::string to_string(const Placements& placements);
+Placements parse_placements(std::string_view text);
+
+}  // namespace stridemesh

@@ -1,0 +1,2 @@
+add_library(stridemesh_launch INTERFACE)
+target_link_libraries(stridemesh_launch INTERFACE stridemesh_dist)
