@@ -1,0 +1,20 @@
+// Stands in for the NCCL communicator in a build without NCCL.
+
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dist/comm/nccl_communicator.h>
+
+namespace stridemesh::detail {
+
+bool has_nccl() { return false; }
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
+std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicator> /*host*/,
+                                                     Device /*device*/,
+                                                     std::chrono::duration<double> /*timeout*/,
+                                                     bool /*ranks_share_a_gpu*/) {
+  fail<DeviceError>("init",
+                    "this build has no NCCL; install it and configure again, or use the mpi "
+                    "communicator");
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+// A device that needs no hardware. As on a GPU, its pointers fault when host code touches them,
+// its kernels and copies refuse other pointers, and fresh memory holds rubbish.
+
+#include <cstddef>
+
+#include <stridemesh/dense/device.h>
+
+namespace stridemesh::test {
+
+inline constexpr int kTestDeviceCount = 8;
+/// Every byte of fresh memory.
+inline constexpr std::byte kPoison{0xCD};
+
+/// A DeviceType::custom device with all the CPU's built-in kernels. Any thread may call it.
+Device test_device(int index = 0);
+
+/// Where the bytes behind a pointer of test_device(index) lie. Throws for any other pointer.
+std::byte* host_address(int index, const void* pointer);
+
+}  // namespace stridemesh::test
