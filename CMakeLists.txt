@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(stridemesh VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "Sharded, strided tensors")
+project(stridemesh VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Sharded, strided tensors")
 
 option(STRIDEMESH_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(STRIDEMESH_BUILD_BENCH "Build the benchmarks" OFF)

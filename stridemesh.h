@@ -5,6 +5,8 @@
 #include <stridemesh/dense/dense_tensor.h>
 #include <stridemesh/dense/views.h>
 #include <stridemesh/kernels/registry.h>
+#include <stridemesh/launch/init.h>
+#include <stridemesh/launch/run_threads.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/prepare_data.h>

@@ -21,6 +21,8 @@ class DeviceBackend {
   virtual int device_count() = 0;
   /// Why device_count() is 0.
   virtual std::string why_unavailable() { return "none was found"; }
+  /// Tells the devices of a host apart, even between processes that number them differently.
+  virtual std::string identity(int index) { return std::to_string(index); }
 
   /// Pooled and aligned to at least 64 bytes. It may be dropped while work on it is still queued.
   virtual Handle allocate(int index, std::size_t bytes) = 0;

@@ -1,2 +1,4 @@
-add_library(stridemesh_launch INTERFACE)
-target_link_libraries(stridemesh_launch INTERFACE stridemesh_dist)
+stridemesh_add_layer(launch mpi_init.cpp run_threads.cpp startup.cpp)
+target_link_libraries(stridemesh_launch PUBLIC stridemesh_dist MPI::MPI_CXX
+                      PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
+target_compile_definitions(stridemesh_launch PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})

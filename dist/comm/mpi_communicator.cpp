@@ -1,0 +1,271 @@
+#include <algorithm>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dist/comm/mpi_communicator.h>
+#include <stridemesh/dist/comm/mpi_session.h>
+#include <stridemesh/dist/comm/mpi_world.h>
+
+namespace stridemesh::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+/// How long a wait keeps its core to itself, unless the host has more ranks than cores.
+constexpr Clock::duration kSpinTime = 100us;
+/// How often a long wait checks whether its peers have left the job.
+constexpr Clock::duration kDepartureCheck = 500ms;
+
+int thread_support() {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  return level;
+}
+
+/// A destructor can run on any thread, and after MPI_Finalize.
+bool may_clean_up() {
+  if (!mpi_is_running()) return false;
+  int is_main = 0;
+  MPI_Is_thread_main(&is_main);
+  return is_main != 0 || thread_support() == MPI_THREAD_MULTIPLE;
+}
+
+/// What a communicator shares with its requests.
+struct Channel {
+  MPI_Comm comm = MPI_COMM_NULL;
+  int rank = 0;
+  bool is_world = false;  // Its ranks are those of MPI_COMM_WORLD.
+  Seconds timeout{};
+  Clock::duration spin_time{};
+  std::optional<std::string> failure;
+
+  Channel() = default;
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel() {
+    if (comm != MPI_COMM_NULL && !failure && may_clean_up()) MPI_Comm_free(&comm);
+  }
+
+  void check_usable(std::string_view op) const {
+    if (failure) fail<CommError>(op, "the context has failed earlier: ", *failure);
+    if (!mpi_is_running()) fail<CommError>(op, "MPI has been finalized");
+  }
+
+  void set_failure(std::string cause) {
+    if (!failure) failure = std::move(cause);
+    mark_job_failed();
+  }
+};
+
+class MpiRequest final : public Request {
+ public:
+  MpiRequest(std::shared_ptr<Channel> channel, std::string_view op)
+      : channel_(std::move(channel)), op_(op) {}
+  MpiRequest(const MpiRequest&) = delete;
+  MpiRequest& operator=(const MpiRequest&) = delete;
+
+  ~MpiRequest() override {
+    if (pending_ == 0) return;
+    channel_->set_failure(concat("rank ", channel_->rank, " gave up ", op_, " halfway"));
+    if (!may_clean_up()) return;
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      if (requests_[i] == MPI_REQUEST_NULL) continue;
+      if (chunks_[i].is_receive) MPI_Cancel(&requests_[i]);
+      MPI_Request_free(&requests_[i]);
+    }
+  }
+
+  void receive(int peer, std::byte* data, int bytes) {
+    start({peer, bytes, true}, [&](MPI_Request* request) {
+      return MPI_Irecv(data, bytes, MPI_BYTE, peer, 0, channel_->comm, request);
+    });
+  }
+
+  void send(int peer, const std::byte* data, int bytes) {
+    start({peer, bytes, false}, [&](MPI_Request* request) {
+      return MPI_Isend(data, bytes, MPI_BYTE, peer, 0, channel_->comm, request);
+    });
+  }
+
+  void wait() override {
+    if (pending_ == 0) return;
+    channel_->check_usable(op_);
+    finished_.resize(requests_.size());
+    statuses_.resize(requests_.size());
+    if (poll()) return;
+
+    const Clock::time_point begin = Clock::now();
+    const Clock::time_point deadline = deadline_after(channel_->timeout);
+    Clock::time_point next_check = begin + kDepartureCheck;
+    std::optional<int> departed;
+    while (!poll()) {
+      const Clock::time_point now = Clock::now();
+      if (now >= deadline) give_up(timeout_cause(channel_->rank, channel_->timeout, missing()));
+      if (now >= next_check) {
+        // A peer's last message can arrive after its notice, so it gets one more interval.
+        const std::optional<int> before = std::exchange(departed, find_departed());
+        if (departed && departed == before) give_up(departure_cause(channel_->rank, *departed));
+        next_check = now + kDepartureCheck;
+      }
+      if (now - begin >= channel_->spin_time) std::this_thread::yield();
+    }
+  }
+
+ private:
+  struct Chunk {
+    int peer;
+    int bytes;
+    bool is_receive;
+  };
+
+  template <class Start>
+  void start(Chunk chunk, Start&& start_request) {
+    chunks_.push_back(chunk);
+    requests_.push_back(MPI_REQUEST_NULL);
+    ++pending_;
+    check_mpi(op_, start_request(&requests_.back()));
+  }
+
+  /// Makes progress, and returns whether all is done.
+  bool poll() {
+    int count = 0;
+    const int code = MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
+                                  finished_.data(), statuses_.data());
+    if (code != MPI_ERR_IN_STATUS) check_mpi(op_, code);
+    for (int i = 0; i < count; ++i) {
+      check_finished(chunks_[finished_[i]], statuses_[i],
+                     code == MPI_SUCCESS ? code : statuses_[i].MPI_ERROR);
+      --pending_;
+    }
+    return pending_ == 0;
+  }
+
+  void check_finished(const Chunk& chunk, const MPI_Status& status, int code) {
+    int error_class = MPI_SUCCESS;
+    if (code != MPI_SUCCESS) MPI_Error_class(code, &error_class);
+    const bool too_long = error_class == MPI_ERR_TRUNCATE;
+    if (!too_long) check_mpi(op_, code);
+    if (!chunk.is_receive) return;
+    int bytes = 0;
+    MPI_Get_count(&status, MPI_BYTE, &bytes);
+    if (too_long || bytes != chunk.bytes) {
+      give_up(concat("rank ", chunk.peer, " sent ", too_long ? "more" : concat(bytes),
+                     " bytes, but rank ", channel_->rank, " expected ", chunk.bytes));
+    }
+  }
+
+  std::vector<int> missing() const {
+    std::vector<int> peers;
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      if (requests_[i] != MPI_REQUEST_NULL) peers.push_back(chunks_[i].peer);
+    }
+    return peers;
+  }
+
+  std::optional<int> find_departed() const {
+    if (!channel_->is_world) return std::nullopt;
+    const std::vector<int> peers = missing();
+    const auto found = std::find_if(peers.begin(), peers.end(), has_left_job);
+    return found == peers.end() ? std::nullopt : std::optional(*found);
+  }
+
+  [[noreturn]] void give_up(const std::string& cause) {
+    channel_->set_failure(cause);
+    fail<CommError>(op_, cause);
+  }
+
+  std::shared_ptr<Channel> channel_;
+  std::string op_;
+  std::vector<Chunk> chunks_;
+  std::vector<MPI_Request> requests_;  // One for each chunk.
+  std::size_t pending_ = 0;
+  std::vector<int> finished_;  // These two are scratch space for poll().
+  std::vector<MPI_Status> statuses_;
+};
+
+std::vector<int> find_hosts(MPI_Comm comm, int rank) {
+  MPI_Comm host = MPI_COMM_NULL;
+  check_mpi("init", MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host));
+  int lowest = rank;
+  check_mpi("init", MPI_Bcast(&lowest, 1, MPI_INT, 0, host));
+  check_mpi("init", MPI_Comm_free(&host));
+  int size = 0;
+  check_mpi("init", MPI_Comm_size(comm, &size));
+  std::vector<int> hosts(size);
+  check_mpi("init", MPI_Allgather(&lowest, 1, MPI_INT, hosts.data(), 1, MPI_INT, comm));
+  return hosts;
+}
+
+class MpiCommunicator final : public Communicator {
+ public:
+  MpiCommunicator(MPI_Comm parent, Seconds timeout, std::size_t chunk_bytes)
+      : chunk_bytes_(chunk_bytes), any_thread_(thread_support() == MPI_THREAD_MULTIPLE) {
+    check_mpi("init", MPI_Comm_dup(parent, &channel_->comm));
+    check_mpi("init", MPI_Comm_set_errhandler(channel_->comm, MPI_ERRORS_RETURN));
+    check_mpi("init", MPI_Comm_rank(channel_->comm, &channel_->rank));
+    hosts_ = find_hosts(channel_->comm, channel_->rank);
+
+    int likeness = MPI_UNEQUAL;
+    check_mpi("init", MPI_Comm_compare(channel_->comm, MPI_COMM_WORLD, &likeness));
+    channel_->is_world = likeness == MPI_CONGRUENT;
+    channel_->timeout = timeout;
+    const auto ranks_here = std::count(hosts_.begin(), hosts_.end(), hosts_[channel_->rank]);
+    if (ranks_here <= std::thread::hardware_concurrency()) channel_->spin_time = kSpinTime;
+  }
+
+  std::string name() const override { return "mpi"; }
+  int rank() const override { return channel_->rank; }
+  int size() const override { return static_cast<int>(hosts_.size()); }
+  const std::vector<int>& hosts() const override { return hosts_; }
+  bool allows_background_thread() const override { return any_thread_; }
+
+  std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
+                                          std::span<const Send> sends,
+                                          std::span<const Receive> receives) override {
+    if (!device.is_cpu()) fail<DeviceError>(op, "MPI cannot move memory of ", device);
+    channel_->check_usable(op);
+    auto request = std::make_unique<MpiRequest>(channel_, op);
+    // Receives come first, so that a fast peer's bytes land in place and not in MPI's buffers.
+    for (const Receive& receive : receives) {
+      for (std::size_t at = 0; at < receive.bytes; at += chunk_bytes_) {
+        request->receive(receive.peer, receive.data + at, next_chunk(receive.bytes - at));
+      }
+    }
+    for (const Send& send : sends) {
+      for (std::size_t at = 0; at < send.bytes; at += chunk_bytes_) {
+        request->send(send.peer, send.data + at, next_chunk(send.bytes - at));
+      }
+    }
+    return request;
+  }
+
+ private:
+  int next_chunk(std::size_t left) const { return static_cast<int>(std::min(left, chunk_bytes_)); }
+
+  std::shared_ptr<Channel> channel_ = std::make_shared<Channel>();
+  std::vector<int> hosts_;
+  std::size_t chunk_bytes_;
+  bool any_thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_mpi_communicator(MPI_Comm parent, Seconds timeout,
+                                                    std::size_t chunk_bytes) {
+  if (!mpi_is_running()) fail<ValueError>("init", "MPI is not running; call MPI_Init first");
+  if (parent == MPI_COMM_NULL) fail<ValueError>("init", "the communicator is MPI_COMM_NULL");
+  int joins_two_groups = 0;
+  check_mpi("init", MPI_Comm_test_inter(parent, &joins_two_groups));
+  if (joins_two_groups != 0) fail<ValueError>("init", "cannot use an inter-communicator");
+  return std::make_unique<MpiCommunicator>(parent, timeout, chunk_bytes);
+}
+
+std::unique_ptr<Communicator> make_mpi_world_communicator(Seconds timeout) {
+  join_mpi_job();
+  return make_mpi_communicator(MPI_COMM_WORLD, timeout);
+}
+
+}  // namespace stridemesh::detail

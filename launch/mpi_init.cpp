@@ -1,0 +1,12 @@
+#include <stridemesh/dist/comm/mpi_communicator.h>
+#include <stridemesh/launch/mpi_init.h>
+#include <stridemesh/launch/startup.h>
+
+namespace stridemesh {
+
+Context init_from_mpi(MPI_Comm comm, const InitOptions& options) {
+  auto host = detail::make_mpi_communicator(comm, detail::startup_timeout(options));
+  return detail::start_on(std::move(host), options).context;
+}
+
+}  // namespace stridemesh

@@ -1,0 +1,61 @@
+#include <algorithm>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include <omp.h>
+
+#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dist/comm/host_staged.h>
+#include <stridemesh/dist/comm/thread_communicator.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/launch/run_threads.h>
+
+namespace stridemesh::detail {
+
+void run_on_threads(int ranks, const std::function<void(const Context&)>& body,
+                    const ThreadOptions& options, const CommunicatorWrapper& wrap) {
+  if (ranks < 1) fail<ValueError>("run_threads", "there must be at least 1 rank, not ", ranks);
+  if (!options.hosts.empty() && std::ssize(options.hosts) != ranks) {
+    fail<ValueError>("run_threads", "got ", options.hosts.size(), " host names for ", ranks,
+                     " ranks");
+  }
+  backend_of("run_threads", options.device);
+  const ThreadGroup group(options.hosts.empty() ? std::vector<std::string>(ranks) : options.hosts,
+                          options.context.timeout);
+
+  // The error is kept before the others wake, so that the errors it causes never come first.
+  std::mutex mutex;
+  std::exception_ptr first_error;
+  const auto keep_error = [&](int rank) {
+    const std::lock_guard lock(mutex);
+    if (!first_error) first_error = std::current_exception();
+    group.abort(concat("rank ", rank, " has failed"));
+  };
+
+  const int kernel_threads = std::max(1, omp_get_max_threads() / ranks);
+  const auto run_rank = [&](int rank) {
+    try {
+      omp_set_num_threads(kernel_threads);
+      std::unique_ptr<Communicator> communicator = group.communicator(rank);
+      if (wrap) communicator = wrap(std::move(communicator));
+      body(make_context(with_host_staging(std::move(communicator)), options.device,
+                        options.context));
+    } catch (...) {
+      keep_error(rank);
+    }
+    group.finish(rank);
+  };
+
+  std::vector<std::thread> threads;
+  try {
+    for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(run_rank, rank);
+  } catch (...) {
+    keep_error(static_cast<int>(threads.size()));
+  }
+  for (std::thread& thread : threads) thread.join();
+  if (first_error) std::rethrow_exception(first_error);
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,127 @@
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dense/scalar.h>
+#include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/comm/host_staged.h>
+#include <stridemesh/dist/comm/mpi_world.h>
+#include <stridemesh/dist/comm/nccl_communicator.h>
+#include <stridemesh/dist/comm/thread_communicator.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/launch/startup.h>
+
+namespace stridemesh {
+namespace detail {
+namespace {
+
+std::string describe(const InitOptions& options) {
+  constexpr std::array kDevices{"auto", "cpu", "cuda"};
+  constexpr std::array kComms{"auto", "mpi", "nccl"};
+  return concat("(device ", kDevices.at(static_cast<std::size_t>(options.device)), ", comm ",
+                kComms.at(static_cast<std::size_t>(options.comm)), ", timeout ",
+                Scalar(options.context.timeout.count()), " s, staging ",
+                options.context.staging_bytes, " bytes)");
+}
+
+void check_same_options(Communicator& host, const InitOptions& options) {
+  const std::string own = describe(options);
+  const std::string first = broadcast_bytes(host, "init", 0, own);
+  agree(host, "init", [&] {
+    if (own != first) {
+      fail<ValueError>("init", "all ranks need the same options, but rank 0 has ", first,
+                       " and rank ", host.rank(), " has ", own);
+    }
+  });
+}
+
+/// The GPU that this rank takes, if its host has any.
+Device own_gpu(const Communicator& host) {
+  const std::vector<int>& hosts = host.hosts();
+  const auto local_rank =
+      std::count(hosts.begin(), hosts.begin() + host.rank(), hosts[host.rank()]);
+  return Device::cuda(static_cast<int>(local_rank % std::max(1, device_count(DeviceType::cuda))));
+}
+
+std::vector<GpuReport> gather_gpu_reports(Communicator& host) {
+  std::string own;  // A sign for found or not, then the identity or the reason.
+  agree(host, "init", [&] {
+    DeviceBackend& cuda = cuda_backend();
+    own = cuda.device_count() > 0 ? concat("+", cuda.identity(own_gpu(host).index))
+                                  : concat("-", cuda.why_unavailable());
+  });
+  std::vector<GpuReport> reports;
+  for (const std::string& text : all_gather_bytes(host, "init", own)) {
+    GpuReport report;
+    report.host = host.hosts()[reports.size()];
+    (text.starts_with('+') ? report.identity : report.why_none) = text.substr(1);
+    reports.push_back(std::move(report));
+  }
+  return reports;
+}
+
+}  // namespace
+
+Setup choose_setup(DeviceChoice device, CommChoice comm, std::span<const GpuReport> reports,
+                   bool nccl_is_built) {
+  const bool wants_nccl = comm == CommChoice::nccl;
+  if (device == DeviceChoice::cpu) {
+    if (wants_nccl) fail<ValueError>("init", "nccl needs the device cuda, not cpu");
+    return {};
+  }
+  std::set<std::pair<int, std::string>> gpus;
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    const GpuReport& report = reports[rank];
+    if (!report.identity.empty()) {
+      gpus.emplace(report.host, report.identity);
+    } else if (device == DeviceChoice::cuda || wants_nccl) {
+      fail<DeviceError>("init", wants_nccl ? "nccl" : "cuda", " needs a GPU, but rank ", rank,
+                        " has none: ", report.why_none);
+    } else {
+      return {};
+    }
+  }
+  const bool shared = gpus.size() < reports.size();
+  const bool nccl = wants_nccl || (comm == CommChoice::automatic && nccl_is_built && !shared);
+  return {.cuda = true, .nccl = nccl, .ranks_share_a_gpu = shared};
+}
+
+Seconds startup_timeout(const InitOptions& options) {
+  return options.context.timeout.count() > 0 ? options.context.timeout : std::chrono::minutes(1);
+}
+
+Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options) {
+  check_same_options(*host, options);
+  // A job that asks for the CPU never wakes the CUDA driver.
+  const std::vector<GpuReport> reports =
+      options.device == DeviceChoice::cpu ? std::vector<GpuReport>() : gather_gpu_reports(*host);
+  const Setup setup = choose_setup(options.device, options.comm, reports, has_nccl());
+  const Device device = setup.cuda ? own_gpu(*host) : Device::cpu();
+  auto communicator =
+      setup.nccl ? make_nccl_communicator(std::move(host), device, startup_timeout(options),
+                                          setup.ranks_share_a_gpu)
+                 : with_host_staging(std::move(host));
+  return {make_context(std::move(communicator), device, options.context), setup};
+}
+
+Startup start(const InitOptions& options) {
+  const Seconds timeout = startup_timeout(options);
+  if (in_mpi_job() || options.comm == CommChoice::mpi) {
+    return start_on(make_mpi_world_communicator(timeout), options);
+  }
+  // One rank alone has no use for MPI, which is slow to start.
+  return start_on(ThreadGroup({"localhost"}, timeout).communicator(0), options);
+}
+
+}  // namespace detail
+
+Context init(const InitOptions& options) { return detail::start(options).context; }
+
+Context init(int& argc, char**& argv, const InitOptions& options) {
+  if (detail::in_mpi_job()) detail::join_mpi_job(&argc, &argv);
+  return init(options);
+}
+
+}  // namespace stridemesh

@@ -1,0 +1,47 @@
+#pragma once
+
+// The steps of init().
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include <stridemesh/dist/comm/communicator.h>
+#include <stridemesh/dist/comm/deadline.h>
+#include <stridemesh/launch/init.h>
+
+namespace stridemesh::detail {
+
+/// What one rank found on its host.
+struct GpuReport {
+  int host = 0;
+  std::string identity;  ///< Of the GPU that it would take; empty if it has none.
+  std::string why_none;
+};
+
+struct Setup {
+  bool cuda = false;
+  bool nccl = false;
+  bool ranks_share_a_gpu = false;
+  friend bool operator==(const Setup&, const Setup&) = default;
+};
+
+/// Decides from every rank's report, so all ranks decide alike. Throws if a choice cannot be met.
+Setup choose_setup(DeviceChoice device, CommChoice comm, std::span<const GpuReport> reports,
+                   bool nccl_is_built);
+
+struct Startup {
+  Context context;
+  Setup setup;
+};
+
+/// The timeout of the options, or one that lets the ranks agree that it is not valid.
+Seconds startup_timeout(const InitOptions& options);
+
+/// Builds a context on `host`, which moves host memory. All its ranks call it together.
+Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options);
+
+/// init(), which also tells what it chose.
+Startup start(const InitOptions& options);
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,1 @@
+target_sources(dist_tests PRIVATE comm/communicator_test.cpp)

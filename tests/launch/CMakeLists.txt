@@ -1,0 +1,1 @@
+target_sources(dist_tests PRIVATE startup_test.cpp)
