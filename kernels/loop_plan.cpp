@@ -19,17 +19,6 @@ bool continues(const Loop& inner, const Loop& outer) {
   return true;
 }
 
-void merge_loops(LoopPlan& plan) {
-  for (std::size_t i = 1; i < plan.loops.size();) {
-    if (continues(plan.loops[i - 1], plan.loops[i])) {
-      plan.loops[i - 1].size *= plan.loops[i].size;
-      plan.loops.erase(plan.loops.begin() + static_cast<std::ptrdiff_t>(i));
-    } else {
-      ++i;
-    }
-  }
-}
-
 void widen_short_runs(CopyPlan& plan) {
   const Loop inner = plan.loops[0];
   const std::int64_t size = plan.element_bytes[0];
@@ -64,6 +53,20 @@ std::int64_t LoopPlan::count() const {
   return total;
 }
 
+void merge_loops(LoopPlan& plan) {
+  std::size_t kept = 0;
+  for (const Loop& loop : plan.loops) {
+    if (loop.size == 1) continue;
+    if (kept > 0 && continues(plan.loops[kept - 1], loop)) {
+      plan.loops[kept - 1].size *= loop.size;
+    } else {
+      plan.loops[kept++] = loop;
+    }
+  }
+  plan.loops.resize(kept);
+  if (kept == 0) plan.loops.push_back({1, plan.element_bytes});
+}
+
 LoopPlan plan_loops(std::span<const DenseTensor> tensors) {
   LoopPlan plan;
   plan.operands = static_cast<int>(tensors.size());
@@ -85,12 +88,16 @@ LoopPlan plan_loops(std::span<const DenseTensor> tensors) {
     plan.loops.push_back(loop);
   }
   merge_loops(plan);
-  if (plan.loops.empty()) plan.loops.push_back({out.numel(), plan.element_bytes});
+  if (dims.empty()) plan.loops[0].size = out.numel();
   return plan;
 }
 
 CopyPlan plan_copy(const DenseTensor& out, const DenseTensor& in) {
-  CopyPlan plan{plan_loops(std::array{out, in})};
+  return plan_copy(plan_loops(std::array{out, in}));
+}
+
+CopyPlan plan_copy(const LoopPlan& loops) {
+  CopyPlan plan{loops};
   widen_short_runs(plan);
   plan.kind = classify(plan);
   return plan;

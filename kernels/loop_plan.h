@@ -33,6 +33,9 @@ struct LoopPlan {
 /// An empty tensor gives one loop of size 0.
 LoopPlan plan_loops(std::span<const DenseTensor> tensors);
 
+/// Drops loops of size 1 and joins neighbours that continue each other in every operand.
+void merge_loops(LoopPlan& plan);
+
 enum class CopyClass : std::uint8_t {
   runs,        ///< Loop 0 is contiguous on both sides.
   reversed,    ///< Loop 0 is contiguous on both sides, and the input runs backwards.
@@ -50,5 +53,6 @@ struct CopyPlan : LoopPlan {
 /// plan_loops, after which a short contiguous innermost loop becomes one wider element, and the
 /// input's contiguous loop moves to place 1 for a transpose.
 CopyPlan plan_copy(const DenseTensor& out, const DenseTensor& in);
+CopyPlan plan_copy(const LoopPlan& loops);
 
 }  // namespace stridemesh::detail

@@ -1,0 +1,61 @@
+#pragma once
+
+// Hardware prefetchers cannot follow a tile's many short runs. So the work on each tile fetches
+// the next one, a few lines at a time, which keeps memory and arithmetic busy together.
+
+#include <vector>
+
+#include <stridemesh/kernels/cpu/walk.h>
+
+namespace stridemesh::detail::cpu {
+
+/// Cache lines of a tile. Each entry is an offset from an operand's pointer, with the number of
+/// the operand in its low bits.
+using LineList = std::vector<std::uintptr_t>;
+
+/// The lines that the work on `tile` waits for. Of a streamed output, those are only the lines
+/// that it writes in part.
+LineList lines_of(const LoopPlan& tile, bool streamed);
+
+class Lookahead {
+ public:
+  /// Fetches nothing.
+  Lookahead() = default;
+
+  /// Spreads `lines` of the tile at `next` over `work` bytes of calls to advance().
+  Lookahead(const LineList& lines, const Pointers& next, std::int64_t work)
+      : line_(lines.data()),
+        end_(lines.data() + lines.size()),
+        rate_(static_cast<std::int64_t>(lines.size() << kFractionBits) / work + 1),
+        next_(next) {}
+
+  /// Reports that `bytes` were written.
+  void advance(std::int64_t bytes) {
+    owed_ += bytes * rate_;
+    const std::int64_t left = end_ - line_;
+    fetch(owed_ >> kFractionBits < left ? owed_ >> kFractionBits : left);
+    owed_ &= (1 << kFractionBits) - 1;
+  }
+
+  void finish() { fetch(end_ - line_); }
+
+ private:
+  static constexpr int kFractionBits = 16;
+
+  void fetch(std::int64_t count) {
+    for (const std::uintptr_t entry : std::span(line_, static_cast<std::size_t>(count))) {
+      // An integer, because past a short last tile the address may lie outside the tensor.
+      const auto address = reinterpret_cast<std::uintptr_t>(next_[entry % kMaxOperands]) + entry;
+      __builtin_prefetch(reinterpret_cast<void*>(address));  // NOLINT(performance-no-int-to-ptr)
+    }
+    line_ += count;
+  }
+
+  const std::uintptr_t* line_ = nullptr;
+  const std::uintptr_t* end_ = nullptr;
+  std::int64_t rate_ = 0;  // Lines per byte, in fixed point.
+  std::int64_t owed_ = 0;
+  Pointers next_{};
+};
+
+}  // namespace stridemesh::detail::cpu

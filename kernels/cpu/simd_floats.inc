@@ -1,0 +1,152 @@
+// Part of simd.cpp: casts and reductions of floats, equal to convert() and combine(). The casts use
+// integer arithmetic, as hardware conversions treat NaN differently and lack the 8-bit formats.
+
+HWY_BEFORE_NAMESPACE();
+namespace stridemesh::detail::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <class Small>
+struct Format;
+
+template <class BitsType, int kExponentBits, bool kHasInfinity>
+struct Format<SmallFloat<BitsType, kExponentBits, kHasInfinity>> {
+  using Bits = BitsType;
+  static constexpr int kWidth = 8 * sizeof(Bits);
+  static constexpr int kFraction = kWidth - 1 - kExponentBits;
+  static constexpr int kDropped = 23 - kFraction;
+  /// float32's exponent bias less this format's.
+  static constexpr int kRebias = 128 - (1 << (kExponentBits - 1));
+  static constexpr int kSign = 1 << (kWidth - 1);
+  static constexpr int kOverflow = kSign - (kHasInfinity ? 1 << kFraction : 1);
+  static constexpr int kNan = kOverflow | (1 << (kFraction - 1));
+};
+
+constexpr int kFloatInfinity = 0x7F800000;
+
+template <class Small>
+void widen(const Pointers& rows, std::int64_t count) {
+  auto* const out = reinterpret_cast<float*>(rows[0]);
+  const auto* const in = reinterpret_cast<const typename Format<Small>::Bits*>(rows[1]);
+  std::int64_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+  using F = Format<Small>;
+  const hn::ScalableTag<float> floats;
+  const hn::RebindToSigned<decltype(floats)> d;
+  const hn::Rebind<typename F::Bits, decltype(d)> smalls;
+  constexpr std::int64_t kLanes = hn::MaxLanes(d);
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto bits = hn::PromoteTo(d, hn::LoadU(smalls, in + i));
+    auto wide = hn::ShiftLeft<32 - F::kWidth>(bits);
+    if constexpr (F::kRebias != 0) {
+      const auto magnitude = hn::And(bits, hn::Set(d, F::kSign - 1));
+      const auto aligned = hn::ShiftLeft<F::kDropped>(magnitude);
+      const auto normal = hn::Add(aligned, hn::Set(d, F::kRebias << 23));
+      const auto unit = hn::BitCast(floats, hn::Set(d, (F::kRebias + 1 - F::kFraction) << 23));
+      const auto subnormal = hn::BitCast(d, hn::Mul(hn::ConvertTo(floats, magnitude), unit));
+      const auto finite =
+          hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, 1 << F::kFraction)), subnormal, normal);
+      const auto value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, F::kOverflow)), finite,
+                                        hn::Or(aligned, hn::Set(d, kFloatInfinity)));
+      wide = hn::Or(value, hn::And(wide, hn::Set(d, INT32_MIN)));
+    }
+    hn::StoreU(hn::BitCast(floats, wide), floats, out + i);
+  }
+#endif
+  for (; i < count; ++i) {
+    store(reinterpret_cast<std::byte*>(out + i),
+          convert<float>(load<Small>(reinterpret_cast<const std::byte*>(in + i))));
+  }
+}
+
+template <class Small>
+void narrow(const Pointers& rows, std::int64_t count) {
+  auto* const out = reinterpret_cast<typename Format<Small>::Bits*>(rows[0]);
+  const auto* const in = reinterpret_cast<const float*>(rows[1]);
+  std::int64_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+  using F = Format<Small>;
+  const hn::ScalableTag<float> floats;
+  const hn::RebindToSigned<decltype(floats)> d;
+  const hn::Rebind<typename F::Bits, decltype(d)> smalls;
+  constexpr std::int64_t kLanes = hn::MaxLanes(d);
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto bits = hn::BitCast(d, hn::LoadU(floats, in + i));
+    const auto magnitude = hn::And(bits, hn::Set(d, INT32_MAX));
+    const auto odd = hn::And(hn::ShiftRight<F::kDropped>(magnitude), hn::Set(d, 1));
+    const auto bias = hn::Set(d, (1 << (F::kDropped - 1)) - 1 - (F::kRebias << 23));
+    auto value = hn::ShiftRight<F::kDropped>(hn::Add(hn::Add(magnitude, bias), odd));
+    if constexpr (F::kRebias != 0) {
+      // Adding a float whose last place is the smallest subnormal leaves the rounding to the FPU.
+      const auto anchor = hn::Set(d, (F::kRebias + 1 + F::kDropped) << 23);
+      const auto sum = hn::Add(hn::BitCast(floats, magnitude), hn::BitCast(floats, anchor));
+      value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, (F::kRebias + 1) << 23)),
+                             hn::Sub(hn::BitCast(d, sum), anchor),
+                             hn::Min(value, hn::Set(d, F::kOverflow)));
+    }
+    value =
+        hn::IfThenElse(hn::Gt(magnitude, hn::Set(d, kFloatInfinity)), hn::Set(d, F::kNan), value);
+    const auto sign = hn::And(hn::ShiftRight<32 - F::kWidth>(bits), hn::Set(d, F::kSign));
+    hn::StoreU(hn::DemoteTo(smalls, hn::Or(value, sign)), smalls, out + i);
+  }
+#endif
+  for (; i < count; ++i) {
+    store(reinterpret_cast<std::byte*>(out + i),
+          convert<Small>(load<float>(reinterpret_cast<const std::byte*>(in + i))));
+  }
+}
+
+template <class T, ReduceOp kOp>
+void combine_floats(const Pointers& rows, std::int64_t count) {
+  const Pointers at = rows;
+  constexpr std::int64_t kSize = sizeof(T);
+  std::int64_t i = 0;
+#if HWY_TARGET != HWY_SCALAR && HWY_HAVE_FLOAT64
+  const hn::ScalableTag<T> d;
+  constexpr std::int64_t kLanes = hn::MaxLanes(d);
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto a = hn::LoadU(d, reinterpret_cast<const T*>(at[1]) + i);
+    const auto b = hn::LoadU(d, reinterpret_cast<const T*>(at[2]) + i);
+    T* const out = reinterpret_cast<T*>(at[0]) + i;
+    if constexpr (kOp == ReduceOp::sum || kOp == ReduceOp::prod) {
+      hn::StoreU(kOp == ReduceOp::sum ? hn::Add(a, b) : hn::Mul(a, b), d, out);
+    } else {
+      const auto b_wins = kOp == ReduceOp::max ? hn::Gt(b, a) : hn::Lt(b, a);
+      hn::StoreU(hn::IfThenElse(hn::Or(b_wins, hn::IsNaN(b)), b, a), d, out);
+    }
+  }
+#endif
+  for (; i < count; ++i) {
+    store(at[0] + i * kSize, combine<kOp>(load<T>(at[1] + i * kSize), load<T>(at[2] + i * kSize)));
+  }
+}
+
+/// The narrow floats are neighbours in DType.
+constexpr int small_float_index(DType dtype) {
+  return static_cast<int>(dtype) - static_cast<int>(DType::float8_e4m3fn);
+}
+
+RowFunction find_widen(DType from) {
+  constexpr std::array kRows{widen<Float8E4M3FN>, widen<Float8E5M2>, widen<Float16>,
+                             widen<BFloat16>};
+  return kRows.at(small_float_index(from));
+}
+
+RowFunction find_narrow(DType to) {
+  constexpr std::array kRows{narrow<Float8E4M3FN>, narrow<Float8E5M2>, narrow<Float16>,
+                             narrow<BFloat16>};
+  return kRows.at(small_float_index(to));
+}
+
+template <class T>
+constexpr std::array kCombineRows{
+    combine_floats<T, ReduceOp::sum>, combine_floats<T, ReduceOp::prod>,
+    combine_floats<T, ReduceOp::max>, combine_floats<T, ReduceOp::min>};
+
+RowFunction find_combine(DType dtype, ReduceOp op) {
+  return (dtype == DType::float32 ? kCombineRows<float> : kCombineRows<double>)
+      .at(static_cast<std::size_t>(op));
+}
+
+}  // namespace stridemesh::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

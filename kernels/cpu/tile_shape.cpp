@@ -1,0 +1,118 @@
+#include <algorithm>
+#include <cstdlib>
+#include <optional>
+
+#include <stridemesh/dense/int_math.h>
+#include <stridemesh/kernels/cpu/tile_shape.h>
+
+namespace stridemesh::detail::cpu {
+namespace {
+
+using Order = decltype(Footprint::outer);
+
+/// Runs this long cost no more per byte than longer ones.
+constexpr std::int64_t kLongRun = 2048;
+/// A tile whose runs are all long stops here, so that it stays in the first-level cache.
+constexpr std::int64_t kSmallTile = 8 << 10;
+
+/// The loops that move the operand, shortest step first.
+Order order_of(const LoopPlan& plan, int operand) {
+  const auto pitch = [&](std::size_t d) { return std::abs(plan.loops[d].strides[operand]); };
+  Order order;
+  for (std::size_t d = 0; d < plan.loops.size(); ++d) {
+    if (pitch(d) == 0) continue;
+    const auto longer = [&](std::size_t other) { return pitch(other) > pitch(d); };
+    order.insert(std::find_if(order.begin(), order.end(), longer), d);
+  }
+  return order;
+}
+
+bool extends_run(std::int64_t stride, std::int64_t run_bytes) {
+  return std::abs(stride) < run_bytes + kCacheLine;
+}
+
+/// A loop that would lengthen a run, and the length of that run now.
+struct Growth {
+  std::size_t loop;
+  std::int64_t run_bytes;
+};
+
+std::optional<Growth> growth_of(const LoopPlan& plan, const LoopPlan& tile, int operand,
+                                const Order& order) {
+  std::int64_t run = plan.element_bytes[operand];
+  for (const std::size_t d : order) {
+    const Loop& loop = tile.loops[d];
+    if (!extends_run(loop.strides[operand], run)) break;
+    run += (loop.size - 1) * std::abs(loop.strides[operand]);
+    if (loop.size < plan.loops[d].size) return Growth{d, run};
+  }
+  return std::nullopt;
+}
+
+/// The most cache that one element takes in any operand, with the gap after it.
+std::int64_t element_weight(const LoopPlan& plan, std::span<const Order> orders) {
+  std::int64_t weight = 1;
+  for (int k = 0; k < plan.operands; ++k) {
+    const std::int64_t pitch = orders[k].empty() ? 0 : plan.loops[orders[k][0]].strides[k];
+    weight = std::max({weight, plan.element_bytes[k], std::min(std::abs(pitch), kCacheLine)});
+  }
+  return weight;
+}
+
+/// Shares each loop evenly among its tiles, so that the last is not a sliver.
+void even_out(const LoopPlan& plan, LoopPlan& tile) {
+  for (std::size_t d = 0; d < plan.loops.size(); ++d) {
+    std::int64_t& extent = tile.loops[d].size;
+    const std::int64_t even = ceil_div(plan.loops[d].size, ceil_div(plan.loops[d].size, extent));
+    const std::int64_t unit = kCacheLine / plan.element_bytes[0];
+    extent = std::min(extent, ceil_div(even, unit) * unit);
+  }
+}
+
+}  // namespace
+
+Footprint footprint_of(const LoopPlan& tile, int operand) {
+  Footprint footprint{0, tile.element_bytes[operand], {}};
+  for (const std::size_t d : order_of(tile, operand)) {
+    const Loop& loop = tile.loops[d];
+    const std::int64_t reach = (loop.size - 1) * loop.strides[operand];
+    if (extends_run(loop.strides[operand], footprint.run_bytes)) {
+      footprint.run_bytes += std::abs(reach);
+      footprint.begin += std::min<std::int64_t>(reach, 0);
+    } else {
+      footprint.outer.push_back(d);
+    }
+  }
+  return footprint;
+}
+
+LoopPlan first_tile(const LoopPlan& plan, std::int64_t max_bytes) {
+  std::array<Order, kMaxOperands> orders;
+  for (int k = 0; k < plan.operands; ++k) orders[k] = order_of(plan, k);
+  LoopPlan tile = plan;
+  for (Loop& loop : tile.loops) loop.size = 1;
+
+  // Each round doubles the shortest run. Short writes cost more, so they count as half as long.
+  for (std::int64_t bytes = element_weight(plan, orders);;) {
+    std::optional<Growth> next;
+    for (int k = 0; k < plan.operands; ++k) {
+      std::optional<Growth> growth = growth_of(plan, tile, k, orders[k]);
+      if (growth && k == 0) growth->run_bytes /= 2;
+      if (growth && (!next || growth->run_bytes < next->run_bytes)) next = growth;
+    }
+    for (std::size_t d = 0; !next && d < plan.loops.size(); ++d) {
+      if (tile.loops[d].size < plan.loops[d].size) next = Growth{d, kLongRun};
+    }
+    if (!next || (next->run_bytes >= kLongRun && bytes >= kSmallTile)) break;
+
+    std::int64_t& extent = tile.loops[next->loop].size;
+    const std::int64_t grown = std::min(2 * extent, plan.loops[next->loop].size);
+    bytes = bytes / extent * grown;
+    if (bytes > max_bytes) break;
+    extent = grown;
+  }
+  even_out(plan, tile);
+  return tile;
+}
+
+}  // namespace stridemesh::detail::cpu

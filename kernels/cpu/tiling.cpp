@@ -1,0 +1,203 @@
+#include <algorithm>
+#include <memory>
+
+#include <omp.h>
+
+#include <stridemesh/dense/int_math.h>
+#include <stridemesh/kernels/cpu/simd.h>
+#include <stridemesh/kernels/cpu/tile_shape.h>
+#include <stridemesh/kernels/cpu/tiling.h>
+
+namespace stridemesh::detail::cpu {
+namespace {
+
+/// Shorter runs are mostly lines written in part, which must be read anyway.
+constexpr std::int64_t kShortestStreamed = 4 * kCacheLine;
+/// Hardware prefetchers follow runs of this length.
+constexpr std::int64_t kShortestFollowed = 4096;
+
+std::byte* thread_buffer(int slot) {
+  struct alignas(kCacheLine) Buffer {
+    std::array<std::byte, kMaxTileBytes> bytes;
+  };
+  thread_local std::array<std::unique_ptr<Buffer>, kMaxOperands + 1> buffers;
+  if (!buffers[slot]) buffers[slot] = std::make_unique<Buffer>();
+  return buffers[slot]->bytes.data();
+}
+
+/// How many bytes at a time the operand is contiguous, in the order of the loops.
+std::int64_t contiguous_bytes(const LoopPlan& tile, int operand) {
+  std::int64_t bytes = tile.element_bytes[operand];
+  for (const Loop& loop : tile.loops) {
+    if (loop.size > 1 && loop.strides[operand] != bytes) break;
+    bytes *= loop.size;
+  }
+  return bytes;
+}
+
+enum class Writes : std::uint8_t {
+  cached,
+  streamed,  ///< Straight from the input of a copy.
+  staged,    ///< The kernel fills a buffer, which is then streamed.
+};
+
+Writes choose_writes(const LoopPlan& plan, const LoopPlan& tile, const TileKernel& kernel) {
+  const std::int64_t run = contiguous_bytes(tile, 0);
+  const bool in_place = std::count(plan.data.begin(), plan.data.end(), plan.data[0]) > 1;
+  if (plan.count() * plan.element_bytes[0] < thresholds().stream || run < kShortestStreamed ||
+      in_place) {
+    return Writes::cached;
+  }
+  if (!kernel.is_copy()) return Writes::staged;
+  const std::int64_t piece = contiguous_bytes(tile, 1);
+  const bool whole_lines =
+      (reinterpret_cast<std::intptr_t>(plan.data[0]) | piece) % kCacheLine == 0 &&
+      std::all_of(plan.loops.begin() + 1, plan.loops.end(),
+                  [](const Loop& loop) { return loop.strides[0] % kCacheLine == 0; });
+  return piece >= run || whole_lines ? Writes::streamed : Writes::staged;
+}
+
+bool has_short_runs(const LoopPlan& tile) {
+  for (int k = 0; k < tile.operands; ++k) {
+    const Footprint footprint = footprint_of(tile, k);
+    if (footprint.run_bytes < kShortestFollowed && !footprint.outer.empty()) return true;
+  }
+  return false;
+}
+
+void stream_rows(const LoopPlan& copy, Lookahead& ahead) {
+  const std::int64_t size = copy.element_bytes[0];
+  const Loop& inner = copy.loops[0];
+  const bool has_rows = inner.strides[0] == size && inner.strides[1] == size;
+  const std::int64_t bytes = has_rows ? inner.size * size : size;  // A last tile may be a sliver.
+  const auto stream = simd().stream;
+  for_each_position(copy, has_rows ? 1 : 0,
+                    [&](const Pointers& at) { stream(at[0], at[1], bytes, ahead); });
+}
+
+class TiledJob {
+ public:
+  TiledJob(const LoopPlan& plan, const TileKernel& kernel, std::int64_t bytes)
+      : plan_(plan),
+        kernel_(kernel),
+        full_(first_tile(plan, std::min(thresholds().tile, kMaxTileBytes))),
+        writes_(choose_writes(plan, full_, kernel)) {
+    for (std::size_t d = 0; d < plan.loops.size(); ++d) {
+      grid_.push_back(ceil_div(plan.loops[d].size, full_.loops[d].size));
+    }
+    const bool streams = writes_ != Writes::cached;
+    if (streams || (bytes >= thresholds().prefetch && has_short_runs(full_))) {
+      lines_ = lines_of(full_, streams);
+    }
+  }
+
+  /// Runs one of `parts` equal shares of the tiles.
+  void run(int part, int parts) const {
+    const std::int64_t share = ceil_div(grid_.product(), parts);
+    const std::int64_t begin = part * share;
+    const std::int64_t end = std::min(begin + share, grid_.product());
+    Dims index;
+    std::int64_t rest = begin;
+    for (const std::int64_t count : grid_) {
+      index.push_back(rest % count);
+      rest /= count;
+    }
+    const std::int64_t passes = writes_ == Writes::staged ? 2 : 1;
+    const std::int64_t work = passes * full_.count() * plan_.element_bytes[0];
+    for (std::int64_t t = begin; t < end; ++t) {
+      const LoopPlan tile = tile_at(index);
+      for (int d = 0; d < index.ndim() && ++index[d] == grid_[d]; ++d) index[d] = 0;
+      Lookahead ahead = t + 1 < end ? Lookahead(lines_, origin_at(index), work) : Lookahead();
+      run_tile(tile, ahead);
+      ahead.finish();
+    }
+    if (writes_ != Writes::cached) simd().end_streaming();
+  }
+
+ private:
+  Pointers origin_at(const Dims& index) const {
+    Pointers at = plan_.data;
+    for (int d = 0; d < index.ndim(); ++d) step(at, full_.loops[d], index[d] * full_.loops[d].size);
+    return at;
+  }
+
+  LoopPlan tile_at(const Dims& index) const {
+    LoopPlan tile = full_;
+    tile.data = origin_at(index);
+    for (int d = 0; d < index.ndim(); ++d) {
+      std::int64_t& size = tile.loops[d].size;
+      size = std::min(size, plan_.loops[d].size - index[d] * size);
+    }
+    merge_loops(tile);
+    return tile;
+  }
+
+  void run_tile(const LoopPlan& tile, Lookahead& ahead) const {
+    if (writes_ == Writes::cached) return kernel_.run(tile, ahead);
+    if (writes_ == Writes::streamed) return stream_rows(tile, ahead);
+    LoopPlan staged = tile;
+    move_to_buffer(staged, 0, thread_buffer(kMaxOperands));
+    const LoopPlan flush = copy_between(tile, 0, staged, 0);
+    merge_loops(staged);
+    kernel_.run(staged, ahead);
+    stream_rows(flush, ahead);
+  }
+
+  const LoopPlan& plan_;
+  const TileKernel& kernel_;
+  LoopPlan full_;
+  Writes writes_;
+  Dims grid_;  // How many tiles each loop has.
+  LineList lines_;
+};
+
+}  // namespace
+
+Thresholds& thresholds() {
+  static Thresholds values;
+  return values;
+}
+
+int threads_for(std::int64_t bytes) {
+  const std::int64_t wanted = bytes / thresholds().per_thread;
+  return wanted < 2 ? 1 : static_cast<int>(std::min<std::int64_t>(wanted, omp_get_max_threads()));
+}
+
+void run_tiled(const LoopPlan& plan, const TileKernel& kernel) {
+  const std::int64_t bytes =
+      plan.count() * *std::max_element(plan.element_bytes.begin(), plan.element_bytes.end());
+  if (bytes == 0) return;
+  if (bytes <= std::min(thresholds().tile, kMaxTileBytes)) {
+    Lookahead none;
+    return kernel.run(plan, none);
+  }
+  const TiledJob job(plan, kernel, bytes);
+  const int threads = threads_for(bytes);
+  if (threads == 1) return job.run(0, 1);
+#pragma omp parallel for num_threads(threads)
+  for (int part = 0; part < threads; ++part) job.run(part, threads);
+}
+
+std::byte* operand_buffer(int operand) { return thread_buffer(operand); }
+
+void move_to_buffer(LoopPlan& tile, int operand, std::byte* buffer) {
+  tile.data[operand] = buffer;
+  std::int64_t stride = tile.element_bytes[operand];
+  for (Loop& loop : tile.loops) {
+    loop.strides[operand] = stride;
+    stride *= loop.size;
+  }
+}
+
+LoopPlan copy_between(const LoopPlan& target, int to, const LoopPlan& source, int from) {
+  const std::int64_t size = target.element_bytes[to];
+  LoopPlan copy{2, {target.data[to], source.data[from]}, {size, size}, {}};
+  for (std::size_t d = 0; d < target.loops.size(); ++d) {
+    const Loop& loop = target.loops[d];
+    copy.loops.push_back({loop.size, {loop.strides[to], source.loops[d].strides[from]}});
+  }
+  merge_loops(copy);
+  return copy;
+}
+
+}  // namespace stridemesh::detail::cpu
