@@ -1,0 +1,19 @@
+find_package(benchmark REQUIRED CONFIG)
+find_package(CLI11 REQUIRED CONFIG)
+
+# stridemesh_add_bench(<name> <library> <source>...) builds bin/<name>.
+function(stridemesh_add_bench name library)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE ${library} benchmark::benchmark)
+  stridemesh_enable_warnings(${name})
+endfunction()
+
+stridemesh_add_bench(copy_bench stridemesh_transform
+  copy/cases.cpp copy/main.cpp copy/measure.cpp copy/report.cpp)
+target_link_libraries(copy_bench PRIVATE CLI11::CLI11 OpenMP::OpenMP_CXX)
+if(STRIDEMESH_HAS_CUDA)
+  target_sources(copy_bench PRIVATE copy/cuda/memcpy.cpp)
+  target_link_libraries(copy_bench PRIVATE CUDA::cudart_static)
+else()
+  target_sources(copy_bench PRIVATE copy/cuda/stub.cpp)
+endif()
