@@ -1,0 +1,1 @@
+target_sources(local_tests PRIVATE builtins_test.cpp small_float_test.cpp strided.cpp)
