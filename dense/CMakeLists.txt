@@ -14,3 +14,4 @@ stridemesh_add_layer(
 target_link_libraries(stridemesh_dense PUBLIC Boost::headers PRIVATE Threads::Threads)
 
 add_subdirectory(cuda)
+add_subdirectory(format)

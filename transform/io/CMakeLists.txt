@@ -1,0 +1,1 @@
+target_sources(stridemesh_transform PRIVATE blocks.cpp file_runs.cpp file_window.cpp files.cpp)

@@ -1,0 +1,74 @@
+#pragma once
+
+// Moves a strided tensor on any device to and from its place in a file, a block at a time. Every
+// load and save, of every format and layout, comes down to these two functions.
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/dense/format/file.h>
+#include <stridemesh/dense/views.h>
+#include <stridemesh/transform/io/file_runs.h>
+
+namespace stridemesh::detail {
+
+inline constexpr std::int64_t kLargestBlockBytes = 8 << 20;
+
+struct BlockOptions {
+  /// A call holds at most three blocks: one on the host, one on the device, and a file window.
+  std::int64_t block_bytes = kLargestBlockBytes;
+  /// Hears after each block which fraction of the call is done.
+  std::function<void(double)> on_block = nullptr;
+};
+
+/// Lets `count` holders of the same values share the writing. This one is number `turn`.
+struct WriteShare {
+  std::int64_t turn = 0;
+  std::int64_t count = 1;
+};
+
+/// Fills `target` with the part of `tensor` that it stands for, cast to its dtype.
+void read_part(const File& file, const TensorInfo& tensor, const PartRuns& part,
+               const DenseTensor& target, const BlockOptions& options);
+
+/// Writes `source` as that part of `tensor`, with one system call or more for each run.
+void write_part(const File& file, const TensorInfo& tensor, const PartRuns& part,
+                const DenseTensor& source, const BlockOptions& options, WriteShare share = {});
+
+/// Visits views of `x` that follow each other in row-major order. Cut into `parts` along its first
+/// dim, each gives pieces of at most `elements`.
+template <class Tensor, class Visit>
+void for_each_block(const Tensor& x, std::int64_t elements, std::int64_t parts, Visit&& visit) {
+  if (x.numel() <= elements) return visit(x);
+  const std::int64_t rows = x.shape()[0];
+  const std::int64_t step = elements / (x.numel() / rows) * parts;
+  if (step == 0) {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      for_each_block(select(x, 0, row), elements, parts, visit);
+    }
+    return;
+  }
+  for (std::int64_t row = 0; row < rows; row += step) {
+    visit(narrow(x, 0, row, std::min(step, rows - row)));
+  }
+}
+
+/// Turns the steps through a list of tensors into calls of a user's Progress.
+class ProgressMeter {
+ public:
+  ProgressMeter(const Progress& progress, std::span<const TensorInfo> tensors);
+
+  /// `fraction` of `tensor` is done.
+  void within(const TensorInfo& tensor, double fraction) const;
+  void finish(const TensorInfo& tensor);
+
+ private:
+  const Progress& progress_;
+  std::int64_t done_ = 0;
+  std::int64_t total_ = 0;
+};
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,53 @@
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <stridemesh/transform/io/file_window.h>
+
+namespace stridemesh::detail {
+
+void FileWindow::read(Run run, std::byte* target) {
+  while (run.length > 0) {
+    if (run.begin >= shown_.end()) move_to(run.begin);
+    const std::int64_t count = std::min(run.length, shown_.end() - run.begin);
+    std::memcpy(target, data_ + (run.begin - shown_.begin), count);
+    target += count;
+    run = {run.begin + count, run.length - count};
+  }
+}
+
+void FileWindow::move_to(std::int64_t offset) {
+  unmap();
+  shown_ = {offset, std::min(capacity_, end_ - offset)};
+  if (shown_.length >= kLongRunBytes && try_map(offset)) return;
+  buffer_.resize(shown_.length);
+  file_.read(offset, buffer_);
+  data_ = buffer_.data();
+}
+
+bool FileWindow::try_map(std::int64_t offset) {
+  const std::int64_t begin = offset - offset % ::sysconf(_SC_PAGESIZE);
+  const std::int64_t length = shown_.end() - begin;
+  void* const mapping = ::mmap(nullptr, length, PROT_READ, MAP_SHARED, file_.descriptor(), begin);
+  if (mapping == MAP_FAILED) return false;
+  // One call maps every page, and reports a bad disk or a shrunken file, which a touch would turn
+  // into SIGBUS. Kernels before 5.14 refuse the advice, and fault the pages in one by one.
+  if (::madvise(mapping, length, MADV_POPULATE_READ) != 0 && errno != EINVAL) {
+    ::munmap(mapping, length);
+    return false;
+  }
+  shown_ = {begin, length};
+  data_ = static_cast<std::byte*>(mapping);
+  is_mapped_ = true;
+  return true;
+}
+
+void FileWindow::unmap() {
+  if (is_mapped_) ::munmap(data_, shown_.length);
+  is_mapped_ = false;
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include <stridemesh/dense/format/file.h>
+#include <stridemesh/transform/io/file_runs.h>
+
+namespace stridemesh::detail {
+
+/// Picks short runs out of a file, through a window that slides forward. The window is mapped, so
+/// the bytes between the runs are never copied; where that cannot be done, it is read.
+class FileWindow {
+ public:
+  /// The window has about `bytes`, and never reaches past `end`.
+  FileWindow(const File& file, std::int64_t bytes, std::int64_t end)
+      : file_(file), capacity_(bytes), end_(end) {}
+  FileWindow(const FileWindow&) = delete;
+  FileWindow& operator=(const FileWindow&) = delete;
+  ~FileWindow() { unmap(); }
+
+  void read(Run run, std::byte* target);
+
+ private:
+  void move_to(std::int64_t offset);
+  bool try_map(std::int64_t offset);
+  void unmap();
+
+  const File& file_;
+  std::int64_t capacity_;
+  std::int64_t end_;
+  Run shown_;
+  std::byte* data_ = nullptr;
+  bool is_mapped_ = false;
+  std::vector<std::byte> buffer_;
+};
+
+}  // namespace stridemesh::detail

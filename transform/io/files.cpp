@@ -1,0 +1,101 @@
+// Loads and saves of DenseTensors, in both formats.
+
+#include <stridemesh/dense/format/checkpoint.h>
+#include <stridemesh/dense/format/pending_save.h>
+#include <stridemesh/transform/io/blocks.h>
+#include <stridemesh/transform/npy.h>
+#include <stridemesh/transform/safetensors.h>
+
+namespace stridemesh {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+using detail::Checkpoint;
+using detail::Format;
+
+detail::BlockOptions reporting_to(const detail::ProgressMeter& meter, const TensorInfo& tensor) {
+  return {.on_block = [&](double fraction) { meter.within(tensor, fraction); }};
+}
+
+void read_all(const Checkpoint& checkpoint, std::span<const TensorInfo> tensors,
+              const DenseTensorMap& targets, const Progress& progress) {
+  detail::ProgressMeter meter(progress, tensors);
+  for (const TensorInfo& tensor : tensors) {
+    read_part(checkpoint.open(tensor.file), tensor, {}, targets.at(tensor.name),
+              reporting_to(meter, tensor));
+    meter.finish(tensor);
+  }
+}
+
+DenseTensorMap load_new(std::string_view op, const fs::path& source, Format format, Device device,
+                        const LoadOptions& options) {
+  const Checkpoint checkpoint(op, source, format);
+  const std::vector<TensorInfo> tensors = checkpoint.select(options.names);
+  DenseTensorMap targets;
+  for (const TensorInfo& tensor : tensors) {
+    targets.emplace(tensor.name, empty(tensor.shape, tensor.dtype, device));
+  }
+  read_all(checkpoint, tensors, targets, options.progress);
+  return targets;
+}
+
+void load_existing(std::string_view op, const fs::path& source, Format format,
+                   const DenseTensorMap& targets, const Progress& progress) {
+  const Checkpoint checkpoint(op, source, format);
+  const std::vector<TensorInfo> tensors = checkpoint.select(detail::names_of(targets));
+  for (const TensorInfo& tensor : tensors) {
+    checkpoint.check_fits(tensor, targets.at(tensor.name).shape());
+    detail::check_writable(op, targets.at(tensor.name));
+  }
+  read_all(checkpoint, tensors, targets, progress);
+}
+
+void save_all(std::string_view op, const fs::path& target, Format format,
+              const DenseTensorMap& sources, const SaveOptions& options) {
+  for (const auto& [name, x] : sources) detail::check_has_storage(op, x);
+  const detail::SavePlan plan =
+      plan_save(op, target, format, saves_as_folder(target, format, options),
+                detail::infos_of(sources), options);
+  detail::PendingSave pending(plan);
+  detail::ProgressMeter meter(options.progress, plan.tensors);
+  auto tensor = plan.tensors.begin();
+  for (std::size_t k = 0; k < plan.files.size(); ++k) {
+    const detail::File file = open_draft(plan, pending.draft_prefix(), k);
+    for (; tensor != plan.tensors.end() && tensor->file == k; ++tensor) {
+      write_part(file, *tensor, {}, sources.at(tensor->name), reporting_to(meter, *tensor));
+      meter.finish(*tensor);
+    }
+    file.sync();
+  }
+  pending.commit();
+}
+
+}  // namespace
+
+DenseTensor load_npy(const fs::path& path, Device device, const Progress& progress) {
+  return load_new("load_npy", path, Format::npy, device, {.progress = progress}).at("");
+}
+
+void load_npy_into(const fs::path& path, const DenseTensor& target, const Progress& progress) {
+  load_existing("load_npy_into", path, Format::npy, {{"", target}}, progress);
+}
+
+void save_npy(const fs::path& path, const DenseTensor& x, const Progress& progress) {
+  save_all("save_npy", path, Format::npy, {{"", x}}, {.progress = progress});
+}
+
+DenseTensorMap load(const fs::path& path, Device device, const LoadOptions& options) {
+  return load_new("load", path, Format::safetensors, device, options);
+}
+
+void load_into(const fs::path& path, const DenseTensorMap& targets, const Progress& progress) {
+  load_existing("load_into", path, Format::safetensors, targets, progress);
+}
+
+void save(const fs::path& path, const DenseTensorMap& tensors, const SaveOptions& options) {
+  save_all("save", path, Format::safetensors, tensors, options);
+}
+
+}  // namespace stridemesh
