@@ -9,4 +9,6 @@
 #include <stridemesh/launch/run_threads.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/npy.h>
 #include <stridemesh/transform/prepare_data.h>
+#include <stridemesh/transform/safetensors.h>

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <utility>
 
 #include <stridemesh/dense/format/json.h>
 #include <stridemesh/dense/format/safetensors_header.h>
