@@ -6,8 +6,8 @@
 #include <stridemesh/kernels/combine.h>
 #include <stridemesh/kernels/cpu/simd.h>
 
-// Vectors wider than AVX2's gain little in loops that wait for memory, and the transposes need
-// vectors whose size is known at compile time.
+// The transposes take vectors of one or two 16-byte blocks. Loops that wait for memory need no
+// more.
 #define HWY_DISABLED_TARGETS \
   ((HWY_AVX2 - 1) | HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 

@@ -26,16 +26,16 @@ HWY_INLINE void transpose_squares(D d, std::array<hn::Vec<D>, kSide>& v) {
 template <int kSize, int kBytes>
 HWY_INLINE void transpose_patch(std::byte* out, const std::int64_t* out_rows, const std::byte* in,
                                 const std::int64_t* in_rows) {
-  constexpr std::size_t kSide = kBlockBytes / kSize;
+  constexpr std::size_t kSide = std::min(kBytes, kBlockBytes) / kSize;
   const hn::FixedTag<LaneOf<kSize>, kBytes / sizeof(LaneOf<kSize>)> d;
-  const hn::Full128<LaneOf<kSize>> block;
+  const hn::FixedTag<LaneOf<kSize>, kSide * kSize / sizeof(LaneOf<kSize>)> block;
   std::array<hn::Vec<decltype(d)>, kSide> v;
   HWY_UNROLL(16)
   for (std::size_t i = 0; i < kSide; ++i) v[i] = load_vector(d, in + in_rows[i]);
   transpose_squares<kSide>(d, v);
   HWY_UNROLL(16)
   for (std::size_t i = 0; i < kSide; ++i) {
-    if constexpr (kBytes == kBlockBytes) {
+    if constexpr (kBytes <= kBlockBytes) {
       store_vector(v[i], block, out + out_rows[i]);
     } else {
       store_vector(hn::LowerHalf(block, v[i]), block, out + out_rows[i]);
@@ -47,7 +47,7 @@ HWY_INLINE void transpose_patch(std::byte* out, const std::int64_t* out_rows, co
 /// Goes down the input in strips of one cache line. A last patch overlaps the one before it.
 template <int kSize, int kBytes>
 void transpose_patches(const Transpose job, Lookahead& ahead) {
-  constexpr std::int64_t kDown = kBlockBytes / kSize;
+  constexpr std::int64_t kDown = std::min(kBytes, kBlockBytes) / kSize;
   constexpr std::int64_t kAcross = kBytes / kSize;
   constexpr std::int64_t kStrip = kCacheLine / kSize;
   constexpr std::int64_t kBurst = std::max<std::int64_t>(kDown, 8);
@@ -71,10 +71,17 @@ void transpose_patches(const Transpose job, Lookahead& ahead) {
 template <int kSize>
 void transpose(const Transpose& job, Lookahead& ahead) {
 #if HWY_TARGET != HWY_SCALAR
-  if (std::ssize(job.in_rows) * kSize >= kBlockBytes) {
-    const std::int64_t row_bytes = std::ssize(job.out_rows) * kSize;
-    if (row_bytes >= kVectorBytes) return transpose_patches<kSize, kVectorBytes>(job, ahead);
-    if (row_bytes >= kBlockBytes) return transpose_patches<kSize, kBlockBytes>(job, ahead);
+  const std::int64_t in_row_bytes = std::ssize(job.out_rows) * kSize;
+  const std::int64_t shorter = std::min(in_row_bytes, std::ssize(job.in_rows) * kSize);
+  if (shorter >= kBlockBytes) {
+    if (in_row_bytes >= kVectorBytes) return transpose_patches<kSize, kVectorBytes>(job, ahead);
+    return transpose_patches<kSize, kBlockBytes>(job, ahead);
+  }
+  if constexpr (kSize <= 2) {
+    if (shorter >= 8) return transpose_patches<kSize, 8>(job, ahead);
+  }
+  if constexpr (kSize == 1) {
+    if (shorter >= 4) return transpose_patches<kSize, 4>(job, ahead);
   }
 #endif
   const std::byte* column = job.in;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 #include <optional>
 
 #include <stridemesh/dense/int_math.h>
@@ -8,17 +9,17 @@
 namespace stridemesh::detail::cpu {
 namespace {
 
-using Order = decltype(Footprint::outer);
-
 /// Runs this long cost no more per byte than longer ones.
 constexpr std::int64_t kLongRun = 2048;
 /// A tile whose runs are all long stops here, so that it stays in the first-level cache.
 constexpr std::int64_t kSmallTile = 8 << 10;
+/// Several steps of a shorter stride end up in one run.
+constexpr std::int64_t kShortStride = 4 * kCacheLine;
 
 /// The loops that move the operand, shortest step first.
-Order order_of(const LoopPlan& plan, int operand) {
+LoopOrder order_of(const LoopPlan& plan, int operand) {
   const auto pitch = [&](std::size_t d) { return std::abs(plan.loops[d].strides[operand]); };
-  Order order;
+  LoopOrder order;
   for (std::size_t d = 0; d < plan.loops.size(); ++d) {
     if (pitch(d) == 0) continue;
     const auto longer = [&](std::size_t other) { return pitch(other) > pitch(d); };
@@ -38,7 +39,7 @@ struct Growth {
 };
 
 std::optional<Growth> growth_of(const LoopPlan& plan, const LoopPlan& tile, int operand,
-                                const Order& order) {
+                                const LoopOrder& order) {
   std::int64_t run = plan.element_bytes[operand];
   for (const std::size_t d : order) {
     const Loop& loop = tile.loops[d];
@@ -50,7 +51,7 @@ std::optional<Growth> growth_of(const LoopPlan& plan, const LoopPlan& tile, int 
 }
 
 /// The most cache that one element takes in any operand, with the gap after it.
-std::int64_t element_weight(const LoopPlan& plan, std::span<const Order> orders) {
+std::int64_t element_weight(const LoopPlan& plan, std::span<const LoopOrder> orders) {
   std::int64_t weight = 1;
   for (int k = 0; k < plan.operands; ++k) {
     const std::int64_t pitch = orders[k].empty() ? 0 : plan.loops[orders[k][0]].strides[k];
@@ -59,13 +60,38 @@ std::int64_t element_weight(const LoopPlan& plan, std::span<const Order> orders)
   return weight;
 }
 
+bool writes_whole_lines(const LoopPlan& plan) {
+  const auto fits = [](const Loop& loop) {
+    return loop.strides[0] < kShortStride || loop.strides[0] % kCacheLine == 0;
+  };
+  return reinterpret_cast<std::intptr_t>(plan.data[0]) % kCacheLine == 0 &&
+         std::all_of(plan.loops.begin(), plan.loops.end(), fits);
+}
+
+/// How many steps of a loop it takes for the short strides in it to make whole cache lines.
+std::int64_t granule_of(const Loop& loop) {
+  std::int64_t common = kCacheLine;
+  for (const std::int64_t stride : loop.strides) {
+    if (std::abs(stride) < kShortStride) common = std::gcd(common, stride);
+  }
+  return kCacheLine / common;
+}
+
+/// Doubles an extent, or takes the whole loop if that is not much more. It stays within `most`.
+std::int64_t grown_extent(const Loop& loop, std::int64_t extent, std::int64_t most) {
+  if (loop.size <= std::min(3 * extent, most)) return loop.size;
+  if (2 * extent <= most) return 2 * extent;
+  const std::int64_t granule = granule_of(loop);
+  return most > granule ? most - most % granule : most;
+}
+
 /// Shares each loop evenly among its tiles, so that the last is not a sliver.
 void even_out(const LoopPlan& plan, LoopPlan& tile) {
   for (std::size_t d = 0; d < plan.loops.size(); ++d) {
     std::int64_t& extent = tile.loops[d].size;
     const std::int64_t even = ceil_div(plan.loops[d].size, ceil_div(plan.loops[d].size, extent));
-    const std::int64_t unit = kCacheLine / plan.element_bytes[0];
-    extent = std::min(extent, ceil_div(even, unit) * unit);
+    const std::int64_t granule = granule_of(plan.loops[d]);
+    extent = std::min(extent, ceil_div(even, granule) * granule);
   }
 }
 
@@ -87,17 +113,18 @@ Footprint footprint_of(const LoopPlan& tile, int operand) {
 }
 
 LoopPlan first_tile(const LoopPlan& plan, std::int64_t max_bytes) {
-  std::array<Order, kMaxOperands> orders;
+  std::array<LoopOrder, kMaxOperands> orders;
   for (int k = 0; k < plan.operands; ++k) orders[k] = order_of(plan, k);
   LoopPlan tile = plan;
   for (Loop& loop : tile.loops) loop.size = 1;
 
-  // Each round doubles the shortest run. Short writes cost more, so they count as half as long.
+  // Each round lengthens the shortest run. Output runs that end inside a line count as half.
+  const bool ragged = !writes_whole_lines(plan);
   for (std::int64_t bytes = element_weight(plan, orders);;) {
     std::optional<Growth> next;
     for (int k = 0; k < plan.operands; ++k) {
       std::optional<Growth> growth = growth_of(plan, tile, k, orders[k]);
-      if (growth && k == 0) growth->run_bytes /= 2;
+      if (growth && k == 0 && ragged) growth->run_bytes /= 2;
       if (growth && (!next || growth->run_bytes < next->run_bytes)) next = growth;
     }
     for (std::size_t d = 0; !next && d < plan.loops.size(); ++d) {
@@ -106,13 +133,27 @@ LoopPlan first_tile(const LoopPlan& plan, std::int64_t max_bytes) {
     if (!next || (next->run_bytes >= kLongRun && bytes >= kSmallTile)) break;
 
     std::int64_t& extent = tile.loops[next->loop].size;
-    const std::int64_t grown = std::min(2 * extent, plan.loops[next->loop].size);
-    bytes = bytes / extent * grown;
-    if (bytes > max_bytes) break;
+    const std::int64_t slice_bytes = bytes / extent;
+    const std::int64_t grown =
+        grown_extent(plan.loops[next->loop], extent, max_bytes / slice_bytes);
+    if (grown <= extent) break;
+    bytes = slice_bytes * grown;
     extent = grown;
   }
   even_out(plan, tile);
   return tile;
+}
+
+LoopOrder tile_order(const LoopPlan& tile) {
+  int leader = 1;
+  for (int k = 2; k < tile.operands; ++k) {
+    if (footprint_of(tile, k).run_bytes < footprint_of(tile, leader).run_bytes) leader = k;
+  }
+  LoopOrder order = order_of(tile, leader);
+  for (std::size_t d = 0; d < tile.loops.size(); ++d) {
+    if (tile.loops[d].strides[leader] == 0) order.push_back(d);
+  }
+  return order;
 }
 
 }  // namespace stridemesh::detail::cpu

@@ -6,12 +6,13 @@
 
 namespace stridemesh::detail::cpu {
 
+using LoopOrder = boost::container::static_vector<std::size_t, kMaxDims + 1>;
+
 /// The memory that one operand touches: equal runs of adjacent cache lines.
 struct Footprint {
   std::int64_t begin = 0;  ///< Of the first run, from the operand's pointer.
   std::int64_t run_bytes = 0;
-  /// The loops that step from run to run, shortest step first.
-  boost::container::static_vector<std::size_t, kMaxDims + 1> outer;
+  LoopOrder outer;  ///< The loops that step from run to run, shortest step first.
 };
 
 Footprint footprint_of(const LoopPlan& tile, int operand);
@@ -19,5 +20,9 @@ Footprint footprint_of(const LoopPlan& tile, int operand);
 /// The first tile of `plan`: the same loops, shortened until each operand takes at most
 /// `max_bytes` of cache, while the runs of all operands stay as long as they can.
 LoopPlan first_tile(const LoopPlan& plan, std::int64_t max_bytes);
+
+/// The order in which tiles follow each other, innermost loop first. It continues the shortest
+/// runs that are read: stepping across them would keep hitting the same cache sets.
+LoopOrder tile_order(const LoopPlan& tile);
 
 }  // namespace stridemesh::detail::cpu

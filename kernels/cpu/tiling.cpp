@@ -49,6 +49,7 @@ Writes choose_writes(const LoopPlan& plan, const LoopPlan& tile, const TileKerne
     return Writes::cached;
   }
   if (!kernel.is_copy()) return Writes::staged;
+  // Pieces that meet inside a line must be joined in the buffer first.
   const std::int64_t piece = contiguous_bytes(tile, 1);
   const bool whole_lines =
       (reinterpret_cast<std::intptr_t>(plan.data[0]) | piece) % kCacheLine == 0 &&
@@ -81,6 +82,7 @@ class TiledJob {
       : plan_(plan),
         kernel_(kernel),
         full_(first_tile(plan, std::min(thresholds().tile, kMaxTileBytes))),
+        order_(tile_order(full_)),
         writes_(choose_writes(plan, full_, kernel)) {
     for (std::size_t d = 0; d < plan.loops.size(); ++d) {
       grid_.push_back(ceil_div(plan.loops[d].size, full_.loops[d].size));
@@ -96,17 +98,20 @@ class TiledJob {
     const std::int64_t share = ceil_div(grid_.product(), parts);
     const std::int64_t begin = part * share;
     const std::int64_t end = std::min(begin + share, grid_.product());
-    Dims index;
+    Dims index = grid_;
     std::int64_t rest = begin;
-    for (const std::int64_t count : grid_) {
-      index.push_back(rest % count);
-      rest /= count;
+    for (const std::size_t d : order_) {
+      index[d] = rest % grid_[d];
+      rest /= grid_[d];
     }
     const std::int64_t passes = writes_ == Writes::staged ? 2 : 1;
     const std::int64_t work = passes * full_.count() * plan_.element_bytes[0];
     for (std::int64_t t = begin; t < end; ++t) {
       const LoopPlan tile = tile_at(index);
-      for (int d = 0; d < index.ndim() && ++index[d] == grid_[d]; ++d) index[d] = 0;
+      for (const std::size_t d : order_) {
+        if (++index[d] < grid_[d]) break;
+        index[d] = 0;
+      }
       Lookahead ahead = t + 1 < end ? Lookahead(lines_, origin_at(index), work) : Lookahead();
       run_tile(tile, ahead);
       ahead.finish();
@@ -146,6 +151,7 @@ class TiledJob {
   const LoopPlan& plan_;
   const TileKernel& kernel_;
   LoopPlan full_;
+  LoopOrder order_;
   Writes writes_;
   Dims grid_;  // How many tiles each loop has.
   LineList lines_;
