@@ -7,7 +7,9 @@ add_executable(local_tests support/test_devices.h)
 target_link_libraries(local_tests PRIVATE test_support GTest::gtest_main)
 target_include_directories(local_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 stridemesh_enable_warnings(local_tests)
+add_subdirectory(dense)
 add_subdirectory(kernels)
+add_subdirectory(transform)
 add_test(NAME local COMMAND local_tests)
 
 # Its tests call on_ranks(), so each runs on threads and under mpirun.

@@ -1,0 +1,1 @@
+target_sources(local_tests PRIVATE copy_test.cpp prepare_data_test.cpp)
