@@ -17,7 +17,17 @@
 namespace stridemesh {
 namespace detail {
 struct DenseAccess;
+
+/// fill_ and copy_ are found where this is used, so the layer that computes need not be known here.
+template <class Target, class Value>
+void assign(const Target& target, const Value& value) {
+  if constexpr (std::convertible_to<Value, Scalar>) {
+    fill_(target, value);
+  } else {
+    copy_(target, value);
+  }
 }
+}  // namespace detail
 
 /// A strided tensor on one device. It is a cheap handle: copies and views share the elements, and
 /// `const` protects the handle, not them. Strides and the offset count elements.
@@ -29,6 +39,19 @@ class DenseTensor {
   /// A tensor on `storage`, checked against its bounds. With no storage it is metadata alone.
   DenseTensor(Storage storage, DType dtype, const Dims& shape, const Dims& strides,
               std::int64_t offset = 0, MemoryLayout layout = MemoryLayout::nchw);
+
+  DenseTensor(const DenseTensor&) = default;
+  DenseTensor(DenseTensor&&) = default;
+  DenseTensor& operator=(const DenseTensor&) & = default;
+  DenseTensor& operator=(DenseTensor&&) & = default;
+  ~DenseTensor() = default;
+
+  /// `x[...] = value` writes a tensor or a number through the view. Assigning to a named handle
+  /// only rebinds it.
+  template <class Value>
+  void operator=(const Value& value) && {  // NOLINT(misc-unconventional-assign-operator)
+    detail::assign(*this, value);
+  }
 
   DType dtype() const { return dtype_; }
   const Dims& shape() const { return geometry_.shape; }

@@ -79,5 +79,18 @@ Dims infer_shape(std::string_view op, const Dims& from, Dims shape) {
   return shape;
 }
 
+Dims flattened_shape(const Dims& shape, std::int64_t start_dim, std::int64_t end_dim) {
+  const int ndim = std::max(shape.ndim(), 1);
+  const int first = wrap_dim("flatten", start_dim, ndim);
+  const int last = wrap_dim("flatten", end_dim, ndim);
+  if (first > last) {
+    fail<ValueError>("flatten", "start_dim ", start_dim, " comes after end_dim ", end_dim);
+  }
+  Dims merged = Dims::filled(ndim - (last - first), 1);
+  for (int d = 0; d < shape.ndim(); ++d)
+    merged[d - std::clamp(d - first, 0, last - first)] *= shape[d];
+  return merged;
+}
+
 }  // namespace detail
 }  // namespace stridemesh

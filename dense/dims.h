@@ -60,5 +60,8 @@ void check_shape(std::string_view op, const Dims& shape, std::int64_t element_by
 /// Replaces the one -1 that `shape` may hold, and checks that it has as many elements as `from`.
 Dims infer_shape(std::string_view op, const Dims& from, Dims shape);
 
+/// `shape` with the dims from `start_dim` to `end_dim` merged.
+Dims flattened_shape(const Dims& shape, std::int64_t start_dim, std::int64_t end_dim);
+
 }  // namespace detail
 }  // namespace stridemesh

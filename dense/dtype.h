@@ -46,6 +46,10 @@ constexpr bool is_floating_point(DType dtype) {
 }
 constexpr bool is_complex(DType dtype) { return dtype >= DType::complex64; }
 
+/// The dtype that holds both, by PyTorch's rules. Like PyTorch, it refuses to mix a float8 with
+/// another dtype, or uint16, uint32 or uint64 with another integer or bool.
+DType promote_types(DType a, DType b);
+
 /// PyTorch's name, such as "bfloat16".
 std::string to_string(DType dtype);
 DType parse_dtype(std::string_view name);

@@ -82,6 +82,14 @@ std::string join(const Range& items, std::string_view separator = ", ") {
   return text;
 }
 
+/// join() with commas, which leaves out the middle of a long list.
+template <class List>
+std::string abbreviate(const List& items) {
+  constexpr std::size_t kShown = 8;
+  if (items.size() <= kShown) return join(items, ",");
+  return concat(items[0], ",", items[1], ",", items[2], ",...,", items.back());
+}
+
 template <class E, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view op, const Parts&... cause) {
   throw E(concat("[", op, "] ", cause...));

@@ -1,6 +1,5 @@
 #include <charconv>
 #include <cstdlib>
-#include <numeric>
 
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/control.h>
@@ -33,16 +32,6 @@ std::int64_t default_staging_bytes() {
   return positive_from_environment("STRIDEMESH_STAGING_BYTES", std::int64_t{64} << 20);
 }
 
-ContextState::ContextState(std::unique_ptr<Communicator> communicator, Device own_device,
-                           const ContextOptions& own_options)
-    : rank(communicator->rank()),
-      world_size(communicator->size()),
-      device(own_device),
-      options(own_options),
-      comm_(std::move(communicator)) {}
-
-Communicator& ContextState::comm() { return *comm_; }
-
 Context make_context(std::unique_ptr<Communicator> communicator, Device device,
                      const ContextOptions& options) {
   if (options.staging_bytes <= 0) {
@@ -60,10 +49,10 @@ Context make_context(std::unique_ptr<Communicator> communicator, Device device,
 int Context::rank() const { return state_->rank; }
 int Context::world_size() const { return state_->world_size; }
 Device Context::device() const { return state_->device; }
-std::string Context::comm_name() const { return state_->comm().name(); }
+std::string Context::comm_name() const { return state_->comm_name(); }
 const ContextOptions& Context::options() const { return state_->options; }
-Stats Context::stats() const { return state_->stats; }
-void Context::reset_stats() const { state_->stats = {}; }
+Stats Context::stats() const { return state_->stats(); }
+void Context::reset_stats() const { state_->stats() = {}; }
 
 void Context::barrier() const {
   detail::agree(state_->comm(), "barrier", [] {});

@@ -1,31 +1,66 @@
 #pragma once
 
 #include <functional>
+#include <future>
+#include <map>
 #include <memory>
+#include <vector>
 
+#include <stridemesh/dense/dims.h>
 #include <stridemesh/dist/comm/communicator.h>
 #include <stridemesh/dist/context.h>
+#include <stridemesh/dist/plan/hosts.h>
 
 namespace stridemesh::detail {
 
-/// All that one rank keeps between ops.
+class Background;
+class PlanCache;
+struct MoveSpec;
+struct Plan;
+struct Traffic;
+struct Wire;
+
+/// All that one rank keeps between ops. The communicator and the counters are shared with work in
+/// the background, so their accessors first wait for it: that also keeps messages in program order.
 class ContextState {
  public:
   ContextState(std::unique_ptr<Communicator> communicator, Device own_device,
                const ContextOptions& own_options);
+  ~ContextState();
 
-  /// The communicator, once the work that was started in the background has ended.
   Communicator& comm();
+  Stats& stats();
+  Wire wire();
+
+  std::string comm_name() const { return comm_->name(); }
+  bool offers(Collective kind, DeviceType type, DType dtype, ReduceOp reduce) const {
+    return comm_->offers(kind, type, dtype, reduce);
+  }
+  bool allows_background() const { return comm_->allows_background_thread(); }
+
+  std::shared_future<void> run_in_background(std::function<void(const Wire&)> job);
+  /// The stream on which background work runs.
+  void* side_stream(Device on);
+
+  std::shared_ptr<const Plan> plan_for(const MoveSpec& spec);
+  int mesh_id(const Dims& shape, const std::vector<int>& ranks);
 
   const int rank;
   const int world_size;
   const Device device;
   const ContextOptions options;
-  Stats stats;
+  const Hosts hosts;
   int no_communication_depth = 0;
+  /// If set, moves are tallied here and not run.
+  std::unique_ptr<std::vector<Traffic>> dry_run;
 
  private:
   std::unique_ptr<Communicator> comm_;
+  Stats stats_;
+  std::unique_ptr<PlanCache> plans_;
+  std::map<std::pair<Dims, std::vector<int>>, int> mesh_ids_;
+  std::map<std::pair<DeviceType, int>, std::shared_ptr<void>> side_streams_;
+  std::unique_ptr<Background> background_;  // Last, so that its jobs end before the rest does.
 };
 
 /// Checks the options. It does not communicate.

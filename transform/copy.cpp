@@ -61,6 +61,12 @@ void copy_across(const DenseTensor& target, const DenseTensor& source) {
 
 namespace detail {
 
+void check_pairs(std::size_t targets, std::size_t sources) {
+  if (targets != sources) {
+    fail<ValueError>("copy_many_", "there are ", targets, " targets but ", sources, " sources");
+  }
+}
+
 void copy_disjoint(const DenseTensor& target, const DenseTensor& source) {
   if (target.numel() == 0) return;
   if (target.device() == source.device()) {
@@ -75,6 +81,8 @@ void copy_disjoint(const DenseTensor& target, const DenseTensor& source) {
 void combine_into(const DenseTensor& out, const DenseTensor& a, const DenseTensor& b, ReduceOp op) {
   run("combine", std::array{out, a, b}, std::array{Scalar(static_cast<int>(op))});
 }
+
+DenseTensor snapshot(const DenseTensor& x) { return expand(clone(without_repeats(x)), x.shape()); }
 
 bool same_elements(const DenseTensor& a, const DenseTensor& b) {
   if (a.raw_data() != b.raw_data() || a.dtype() != b.dtype() || a.device() != b.device() ||
@@ -93,6 +101,11 @@ DenseTensor retagged(const DenseTensor& x, MemoryLayout layout) {
   return result;
 }
 
+std::optional<DenseTensor> try_view(const DenseTensor& x, const Dims& shape) {
+  if (!try_view(DenseAccess::geometry(x), shape)) return std::nullopt;
+  return view(x, shape);
+}
+
 int check_assignable(std::string_view op, const Dims& target, const Dims& source) {
   const int extra = source.ndim() - target.ndim();
   for (int d = 0; d < source.ndim(); ++d) {
@@ -109,14 +122,26 @@ int check_assignable(std::string_view op, const Dims& target, const Dims& source
 DenseTensor copy_(const DenseTensor& target, const DenseTensor& source) {
   detail::check_writable("copy_", target);
   detail::check_has_storage("copy_", source);
-  DenseTensor from = source;
-  for (int n = detail::check_assignable("copy_", target.shape(), source.shape()); n > 0; --n) {
-    from = select(from, 0, 0);
-  }
+  DenseTensor from = detail::broadcast_source("copy_", source, target.shape());
   if (detail::same_elements(target, from)) return target;
-  if (detail::may_share_memory(target, from)) from = clone(without_repeats(from));
-  detail::copy_disjoint(target, expand(from, target.shape()));
+  if (detail::may_share_memory(target, from)) from = detail::snapshot(from);
+  detail::copy_disjoint(target, from);
   return target;
+}
+
+void copy_many_(const std::vector<DenseTensor>& targets, const std::vector<DenseTensor>& sources) {
+  detail::check_pairs(targets.size(), sources.size());
+  std::vector<DenseTensor> values;
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    detail::check_writable("copy_many_", targets[i]);
+    detail::check_has_storage("copy_many_", sources[i]);
+    const DenseTensor from = detail::broadcast_source("copy_many_", sources[i], targets[i].shape());
+    const bool gets_overwritten = std::any_of(targets.begin(), targets.end(), [&](const auto& t) {
+      return detail::may_share_memory(t, from);
+    });
+    values.push_back(gets_overwritten ? detail::snapshot(from) : from);
+  }
+  for (std::size_t i = 0; i < targets.size(); ++i) detail::copy_disjoint(targets[i], values[i]);
 }
 
 DenseTensor fill_(const DenseTensor& target, const Scalar& value) {
@@ -144,7 +169,8 @@ DenseTensor to(const DenseTensor& x, Device device) {
 
 DenseTensor reshape(const DenseTensor& x, const Dims& shape) {
   const Dims wanted = detail::infer_shape("reshape", x.shape(), shape);
-  return view(try_view(DenseAccess::geometry(x), wanted) ? x : contiguous(x), wanted);
+  const std::optional<DenseTensor> alias = detail::try_view(x, wanted);
+  return alias ? *alias : view(contiguous(x), wanted);
 }
 
 Scalar item(const DenseTensor& x) {

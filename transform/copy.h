@@ -3,8 +3,10 @@
 // Copies and writes on DenseTensor.
 
 #include <optional>
+#include <vector>
 
 #include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/dense/views.h>
 #include <stridemesh/kernels/reduce_op.h>
 
 namespace stridemesh {
@@ -12,6 +14,9 @@ namespace stridemesh {
 /// Writes `source` into `target`, with broadcasting and a cast, across devices too. If they
 /// overlap, the source is read first. Returns the target.
 DenseTensor copy_(const DenseTensor& target, const DenseTensor& source);
+
+/// copy_ for each pair. Every source is read as it was before any target is written.
+void copy_many_(const std::vector<DenseTensor>& targets, const std::vector<DenseTensor>& sources);
 
 /// Sets every element. Refuses a value that the dtype cannot hold. Returns the target.
 DenseTensor fill_(const DenseTensor& target, const Scalar& value);
@@ -29,16 +34,27 @@ DenseTensor to(const DenseTensor& x, Device device);
 /// A view if strides allow it, else a copy. `shape` may hold one -1.
 DenseTensor reshape(const DenseTensor& x, const Dims& shape);
 
+/// reshape() that merges the dims from `start_dim` to `end_dim`.
+template <Tensor T>
+T flatten(const T& x, std::int64_t start_dim = 0, std::int64_t end_dim = -1) {
+  return reshape(x, detail::flattened_shape(x.shape(), start_dim, end_dim));
+}
+
 /// The value of a tensor with one element.
 Scalar item(const DenseTensor& x);
 
 namespace detail {
+
+void check_pairs(std::size_t targets, std::size_t sources);
 
 /// copy_ with no checks, for tensors of one shape that share no element.
 void copy_disjoint(const DenseTensor& target, const DenseTensor& source);
 
 /// out = op(a, b), with no checks, for tensors of one shape, dtype and device.
 void combine_into(const DenseTensor& out, const DenseTensor& a, const DenseTensor& b, ReduceOp op);
+
+/// A copy of x to read from, in which repeated elements stay repeated.
+DenseTensor snapshot(const DenseTensor& x);
 
 /// Whether both name the same elements at the same indices.
 bool same_elements(const DenseTensor& a, const DenseTensor& b);
@@ -48,6 +64,18 @@ DenseTensor retagged(const DenseTensor& x, MemoryLayout layout);
 /// How many leading dims of size 1 an assignment drops from its source, as NumPy does. Refuses a
 /// source that does not then broadcast to `target`.
 int check_assignable(std::string_view op, const Dims& target, const Dims& source);
+
+/// `source` as a view of the shape that it is assigned to.
+template <Tensor T>
+T broadcast_source(std::string_view op, T source, const Dims& shape) {
+  for (int n = check_assignable(op, shape, source.shape()); n > 0; --n) {
+    source = select(source, 0, 0);
+  }
+  return expand(source, shape);
+}
+
+/// view(), or nothing where it would throw for want of fitting strides.
+std::optional<DenseTensor> try_view(const DenseTensor& x, const Dims& shape);
 
 }  // namespace detail
 }  // namespace stridemesh

@@ -12,6 +12,12 @@ DenseTensor zeros(const Dims& shape, DType dtype, Device device) {
   return full(shape, 0, dtype, device);
 }
 
+DenseTensor empty_like(const DenseTensor& x) {
+  return empty(x.shape(), x.dtype(), x.device(), x.memory_layout());
+}
+
+DenseTensor zeros_like(const DenseTensor& x) { return fill_(empty_like(x), 0); }
+
 DenseTensor arange(std::int64_t count, DType dtype, Device device) {
   detail::check_shape("arange", {count}, sizeof(std::int64_t));
   const DenseTensor steps = empty({count}, DType::int64);

@@ -14,6 +14,10 @@ DenseTensor full(const Dims& shape, const Scalar& value, DType dtype = DType::fl
                  Device device = {});
 DenseTensor zeros(const Dims& shape, DType dtype = DType::float32, Device device = {});
 
+/// With x's shape, dtype, device and memory layout.
+DenseTensor empty_like(const DenseTensor& x);
+DenseTensor zeros_like(const DenseTensor& x);
+
 /// 0, 1, ..., count - 1.
 DenseTensor arange(std::int64_t count, DType dtype = DType::int64, Device device = {});
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -18,14 +19,18 @@ class IndexSet {
   using Range = detail::Range;
 
   IndexSet() = default;
-  explicit IndexSet(Range range) { restrict_to(range); }
+  explicit IndexSet(Range range) : bounds_(range.empty() ? Range{} : range) {}
 
   std::int64_t size() const { return count_below(bounds_.end); }
   bool empty() const { return size() == 0; }
   bool contains(std::int64_t index) const { return count_below(index + 1) > count_below(index); }
 
   /// How many members are less than `index`: the place of `index` in the shard.
-  std::int64_t count_below(std::int64_t index) const;
+  std::int64_t count_below(std::int64_t index) const {
+    index = std::clamp(index, bounds_.begin, bounds_.end);
+    if (is_interval()) return index - bounds_.begin;
+    return running_count(0, index) - running_count(0, bounds_.begin);
+  }
 
   /// The first run of consecutive members at or after `from`; empty if there is none.
   Range next_run(std::int64_t from = 0) const;
@@ -44,7 +49,9 @@ class IndexSet {
     std::int64_t length;
   };
 
-  void restrict_to(Range range) { bounds_ = range.empty() ? Range{} : range; }
+  void intersect(Range range);
+  void intersect(const Window& window);
+  /// Grows by 1 at each index that passes the windows from `level` on.
   std::int64_t running_count(std::size_t level, std::int64_t index) const;
 
   Range bounds_;
@@ -52,7 +59,7 @@ class IndexSet {
   boost::container::static_vector<Window, kMaxMeshAxes> windows_;
 };
 
-/// Runs in Python's spelling, such as "0:3" or "0:2,4:6,...,20:22".
+/// Runs in Python's spelling, such as "0:3" or "0:2,4:6,8:10,...".
 std::string to_string(const IndexSet& set);
 
 }  // namespace stridemesh

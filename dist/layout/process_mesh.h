@@ -13,6 +13,13 @@ namespace stridemesh {
 
 inline constexpr int kMaxMeshAxes = 8;
 
+class ProcessMesh;
+
+namespace detail {
+/// Equal for equal meshes of one context. Unlike a mesh, it does not keep the context alive.
+int mesh_id(const ProcessMesh& mesh);
+}  // namespace detail
+
 /// Ranks of a context, arranged as a grid. It is a cheap handle, and making one does not
 /// communicate. A rank's position is its place in ranks(), which runs through the grid row by row.
 class ProcessMesh {
@@ -29,7 +36,9 @@ class ProcessMesh {
   const std::vector<int>& ranks() const { return data_->ranks; }
 
   /// The position of `rank`, or -1 outside the mesh.
-  int position_of(int rank) const;
+  int position_of(int rank) const {
+    return static_cast<std::size_t>(rank) < data_->positions.size() ? data_->positions[rank] : -1;
+  }
   /// This rank's position, or -1.
   int position() const { return data_->position; }
   bool contains(int rank) const { return position_of(rank) >= 0; }
@@ -41,9 +50,13 @@ class ProcessMesh {
   }
 
   /// Equal in context, shape and rank order. Names do not count.
-  friend bool operator==(const ProcessMesh& a, const ProcessMesh& b);
+  friend bool operator==(const ProcessMesh& a, const ProcessMesh& b) {
+    return a.context() == b.context() && a.data_->id == b.data_->id;
+  }
 
  private:
+  friend int detail::mesh_id(const ProcessMesh& mesh);
+
   struct Data {
     Context context;
     Dims shape;
@@ -52,11 +65,17 @@ class ProcessMesh {
     std::vector<int> ranks;
     std::vector<int> positions;  // By rank.
     int position;
+    int id;
   };
   std::shared_ptr<const Data> data_;
 };
 
 /// "mesh(dp=2, tp=2)", with the ranks if they are not 0, 1, 2, ...
 std::string to_string(const ProcessMesh& mesh);
+
+namespace detail {
+/// The axis's name, or "axis0" and so on.
+std::string axis_name(const ProcessMesh& mesh, int axis);
+}  // namespace detail
 
 }  // namespace stridemesh

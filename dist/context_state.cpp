@@ -1,0 +1,55 @@
+#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/move/background.h>
+#include <stridemesh/dist/move/rounds.h>
+#include <stridemesh/dist/plan/plan_cache.h>
+#include <stridemesh/dist/plan/traffic.h>
+
+namespace stridemesh::detail {
+
+ContextState::ContextState(std::unique_ptr<Communicator> communicator, Device own_device,
+                           const ContextOptions& own_options)
+    : rank(communicator->rank()),
+      world_size(communicator->size()),
+      device(own_device),
+      options(own_options),
+      hosts(communicator->hosts()),
+      comm_(std::move(communicator)),
+      plans_(std::make_unique<PlanCache>()),
+      background_(std::make_unique<Background>()) {}
+
+ContextState::~ContextState() = default;
+
+Communicator& ContextState::comm() {
+  background_->drain();
+  return *comm_;
+}
+
+Stats& ContextState::stats() {
+  background_->drain();
+  return stats_;
+}
+
+Wire ContextState::wire() { return {comm(), hosts, stats_, options.staging_bytes}; }
+
+std::shared_future<void> ContextState::run_in_background(std::function<void(const Wire&)> job) {
+  return background_->submit([this, job = std::move(job)] {
+    job({*comm_, hosts, stats_, options.staging_bytes});
+  });
+}
+
+void* ContextState::side_stream(Device on) {
+  Handle& stream = side_streams_[{on.type, on.index}];
+  if (!stream) stream = backend_of("reshard_async", on).create_stream(on.index);
+  return stream.get();
+}
+
+std::shared_ptr<const Plan> ContextState::plan_for(const MoveSpec& spec) {
+  return plans_->get(spec, hosts, rank);
+}
+
+int ContextState::mesh_id(const Dims& shape, const std::vector<int>& ranks) {
+  return mesh_ids_.try_emplace({shape, ranks}, static_cast<int>(mesh_ids_.size())).first->second;
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <stridemesh/dist/layout/index_set.h>
+#include <stridemesh/dist/layout/placement.h>
+#include <stridemesh/dist/layout/process_mesh.h>
+#include <stridemesh/dist/layout/split.h>
+
+namespace stridemesh {
+namespace detail {
+
+/// The formula behind a DistAttr. No mesh axis is named twice; one named nowhere is replicated.
+/// Functions that take a position expect one inside the mesh.
+struct Distribution {
+  ProcessMesh mesh;
+  Dims shape;
+  boost::container::static_vector<Split, kMaxMeshAxes> splits{};
+  Axes partial{};
+  ReduceOp reduce = ReduceOp::sum;
+
+  /// Checks the placements, and names `op` if they are wrong.
+  static Distribution from(std::string_view op, const ProcessMesh& mesh, const Dims& shape,
+                           const Placements& placements);
+
+  /// False where a pinned Split puts the tensor elsewhere, and for position -1.
+  bool is_present(int position) const;
+  IndexSet held(int position, int dim) const;
+  Dims local_shape(int position) const;
+
+  /// Whether ranks may hold some, but not all, of `dim`.
+  bool is_cut(int dim) const;
+  /// Whether more than one rank contributes to each value.
+  bool is_pending() const { return partial.count(mesh) > 1; }
+  Axes replicated_axes() const;
+
+  /// The same cuts, with the Partial axes replicated.
+  Distribution reduced() const;
+  /// Default cuts on the same dims, with the axes of pinned Splits replicated.
+  Distribution balanced() const;
+
+  friend bool operator==(const Distribution&, const Distribution&) = default;
+};
+
+std::size_t hash_value(const Distribution& distribution);
+std::string to_string(const Distribution& distribution);
+
+/// Whether the two give every index of a dim of `length` to the same ranks.
+bool same_owners(const Split& a, const Split& b, std::int64_t length);
+
+struct DistAccess;
+
+}  // namespace detail
+
+/// Says which rank holds which elements of a tensor. It is equal on all ranks, and can describe
+/// any view of a sharded tensor, which placements cannot.
+class DistAttr {
+ public:
+  DistAttr(const ProcessMesh& mesh, const Dims& shape, const Placements& placements)
+      : formula_(detail::Distribution::from("DistAttr", mesh, shape, placements)) {}
+  explicit DistAttr(detail::Distribution formula) : formula_(std::move(formula)) {}
+
+  const ProcessMesh& mesh() const { return formula_.mesh; }
+  const Dims& shape() const { return formula_.shape; }
+
+  /// The placements that give this layout, if there are any.
+  std::optional<Placements> placements() const;
+  /// The op of the Partial axes, if there are any.
+  std::optional<ReduceOp> pending() const;
+
+  /// False outside the mesh, and where select() left the tensor on other ranks. A rank with an
+  /// empty shard is present.
+  bool is_present(int rank) const { return formula_.is_present(mesh().position_of(rank)); }
+  /// The indices of `dim` that `rank` holds; none where it is absent.
+  IndexSet held(int rank, std::int64_t dim) const;
+  Dims local_shape(int rank) const;
+  /// The ranks that hold the same values as `rank`, itself included, in mesh order.
+  std::vector<int> replicas(int rank) const;
+
+  /// Whether every rank holds the same elements under both.
+  friend bool operator==(const DistAttr& a, const DistAttr& b);
+  /// One line, such as "(10, 4) on mesh(dp=2, tp=2): dim 0 over dp as 5:10|0:5, same on tp".
+  friend std::string to_string(const DistAttr& attr) { return to_string(attr.formula_); }
+
+ private:
+  friend struct detail::DistAccess;
+
+  detail::Distribution formula_;
+};
+
+std::string to_string(const DistAttr& attr);
+
+}  // namespace stridemesh

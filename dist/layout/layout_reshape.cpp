@@ -1,0 +1,154 @@
+// Note [Reshaping a Split]
+//
+// A Split is carried through its reshape group in two moves. First the group's dims are merged
+// into one: each index stretches over the dims inside it, and the pattern repeats over the dims
+// outside it. Then the new dims are peeled off from the outside. The Split stays on the dim that
+// is peeled if every row below it has one owner, and moves inward if it repeats in every row.
+//
+// Each step is O(1) while the cuts line up with the Split's step and offset. When they do not, as
+// after some slices, the step is tried again on a table of the parts that are left.
+
+#include <algorithm>
+#include <cstdlib>
+
+#include <stridemesh/dense/int_math.h>
+#include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/layout/reshape_groups.h>
+
+namespace stridemesh::detail {
+namespace {
+
+bool cuts_divide_by(const Split& split, std::int64_t positions) {
+  return split.cuts.alignment() * split.unit % positions == 0;
+}
+
+/// Turns each index of a dim of `length` into `inner` indices.
+void stretch(Split& split, std::int64_t length, std::int64_t inner) {
+  if (inner == 1) return;
+  if (!cuts_divide_by(split, std::abs(split.step))) split = split.tabulated(length);
+  const std::int64_t cell = std::abs(split.step);
+  const std::int64_t first = floor_div(split.offset, cell) * cell;
+  split.offset = split.step > 0 ? first * inner : (first + cell) * inner - 1;
+  split.period *= inner;
+  split.unit *= inner;
+  split.simplify(length * inner);
+}
+
+/// Repeats a dim of `length` `times` over. Fails if it ends in the middle of a period.
+bool repeat(Split& split, std::int64_t length, std::int64_t times) {
+  if (times == 1) return true;
+  if (split.period > 0) return split.step * length % split.period == 0;
+  const std::int64_t highest = std::max(split.offset, split.offset + split.step * (length - 1));
+  if (highest >= std::abs(split.step) * length) split = split.tabulated(length);
+  split.period = std::abs(split.step) * length;
+  split.simplify(length * times);
+  return true;
+}
+
+/// Whether rows of `row` indices start where the cuts, or the period, could fall.
+bool rows_in_phase(const Split& split, std::int64_t row) {
+  const std::int64_t cell = std::abs(split.step);
+  const std::int64_t phase = floor_mod(split.offset, cell * row) / cell;
+  return split.period % (cell * row) == 0 && phase == (split.step > 0 ? 0 : row - 1);
+}
+
+bool rows_have_one_owner(const Split& split, std::int64_t row) {
+  return split.cuts.alignment() == 0 ||
+         (rows_in_phase(split, row) && cuts_divide_by(split, std::abs(split.step) * row));
+}
+
+/// Gives each row to the part that holds most of it.
+Cuts rounded_to_rows(const Cuts& cuts, std::int64_t row) {
+  std::vector<std::int64_t> sizes(cuts.parts());
+  for (int part = 0; part < cuts.parts(); ++part) {
+    const Range range = cuts.range_of(part);
+    sizes[part] += std::max<std::int64_t>(range.end / row - ceil_div(range.begin, row), 0) * row;
+    // A row that several parts share is settled by the first of them.
+    const Range shared{range.end / row * row, range.end / row * row + row};
+    if (range.end % row == 0 || range.begin > shared.begin) continue;
+    int winner = part;
+    std::int64_t most = 0;
+    for (int other = part; other <= cuts.part_of(shared.end - 1); ++other) {
+      const Range own = cuts.range_of(other);
+      const std::int64_t share = std::min(own.end, shared.end) - std::max(own.begin, shared.begin);
+      if (share > most) {
+        most = share;
+        winner = other;
+      }
+    }
+    sizes[winner] += row;
+  }
+  return Cuts::ragged(sizes);
+}
+
+bool merge_group(Split& split, const Dims& shape, const ReshapeGroup& group) {
+  std::int64_t inner = 1;
+  for (const std::int64_t d : group.from) inner *= d > split.dim ? shape[d] : 1;
+  const std::int64_t length = shape[split.dim] * inner;
+  stretch(split, shape[split.dim], inner);
+  return repeat(split, length, group.size / length);
+}
+
+bool peel_group(Split& split, const Dims& shape, const ReshapeGroup& group, bool may_round) {
+  std::int64_t length = group.size;
+  for (const std::int64_t d : group.to) {
+    const std::int64_t row = length / shape[d];
+    if (split.period > 0 && split.step * row % split.period == 0) {
+      length = row;
+      split.simplify(length);
+      continue;
+    }
+    if (!rows_have_one_owner(split, row)) split = split.tabulated(length);
+    if (!rows_have_one_owner(split, row)) {
+      if (!may_round || !rows_in_phase(split, row)) return false;
+      split.cuts = rounded_to_rows(split.cuts, row);
+    }
+    split.dim = static_cast<int>(d);
+    split.slice({0, shape[d], row});
+    return true;
+  }
+  return false;
+}
+
+std::optional<Distribution> reshaped(const Distribution& layout, const Dims& shape,
+                                     bool may_round) {
+  Distribution result = layout;
+  if (shape == layout.shape) return result;
+  if (shape.product() == 0) {
+    const auto has_dim = [](const Split& split) { return split.dim != Split::kPinned; };
+    result.splits.erase(std::remove_if(result.splits.begin(), result.splits.end(), has_dim),
+                        result.splits.end());
+    result.shape = shape;
+    return result;
+  }
+  for (int d = 0; d < layout.shape.ndim(); ++d) {
+    if (layout.shape[d] == 1) try_unsplit(result, d);
+  }
+  result.shape = shape;
+  const ReshapeGroups groups = reshape_groups(layout.shape, shape);
+  for (Split& split : result.splits) {
+    if (split.dim == Split::kPinned) continue;
+    const ReshapeGroup& group = *std::find_if(
+        groups.begin(), groups.end(), [&](const auto& g) { return g.from.back() >= split.dim; });
+    if (merge_group(split, layout.shape, group) && peel_group(split, shape, group, may_round)) {
+      continue;
+    }
+    if (!may_round) return std::nullopt;
+    // Stripes that fit no row. Any cut keeps about as much; the innermost dim keeps it balanced.
+    const auto innermost = static_cast<int>(group.to.back());
+    split = Split::even(layout.mesh, split.axes, innermost, shape[innermost]);
+  }
+  return result;
+}
+
+}  // namespace
+
+std::optional<Distribution> try_reshape(const Distribution& layout, const Dims& shape) {
+  return reshaped(layout, shape, false);
+}
+
+Distribution nearest_reshape(const Distribution& layout, const Dims& shape) {
+  return reshaped(layout, shape, true).value();
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,42 @@
+#include <stridemesh/dist/move/background.h>
+
+namespace stridemesh::detail {
+
+Background::~Background() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+std::shared_future<void> Background::submit(std::function<void()> job) {
+  if (!thread_.joinable()) thread_ = std::thread([this] { work(); });
+  std::packaged_task<void()> task(std::move(job));
+  last_ = task.get_future();
+  {
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back(std::move(task));
+  }
+  changed_.notify_one();
+  return last_;
+}
+
+void Background::drain() const {
+  if (last_.valid()) last_.wait();
+}
+
+void Background::work() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
+    if (jobs_.empty()) return;
+    std::packaged_task<void()> task = std::move(jobs_.front());
+    jobs_.pop_front();
+    lock.unlock();
+    task();
+  }
+}
+
+}  // namespace stridemesh::detail

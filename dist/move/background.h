@@ -1,0 +1,35 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <future>
+#include <mutex>
+#include <thread>
+
+namespace stridemesh::detail {
+
+/// Runs jobs in order on one thread, which starts with the first job.
+class Background {
+ public:
+  Background() = default;
+  Background(const Background&) = delete;
+  Background& operator=(const Background&) = delete;
+  ~Background();
+
+  std::shared_future<void> submit(std::function<void()> job);
+  /// Waits for every job so far. Their errors stay with their futures.
+  void drain() const;
+
+ private:
+  void work();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::packaged_task<void()>> jobs_;
+  bool stopping_ = false;
+  std::shared_future<void> last_;
+  std::thread thread_;
+};
+
+}  // namespace stridemesh::detail

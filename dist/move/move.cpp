@@ -1,0 +1,177 @@
+#include <algorithm>
+
+#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/move/rounds.h>
+#include <stridemesh/transform/copy.h>
+
+namespace stridemesh::detail {
+namespace {
+
+/// Moves that are ready to run, on any thread. It holds nothing that keeps the context alive.
+class Job {
+ public:
+  Job(std::string_view op, ContextState& state, const std::vector<Move>& moves) : op_(op) {
+    for (const Move& move : moves) {
+      Task task{state.plan_for(move.spec), source_of(move, moves), move.target,
+                wire_device(move, state), move.spec.source.layout.reduce, move.spec.accumulates()};
+      if (task.plan->starts_from_identity && move.target.has_storage()) {
+        identities_.emplace_back(move.target,
+                                 identity_of(move.spec.target.layout.reduce, move.target.dtype()));
+      }
+      const std::optional<CollectivePattern>& pattern = task.plan->collective;
+      // One of many small tensors is better off in the shared rounds.
+      if (pattern && moves.size() == 1 && move.all_contiguous &&
+          move.source.dtype() == move.target.dtype() &&
+          move.source_device.type == move.target_device.type &&
+          state.offers(pattern->kind, move.source_device.type, move.source.dtype(), task.reduce)) {
+        call_ = collective_call(task, move.spec.target.layout.mesh);
+      }
+      for (const Device device : {move.source_device, move.target_device}) {
+        if (!device.is_cpu() && std::count(devices_.begin(), devices_.end(), device) == 0) {
+          devices_.push_back(device);
+        }
+      }
+      tasks_.push_back(std::move(task));
+    }
+  }
+
+  const std::vector<Device>& devices() const { return devices_; }
+
+  void run(const Wire& wire) const {
+    for (const auto& [target, identity] : identities_) fill_(target, identity);
+    if (!call_) return run_rounds(op_, wire, tasks_);
+    if (call_->count == 0) return;
+    wire.comm.run_collective(op_, *call_);
+    count_as_planned(wire, tasks_.front());
+  }
+
+ private:
+  static DenseTensor source_of(const Move& move, const std::vector<Move>& moves) {
+    const bool gets_overwritten = std::any_of(moves.begin(), moves.end(), [&](const Move& other) {
+      return may_share_memory(move.source, other.target);
+    });
+    return gets_overwritten ? snapshot(move.source) : move.source;
+  }
+
+  static Device wire_device(const Move& move, const ContextState& state) {
+    if (move.source_device.type != move.target_device.type) return Device::cpu();
+    return move.source_device.type == state.device.type ? state.device
+                                                        : Device{move.source_device.type};
+  }
+
+  /// Its count is 0 where this rank has no part in it.
+  static CollectiveCall collective_call(const Task& task, const ProcessMesh& mesh) {
+    const CollectivePattern& pattern = *task.plan->collective;
+    CollectiveCall call{pattern.kind,           {}, task.wire_device,    task.source.raw_data(),
+                        task.target.raw_data(), 0,  task.target.dtype(), task.reduce};
+    if (!task.target.has_storage()) return call;
+    call.ranks = pattern.ranks_with(mesh, mesh.position());
+    call.count = (pattern.kind == Collective::all_gather ? task.source : task.target).numel();
+    return call;
+  }
+
+  /// A back end's own collective picks its own routes, so the plan's stand in for them.
+  static void count_as_planned(const Wire& wire, const Task& task) {
+    const std::int64_t size = element_size(task.target.dtype());
+    for (const PhasePlan& phase : task.plan->phases) {
+      for (const Transfer& sent : phase.sends) wire.count_sent(sent.peer, sent.range.size() * size);
+      for (const Transfer& got : phase.receives) wire.stats.bytes_received += got.range.size() * size;
+    }
+  }
+
+  std::string op_;
+  std::vector<Task> tasks_;
+  std::vector<std::pair<DenseTensor, Scalar>> identities_;
+  std::optional<CollectiveCall> call_;
+  std::vector<Device> devices_;
+};
+
+/// Applies no_communication() and dry runs. Returns whether the moves are to be run.
+bool admit(std::string_view op, ContextState& state, const std::vector<Move>& moves) {
+  if (state.no_communication_depth == 0 && !state.dry_run) return true;
+  for (const Move& move : moves) {
+    Traffic traffic = tally(move.spec, state.hosts, move.source.dtype(), move.target.dtype());
+    if (state.no_communication_depth > 0 && traffic.bytes > 0) {
+      fail<ValueError>(op, "this would move ", traffic.bytes, " bytes inside no_communication(), from ",
+                       move.spec.source.layout, " to ", move.spec.target.layout);
+    }
+    traffic.op = op;
+    if (state.dry_run) state.dry_run->push_back(std::move(traffic));
+  }
+  return !state.dry_run;
+}
+
+/// Carries a job's place in the order of a device's work from one stream to another.
+struct Handover {
+  Device device;
+  void* stream;
+  Handle event;
+
+  DeviceBackend& backend() const { return backend_of("reshard_async", device); }
+  void record() { event = backend().record_event(device.index); }
+  void await() const { backend().wait_event(device.index, event); }
+};
+
+}  // namespace
+
+Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& source) {
+  if (target.context() != source.context()) {
+    fail<ValueError>(op, "the two tensors belong to different contexts");
+  }
+  const Distribution& from = DistAccess::layout(source);
+  Move move{{{from}, {DistAccess::layout(target)}},
+            source.local(),
+            target.local(),
+            source.device(),
+            target.device(),
+            DistAccess::shards_are_contiguous(source) && DistAccess::shards_are_contiguous(target)};
+  for (int d = 0; d < source.ndim(); ++d) {
+    move.spec.repeated[d] =
+        from.shape[d] > 1 && DistAccess::strides(source).repeats(d) && !from.is_cut(d);
+  }
+  move.spec.may_stay_partial = source.dtype() == target.dtype();
+  return move;
+}
+
+void run_moves(std::string_view op, const Context& context, const std::vector<Move>& moves) {
+  ContextState& state = context.state();
+  if (admit(op, state, moves)) Job(op, state, moves).run(state.wire());
+}
+
+std::function<void()> start_moves(std::string_view op, const Context& context,
+                                  const std::vector<Move>& moves) {
+  ContextState& state = context.state();
+  if (!state.allows_background() || !admit(op, state, moves)) {
+    if (!state.dry_run) run_moves(op, context, moves);
+    return [] {};
+  }
+  // The waiter owns the job, so that memory is released on the caller's thread and stream.
+  const auto job = std::make_shared<const Job>(op, state, moves);
+  const auto handovers = std::make_shared<std::vector<Handover>>();
+  for (const Device device : job->devices()) {
+    handovers->push_back({device, state.side_stream(device), nullptr});
+    handovers->back().record();
+  }
+  const std::shared_future<void> done =
+      state.run_in_background([&job = *job, &handovers = *handovers](const Wire& wire) {
+        for (const Handover& handover : handovers) {
+          handover.backend().exchange_stream(handover.device.index, handover.stream);
+          handover.await();
+        }
+        job.run(wire);
+        for (Handover& handover : handovers) handover.record();
+      });
+  return [job, handovers, done] {
+    done.get();
+    for (const Handover& handover : *handovers) handover.await();
+  };
+}
+
+void move_into(std::string_view op, const DistTensor& target, const DistTensor& source) {
+  run_moves(op, target.context(), {copy_move(op, target, source)});
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,37 @@
+#pragma once
+
+// The one way in which tensor data goes between ranks.
+
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/plan/move_spec.h>
+
+namespace stridemesh::detail {
+
+struct Move {
+  MoveSpec spec;
+  DenseTensor source;  ///< This rank's shards.
+  DenseTensor target;
+  Device source_device;
+  Device target_device;
+  bool all_contiguous = false;  ///< Of both shards on every rank.
+};
+
+/// target = source, for tensors of one shape. The target is known to be writable.
+Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& source);
+
+/// Runs the moves in shared rounds. Every source is read as it was before any target is written.
+/// Called by the ranks of all the meshes involved; other ranks may call it too.
+void run_moves(std::string_view op, const Context& context, const std::vector<Move>& moves);
+
+/// Starts run_moves beside the caller. The function that it returns waits for the end.
+std::function<void()> start_moves(std::string_view op, const Context& context,
+                                  const std::vector<Move>& moves);
+
+/// copy_move and run_moves for one tensor.
+void move_into(std::string_view op, const DistTensor& target, const DistTensor& source);
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,147 @@
+#include <algorithm>
+
+#include <stridemesh/dense/int_math.h>
+#include <stridemesh/dist/plan/piece.h>
+
+namespace stridemesh::detail {
+
+Dims Slab::wire_shape() const {
+  Dims shape;
+  for (const Edge& edge : edges_) shape.push_back(edge.repeated ? 1 : edge.size);
+  return shape;
+}
+
+Geometry Slab::in(const Geometry& shard, Side side) const {
+  Geometry box{{}, {}, shard.offset};
+  for (int d = 0; d < shard.ndim(); ++d) box.offset += corner_[side][d] * shard.strides[d];
+  for (const Edge& edge : edges_) {
+    box.shape.push_back(edge.size);
+    box.strides.push_back(edge.step[side] * shard.strides[edge.dim]);
+  }
+  return box;
+}
+
+void Slab::narrow(std::size_t edge, Range range) {
+  for (const Side side : {kSource, kTarget}) {
+    corner_[side][edges_[edge].dim] += range.begin * edges_[edge].step[side];
+  }
+  edges_[edge].size = range.size();
+}
+
+std::vector<Piece::Runs> Piece::intersect(const IndexSet& source, const IndexSet& target,
+                                          bool may_combine) {
+  std::vector<Runs> result;
+  // Adds one run, as one more repeat of the last Runs where the spacing allows.
+  const auto add = [&](Runs run) {
+    if (!result.empty()) {
+      Runs& last = result.back();
+      run.before = last.before + last.length * last.count;
+      const std::array distance{run.start[0] - last.start[0], run.start[1] - last.start[1]};
+      if (last.count == 1) last.step = distance;
+      if (may_combine && run.length == last.length &&
+          distance == std::array{last.step[0] * last.count, last.step[1] * last.count}) {
+        ++last.count;
+        return;
+      }
+    }
+    result.push_back(run);
+  };
+
+  // Runs that are apart in the tensor can be neighbours in both shards, and then count as one.
+  Runs open{};
+  for (Range own = source.next_run(target.bounds().begin); !own.empty();) {
+    const Range wanted = target.next_run(own.begin);
+    if (wanted.empty()) break;
+    const Range common{wanted.begin, std::min(own.end, wanted.end)};
+    own = source.next_run(std::max(common.begin, common.end));
+    if (common.empty()) continue;
+    const std::array start{source.count_below(common.begin), target.count_below(common.begin)};
+    if (open.length > 0 &&
+        start == std::array{open.start[0] + open.length, open.start[1] + open.length}) {
+      open.length += common.size();
+      continue;
+    }
+    if (open.length > 0) add(open);
+    open = {start, {}, common.size(), 1, 0};
+  }
+  if (open.length > 0) add(open);
+  return result;
+}
+
+Piece::Piece(const Region& source, const Region& target, std::bitset<kMaxDims> repeated)
+    : dims_(source.size()) {
+  // Runs that repeat take a second edge, and a slab has no more edges than a tensor has dims.
+  std::size_t spare_edges = kMaxDims - dims_.size();
+  for (std::size_t d = dims_.size(); d-- > 0;) {
+    Dim& dim = dims_[d];
+    dim.repeated = repeated[d];
+    if (dim.repeated) {
+      dim.runs = {{{0, 0}, {}, target[d].size(), 1, 0}};
+      dim.wire_size = 1;
+    } else {
+      dim.runs = intersect(source[d], target[d], spare_edges > 0);
+      dim.wire_size = 0;
+      for (const Runs& runs : dim.runs) dim.wire_size += runs.length * runs.count;
+    }
+    const auto repeats = [](const Runs& runs) { return runs.count > 1; };
+    if (std::any_of(dim.runs.begin(), dim.runs.end(), repeats)) --spare_edges;
+    dim.inner_size = size_;
+    size_ *= dim.wire_size;
+  }
+}
+
+std::int64_t Piece::whole_rows(std::int64_t count) const {
+  for (const Dim& dim : dims_) {
+    if (dim.inner_size <= count) return count / dim.inner_size * dim.inner_size;
+  }
+  return count;
+}
+
+void Piece::for_each_slab(Range range, const std::function<void(const Slab&)>& visit) const {
+  if (!range.empty()) descend(0, Slab(), 1, range, visit);
+}
+
+// The wire order takes one Runs per dim, the last dim's choice changing fastest, and then walks
+// the box that they span row by row.
+void Piece::descend(std::size_t dim, const Slab& outer, std::int64_t outer_size, Range range,
+                    const std::function<void(const Slab&)>& visit) const {
+  if (dim == dims_.size()) return trim(outer, 0, outer_size, range, visit);
+  const Dim& own = dims_[dim];
+  const std::int64_t per_index = outer_size * own.inner_size;
+  const std::int64_t first_index = (range.begin - outer.wire_offset) / per_index;
+  auto runs = std::partition_point(own.runs.begin() + 1, own.runs.end(),
+                                   [&](const Runs& next) { return next.before <= first_index; });
+  for (--runs; runs != own.runs.end(); ++runs) {
+    Slab slab = outer;
+    slab.wire_offset += runs->before * per_index;
+    if (slab.wire_offset >= range.end) return;
+    for (const Side side : {kSource, kTarget}) slab.corner_[side].push_back(runs->start[side]);
+    const auto d = static_cast<int>(dim);
+    if (runs->count > 1) slab.edges_.push_back({d, false, runs->count, runs->step});
+    slab.edges_.push_back({d, own.repeated, runs->length, {own.repeated ? 0 : 1, 1}});
+    const std::int64_t indices = own.repeated ? 1 : runs->length * runs->count;
+    descend(dim + 1, slab, outer_size * indices, range, visit);
+  }
+}
+
+// Cuts a box of `size` elements to `range`: a part of a row, whole rows, and a part of a row.
+void Piece::trim(const Slab& slab, std::size_t edge, std::int64_t size, Range range,
+                 const std::function<void(const Slab&)>& visit) {
+  const Range kept{std::max<std::int64_t>(range.begin - slab.wire_offset, 0),
+                   std::min(range.end - slab.wire_offset, size)};
+  if (kept.size() == size) return visit(slab);
+  if (slab.edges_[edge].repeated) return trim(slab, edge + 1, size, range, visit);
+  const std::int64_t row = size / slab.edges_[edge].size;
+  const auto take = [&](Range rows) {
+    Slab part = slab;
+    part.narrow(edge, rows);
+    part.wire_offset += rows.begin * row;
+    trim(part, edge + 1, rows.size() * row, range, visit);
+  };
+  const Range whole{ceil_div(kept.begin, row), kept.end / row};
+  if (kept.begin % row != 0) take({whole.begin - 1, whole.begin});
+  if (!whole.empty()) take(whole);
+  if (kept.end % row != 0 && whole.end >= whole.begin) take({whole.end, whole.end + 1});
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <array>
+#include <bitset>
+#include <functional>
+#include <vector>
+
+#include <stridemesh/dense/geometry.h>
+#include <stridemesh/dist/plan/move_spec.h>
+
+namespace stridemesh::detail {
+
+enum Side : std::uint8_t { kSource, kTarget };
+
+/// A strided box of a piece's elements, placed in both shards.
+class Slab {
+ public:
+  /// The box as it travels: repeated dims have size 1.
+  Dims wire_shape() const;
+  /// The box within a shard's geometry. Repeated dims keep their size.
+  Geometry in(const Geometry& shard, Side side) const;
+
+  /// Where its first element is in the piece's wire order.
+  std::int64_t wire_offset = 0;
+
+ private:
+  friend class Piece;
+
+  struct Edge {
+    int dim;
+    bool repeated;
+    std::int64_t size;
+    std::array<std::int64_t, 2> step;  // In shard indices, by Side.
+  };
+  void narrow(std::size_t edge, Range range);
+
+  boost::container::static_vector<Edge, kMaxDims> edges_;
+  std::array<Dims, 2> corner_;
+};
+
+/// The elements that a source block and a target block share, in an order that sender and receiver
+/// both work out alone. Any range of that order is a few slabs, so messages can be cut anywhere.
+class Piece {
+ public:
+  Piece(const Region& source, const Region& target, std::bitset<kMaxDims> repeated);
+
+  /// Elements on the wire.
+  std::int64_t size() const { return size_; }
+
+  /// `count` rounded down to whole rows, if it holds any, so that cuts leave few slabs.
+  std::int64_t whole_rows(std::int64_t count) const;
+
+  /// Visits the slabs that make up `range` of the wire order, in order.
+  void for_each_slab(Range range, const std::function<void(const Slab&)>& visit) const;
+
+ private:
+  /// `count` runs of `length` indices of one dim, evenly spaced in both shards.
+  struct Runs {
+    std::array<std::int64_t, 2> start;
+    std::array<std::int64_t, 2> step;
+    std::int64_t length;
+    std::int64_t count;
+    std::int64_t before;  // Indices in the earlier Runs of this dim.
+  };
+  struct Dim {
+    std::vector<Runs> runs;
+    bool repeated;
+    std::int64_t wire_size;
+    std::int64_t inner_size;  // The product of wire_size over the later dims.
+  };
+
+  static std::vector<Runs> intersect(const IndexSet& source, const IndexSet& target,
+                                     bool may_combine);
+  void descend(std::size_t dim, const Slab& outer, std::int64_t outer_size, Range range,
+               const std::function<void(const Slab&)>& visit) const;
+  static void trim(const Slab& slab, std::size_t edge, std::int64_t size, Range range,
+                   const std::function<void(const Slab&)>& visit);
+
+  std::vector<Dim> dims_;
+  std::int64_t size_ = 1;
+};
+
+}  // namespace stridemesh::detail

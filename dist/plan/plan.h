@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include <stridemesh/dist/plan/collective_pattern.h>
+#include <stridemesh/dist/plan/piece.h>
+
+namespace stridemesh::detail {
+
+/// A range of one piece, to or from one peer.
+struct Transfer {
+  int peer;
+  int source_block;
+  int piece;  ///< Into Plan::pieces.
+  Range range;
+  int addend = 0;  ///< Its place in the order of reduction.
+};
+
+/// One rank's part in one phase. Both ends list their common transfers in the same order.
+struct PhasePlan {
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  // Equal on all ranks: no rank has more transfers, or elements in them, in either direction.
+  std::int64_t most_transfers = 0;
+  std::int64_t most_elements = 0;
+};
+
+/// One rank's part in a move. It holds only indices, so it serves any strides and dtypes.
+struct Plan {
+  std::vector<Piece> pieces;
+  std::vector<int> kept;  ///< Pieces that go from this rank's source shard to its target shard.
+  std::array<PhasePlan, kPhases.size()> phases;
+  int addends = 1;
+  bool starts_from_identity = false;  ///< The target becomes Partial, and takes only some values.
+  std::optional<CollectivePattern> collective;
+
+  bool reduces() const { return addends > 1; }
+  const PhasePlan& in(Phase phase) const { return phases[static_cast<int>(phase)]; }
+  PhasePlan& in(Phase phase) { return phases[static_cast<int>(phase)]; }
+};
+
+/// Plans for `rank`, without communication.
+Plan make_plan(const MoveSpec& spec, const Hosts& hosts, int rank);
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+
+#include <stridemesh/dense/dense_tensor.h>
+
+namespace stridemesh::detail {
+
+/// Cuts `tangled`, which may overlap itself, into views that do not, and calls `visit` with each
+/// and with the same indices of `other`.
+void for_each_untangled(const DenseTensor& tangled, const DenseTensor& other,
+                        const std::function<void(const DenseTensor&, const DenseTensor&)>& visit);
+
+/// target += source, for tensors of one shape, dtype and device. Where the target overlaps itself,
+/// every term is added, in a fixed order and with no atomics.
+void accumulate_(const DenseTensor& target, const DenseTensor& source);
+
+}  // namespace stridemesh::detail

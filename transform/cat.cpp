@@ -1,0 +1,27 @@
+#include <stridemesh/transform/cat.h>
+#include <stridemesh/transform/copy.h>
+
+namespace stridemesh {
+namespace {
+
+DenseTensor concatenate(std::string_view op, const std::vector<DenseTensor>& tensors,
+                        std::int64_t dim) {
+  const detail::Joined joined = detail::describe_cat(op, tensors, dim);
+  for (const DenseTensor& x : tensors) detail::check_has_storage(op, x);
+  DenseTensor result = empty(joined.shape, joined.dtype, tensors.front().device(), joined.layout);
+  const std::vector<DenseTensor> places = split(result, joined.sizes, joined.dim);
+  for (std::size_t i = 0; i < tensors.size(); ++i) detail::copy_disjoint(places[i], tensors[i]);
+  return result;
+}
+
+}  // namespace
+
+DenseTensor cat(const std::vector<DenseTensor>& tensors, std::int64_t dim) {
+  return concatenate("cat", tensors, dim);
+}
+
+DenseTensor stack(const std::vector<DenseTensor>& tensors, std::int64_t dim) {
+  return concatenate("stack", detail::unsqueeze_all("stack", tensors, dim), dim);
+}
+
+}  // namespace stridemesh

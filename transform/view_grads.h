@@ -1,0 +1,243 @@
+#pragma once
+
+// Gradients of views, copies and writes, for DenseTensor and DistTensor alike.
+//
+// NAME_grad(x, dout, args...) is the gradient of NAME(x, args...) when its result has the gradient
+// `dout`. x gives only metadata. The gradient is a new tensor with x's shape, dtype, memory layout
+// and dist_attr; `dout` may have any layout.
+
+#include <utility>
+#include <vector>
+
+#include <stridemesh/dense/views.h>
+#include <stridemesh/transform/cat.h>
+#include <stridemesh/transform/copy.h>
+#include <stridemesh/transform/overlap_grads.h>
+
+namespace stridemesh {
+namespace detail {
+
+/// What the gradients need of a tensor type beyond its public ops.
+template <class T>
+struct GradOps;
+
+template <>
+struct GradOps<DenseTensor> {
+  static DenseTensor empty_grad(const DenseTensor& x, const DenseTensor& dout) {
+    return detail::empty_grad(x, dout);
+  }
+  static std::optional<DenseTensor> view_if_any(const DenseTensor& x, const Dims& shape) {
+    return try_view(x, shape);
+  }
+};
+
+template <Tensor T>
+T new_grad(const T& x, const T& dout) {
+  return GradOps<T>::empty_grad(x, dout);
+}
+
+/// For a view that reaches no element twice: zeros, with dout written through the view.
+template <Tensor T, class View>
+T scattered_grad(std::string_view op, const T& x, const T& dout, View view_of) {
+  T grad = new_grad(x, dout);
+  const T place = view_of(grad);
+  check_grad_shape(op, place.shape(), dout.shape());
+  if (place.nbytes() < grad.nbytes()) fill_(grad, 0);
+  copy_(place, dout);
+  return grad;
+}
+
+/// For views that together reach every element once.
+template <Tensor T>
+void write_pieces(std::string_view op, const std::vector<T>& places, const std::vector<T>& douts) {
+  if (places.size() != douts.size()) {
+    fail<ValueError>(op, "there are ", douts.size(), " gradients for ", places.size(), " results");
+  }
+  for (std::size_t i = 0; i < places.size(); ++i) {
+    check_grad_shape(op, places[i].shape(), douts[i].shape());
+  }
+  copy_many_(places, douts);
+}
+
+template <Tensor T>
+T new_grad(std::string_view op, const T& x, const std::vector<T>& douts) {
+  if (douts.empty() && x.numel() > 0) fail<ValueError>(op, "the list of gradients is empty");
+  return new_grad(x, douts.empty() ? x : douts.front());
+}
+
+}  // namespace detail
+
+/// The gradient of `x[index]`.
+template <Tensor T>
+T slice_grad(const T& x, const T& dout, IndexList index) {
+  return detail::scattered_grad("slice_grad", x, dout, [&](const T& g) { return g[index]; });
+}
+
+template <Tensor T>
+T slice_grad(const T& x, const T& dout, std::int64_t dim, const Slice& range) {
+  return detail::scattered_grad("slice_grad", x, dout,
+                                [&](const T& g) { return slice(g, dim, range); });
+}
+
+template <Tensor T>
+T narrow_grad(const T& x, const T& dout, std::int64_t dim, std::int64_t start,
+              std::int64_t length) {
+  return detail::scattered_grad("narrow_grad", x, dout,
+                                [&](const T& g) { return narrow(g, dim, start, length); });
+}
+
+template <Tensor T>
+T select_grad(const T& x, const T& dout, std::int64_t dim, std::int64_t index) {
+  return detail::scattered_grad("select_grad", x, dout,
+                                [&](const T& g) { return select(g, dim, index); });
+}
+
+template <Tensor T>
+T flip_grad(const T& x, const T& dout, const Dims& dims) {
+  return detail::scattered_grad("flip_grad", x, dout, [&](const T& g) { return flip(g, dims); });
+}
+
+template <Tensor T>
+T permute_grad(const T& x, const T& dout, const Dims& dims) {
+  return detail::scattered_grad("permute_grad", x, dout,
+                                [&](const T& g) { return permute(g, dims); });
+}
+
+/// With two dims, or with none for `x.T`.
+template <Tensor T, std::integral... Dim>
+T transpose_grad(const T& x, const T& dout, Dim... dims) {
+  return detail::scattered_grad("transpose_grad", x, dout,
+                                [&](const T& g) { return transpose(g, dims...); });
+}
+
+template <Tensor T>
+T diagonal_grad(const T& x, const T& dout, std::int64_t offset = 0, std::int64_t dim1 = 0,
+                std::int64_t dim2 = 1) {
+  return detail::scattered_grad("diagonal_grad", x, dout,
+                                [&](const T& g) { return diagonal(g, offset, dim1, dim2); });
+}
+
+/// With one dim, or with none.
+template <Tensor T, std::integral... Dim>
+T squeeze_grad(const T& x, const T& dout, Dim... dim) {
+  return detail::scattered_grad("squeeze_grad", x, dout,
+                                [&](const T& g) { return squeeze(g, dim...); });
+}
+
+template <Tensor T>
+T unsqueeze_grad(const T& x, const T& dout, std::int64_t dim) {
+  return detail::scattered_grad("unsqueeze_grad", x, dout,
+                                [&](const T& g) { return unsqueeze(g, dim); });
+}
+
+template <Tensor T>
+T as_real_grad(const T& x, const T& dout) {
+  return detail::scattered_grad("as_real_grad", x, dout, [](const T& g) { return as_real(g); });
+}
+
+template <Tensor T>
+T real_grad(const T& x, const T& dout) {
+  return detail::scattered_grad("real_grad", x, dout, [](const T& g) { return real(g); });
+}
+
+template <Tensor T>
+T imag_grad(const T& x, const T& dout) {
+  return detail::scattered_grad("imag_grad", x, dout, [](const T& g) { return imag(g); });
+}
+
+template <Tensor T>
+T as_complex_grad(const T& x, const T& dout) {
+  detail::check_grad_shape("as_complex_grad", as_complex(x).shape(), dout.shape());
+  return copy_(detail::new_grad(x, dout), as_real(dout));
+}
+
+template <Tensor T>
+T reshape_grad(const T& x, const T& dout, const Dims& shape) {
+  detail::check_grad_shape("reshape_grad", detail::infer_shape("reshape_grad", x.shape(), shape),
+                           dout.shape());
+  T grad = detail::new_grad(x, dout);
+  if (const std::optional<T> place = detail::GradOps<T>::view_if_any(grad, dout.shape())) {
+    copy_(*place, dout);
+    return grad;
+  }
+  return copy_(grad, reshape(dout, x.shape()));
+}
+
+template <Tensor T>
+T view_grad(const T& x, const T& dout, const Dims& shape) {
+  return reshape_grad(x, dout, shape);
+}
+
+template <Tensor T>
+T flatten_grad(const T& x, const T& dout, std::int64_t start_dim = 0, std::int64_t end_dim = -1) {
+  return reshape_grad(x, dout, detail::flattened_shape(x.shape(), start_dim, end_dim));
+}
+
+/// The pieces' sizes are those of `douts`.
+template <Tensor T>
+T split_grad(const T& x, const std::vector<T>& douts, std::int64_t dim = 0) {
+  T grad = detail::new_grad("split_grad", x, douts);
+  std::vector<std::int64_t> sizes;
+  sizes.reserve(douts.size());
+  for (const T& dout : douts) sizes.push_back(dout.size(dim));
+  detail::write_pieces("split_grad", split(grad, sizes, dim), douts);
+  return grad;
+}
+
+template <Tensor T>
+T unbind_grad(const T& x, const std::vector<T>& douts, std::int64_t dim = 0) {
+  T grad = detail::new_grad("unbind_grad", x, douts);
+  detail::write_pieces("unbind_grad", unbind(grad, dim), douts);
+  return grad;
+}
+
+/// One gradient per input.
+template <Tensor T>
+std::vector<T> cat_grad(const std::vector<T>& tensors, const T& dout, std::int64_t dim = 0) {
+  const detail::Joined joined = detail::describe_cat("cat_grad", tensors, dim);
+  detail::check_grad_shape("cat_grad", joined.shape, dout.shape());
+  std::vector<T> grads;
+  grads.reserve(tensors.size());
+  for (const T& x : tensors) grads.push_back(detail::new_grad(x, dout));
+  copy_many_(grads, split(dout, joined.sizes, dim));
+  return grads;
+}
+
+template <Tensor T>
+std::vector<T> stack_grad(const std::vector<T>& tensors, const T& dout, std::int64_t dim = 0) {
+  const std::vector<T> widened = detail::unsqueeze_all("stack_grad", tensors, dim);
+  detail::check_grad_shape("stack_grad", detail::describe_cat("stack_grad", widened, dim).shape,
+                           dout.shape());
+  std::vector<T> grads;
+  grads.reserve(tensors.size());
+  for (const T& x : tensors) grads.push_back(detail::new_grad(x, dout));
+  copy_many_(grads, unbind(dout, dim));
+  return grads;
+}
+
+/// The gradient of the source of copy_, and so of clone, contiguous, to and reshard.
+template <Tensor T>
+T copy_grad(const T& source, const T& dout) {
+  const int dropped = detail::check_assignable("copy_grad", dout.shape(), source.shape());
+  T padded = dout;
+  for (int d = 0; d < dropped; ++d) padded = unsqueeze(padded, 0);
+  if (padded.shape() == source.shape()) return copy_(detail::new_grad(source, dout), padded);
+  return expand_grad(source, padded, padded.shape());
+}
+
+/// The gradient of x through `x[index] = number`: dout, with zeros where it was overwritten.
+template <Tensor T>
+T setitem_grad(const T& x, const T& dout, IndexList index) {
+  T grad = detail::scattered_grad("setitem_grad", x, dout, [](const T& g) { return g; });
+  fill_(grad[index], 0);
+  return grad;
+}
+
+/// The gradients of x and of `value` through `x[index] = value`.
+template <Tensor T>
+std::pair<T, T> setitem_grad(const T& x, const T& dout, IndexList index, const T& value) {
+  T grad = setitem_grad(x, dout, index);
+  return {std::move(grad), copy_grad(value, dout[index])};
+}
+
+}  // namespace stridemesh
