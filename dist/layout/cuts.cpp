@@ -52,7 +52,8 @@ int Cuts::part_of(std::int64_t index) const {
   index = std::clamp<std::int64_t>(index, 0, length() - 1);
   const std::vector<std::int64_t>& bounds = data_->bounds;
   if (!bounds.empty()) {
-    return static_cast<int>(std::upper_bound(bounds.begin(), bounds.end(), index) - bounds.begin()) -
+    return static_cast<int>(std::upper_bound(bounds.begin(), bounds.end(), index) -
+                            bounds.begin()) -
            1;
   }
   std::int64_t part = 0;

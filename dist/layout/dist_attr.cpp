@@ -169,8 +169,8 @@ std::vector<int> DistAttr::replicas(int rank) const {
 
 bool operator==(const DistAttr& a, const DistAttr& b) {
   if (a.mesh() != b.mesh() || a.shape() != b.shape()) return false;
-  const detail::Distribution left = without_single_ranks(a.formula_);
-  const detail::Distribution right = without_single_ranks(b.formula_);
+  const detail::Distribution left = detail::without_single_ranks(a.formula_);
+  const detail::Distribution right = detail::without_single_ranks(b.formula_);
   const auto same = [&](const detail::Split& x, const detail::Split& y) {
     return same_owners(x, y, x.dim == detail::Split::kPinned ? 1 : a.shape()[x.dim]);
   };

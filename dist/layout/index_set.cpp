@@ -29,7 +29,8 @@ std::int64_t IndexSet::running_count(std::size_t level, std::int64_t index) cons
   const Window& window = windows_[level];
   const std::int64_t before = running_count(level + 1, window.start);
   const std::int64_t per_period = running_count(level + 1, window.start + window.length) - before;
-  const std::int64_t phase = std::min(floor_mod(index - window.start, window.period), window.length);
+  const std::int64_t phase =
+      std::min(floor_mod(index - window.start, window.period), window.length);
   return floor_div(index - window.start, window.period) * per_period +
          running_count(level + 1, window.start + phase) - before;
 }

@@ -43,9 +43,7 @@ ShardStrides ShardStrides::unknown(int ndim) {
 
 ShardStrides ShardStrides::common_to(const Distribution& layout, std::span<const Geometry> shards) {
   ShardStrides result;
-  result.offset_ = shards.front().offset;
-  for (const Geometry& shard : shards) result.offset_uncertainty_ |= shard.offset - result.offset_;
-
+  result.set_offsets(shards);
   const int ndim = layout.shape.ndim();
   for (int d = 0; d < ndim; ++d) {
     const std::int64_t first = shards.front().strides[d];
@@ -70,6 +68,12 @@ ShardStrides ShardStrides::common_to(const Distribution& layout, std::span<const
     }
   }
   return result;
+}
+
+void ShardStrides::set_offsets(std::span<const Geometry> shards) {
+  offset_ = shards.front().offset;
+  offset_uncertainty_ = 0;
+  for (const Geometry& shard : shards) offset_uncertainty_ |= shard.offset - offset_;
 }
 
 void ShardStrides::slice_dim(const Distribution& layout, int dim, std::int64_t old_length,
@@ -156,8 +160,8 @@ bool ShardStrides::try_join_elements(const Dims& old_shape) {
   dims_.pop_back();
   for (Dim& dim : dims_) {
     for (Term* term : {&dim.stride, &dim.span}) {
-      *term = term->factor % factor == 0 ? Term{term->factor / factor, term->unknown}
-                                         : multiple_of(1);
+      *term =
+          term->factor % factor == 0 ? Term{term->factor / factor, term->unknown} : multiple_of(1);
     }
   }
   offset_ /= factor;

@@ -38,6 +38,8 @@ class ShardStrides {
   void split_elements(std::int64_t factor);
   /// Undoes split_elements, unless some shard's strides or offset may not allow it.
   bool try_join_elements(const Dims& old_shape);
+  /// Takes the offsets from these shards.
+  void set_offsets(std::span<const Geometry> shards);
   /// Keeps the strides, for shards that may each have moved in memory.
   void forget_offset() { offset_uncertainty_ = 1; }
 
