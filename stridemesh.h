@@ -4,11 +4,23 @@
 
 #include <stridemesh/dense/dense_tensor.h>
 #include <stridemesh/dense/views.h>
+#include <stridemesh/dist/context.h>
+#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/ops/cat.h>
+#include <stridemesh/dist/ops/copy.h>
+#include <stridemesh/dist/ops/creation.h>
+#include <stridemesh/dist/ops/distribute.h>
+#include <stridemesh/dist/ops/grads.h>
+#include <stridemesh/dist/ops/views.h>
+#include <stridemesh/dist/prepare_data.h>
+#include <stridemesh/dist/reshard.h>
 #include <stridemesh/kernels/registry.h>
 #include <stridemesh/launch/init.h>
 #include <stridemesh/launch/run_threads.h>
+#include <stridemesh/transform/cat.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/npy.h>
 #include <stridemesh/transform/prepare_data.h>
 #include <stridemesh/transform/safetensors.h>
+#include <stridemesh/transform/view_grads.h>

@@ -1,4 +1,43 @@
-stridemesh_add_layer(dist context.cpp)
+stridemesh_add_layer(
+  dist
+  context.cpp
+  context_state.cpp
+  dist_tensor.cpp
+  dry_run.cpp
+  layout/cuts.cpp
+  layout/dist_attr.cpp
+  layout/dist_attr_placements.cpp
+  layout/index_set.cpp
+  layout/layout_reshape.cpp
+  layout/layout_views.cpp
+  layout/placement.cpp
+  layout/process_mesh.cpp
+  layout/shard_strides.cpp
+  layout/split.cpp
+  move/background.cpp
+  move/move.cpp
+  move/rounds.cpp
+  move/task.cpp
+  ops/cat.cpp
+  ops/copy.cpp
+  ops/creation.cpp
+  ops/distribute.cpp
+  ops/from_local.cpp
+  ops/grads.cpp
+  ops/reshape.cpp
+  ops/retype.cpp
+  ops/tensor_report.cpp
+  ops/unfold.cpp
+  ops/views.cpp
+  plan/collective_pattern.cpp
+  plan/move_spec.cpp
+  plan/piece.cpp
+  plan/plan.cpp
+  plan/plan_cache.cpp
+  plan/router.cpp
+  plan/traffic.cpp
+  prepare_data.cpp
+  reshard.cpp)
 target_link_libraries(stridemesh_dist PUBLIC stridemesh_transform PRIVATE Threads::Threads)
 
 add_subdirectory(comm)

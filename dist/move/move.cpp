@@ -5,6 +5,7 @@
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/move/rounds.h>
+#include <stridemesh/dist/plan/traffic.h>
 #include <stridemesh/transform/copy.h>
 
 namespace stridemesh::detail {
@@ -15,8 +16,8 @@ class Job {
  public:
   Job(std::string_view op, ContextState& state, const std::vector<Move>& moves) : op_(op) {
     for (const Move& move : moves) {
-      Task task{state.plan_for(move.spec), source_of(move, moves), move.target,
-                wire_device(move, state), move.spec.source.layout.reduce, move.spec.accumulates()};
+      Task task{state.plan_for(move.spec), source_of(move, moves),         move.target,
+                wire_device(move, state),  move.spec.source.layout.reduce, move.spec.accumulates()};
       if (task.plan->starts_from_identity && move.target.has_storage()) {
         identities_.emplace_back(move.target,
                                  identity_of(move.spec.target.layout.reduce, move.target.dtype()));
@@ -40,8 +41,21 @@ class Job {
 
   const std::vector<Device>& devices() const { return devices_; }
 
+  bool is_local() const {
+    return !call_ && std::none_of(tasks_.begin(), tasks_.end(),
+                                  [](const Task& task) { return task.plan->has_messages(); });
+  }
+
+  void run_locally() const {
+    fill_identities();
+    for (const Task& task : tasks_) {
+      for (const int piece : task.plan->kept)
+        task.keep(piece, {0, task.plan->pieces[piece].size()});
+    }
+  }
+
   void run(const Wire& wire) const {
-    for (const auto& [target, identity] : identities_) fill_(target, identity);
+    fill_identities();
     if (!call_) return run_rounds(op_, wire, tasks_);
     if (call_->count == 0) return;
     wire.comm.run_collective(op_, *call_);
@@ -49,6 +63,10 @@ class Job {
   }
 
  private:
+  void fill_identities() const {
+    for (const auto& [target, identity] : identities_) fill_(target, identity);
+  }
+
   static DenseTensor source_of(const Move& move, const std::vector<Move>& moves) {
     const bool gets_overwritten = std::any_of(moves.begin(), moves.end(), [&](const Move& other) {
       return may_share_memory(move.source, other.target);
@@ -78,7 +96,8 @@ class Job {
     const std::int64_t size = element_size(task.target.dtype());
     for (const PhasePlan& phase : task.plan->phases) {
       for (const Transfer& sent : phase.sends) wire.count_sent(sent.peer, sent.range.size() * size);
-      for (const Transfer& got : phase.receives) wire.stats.bytes_received += got.range.size() * size;
+      for (const Transfer& got : phase.receives)
+        wire.stats.bytes_received += got.range.size() * size;
     }
   }
 
@@ -95,8 +114,9 @@ bool admit(std::string_view op, ContextState& state, const std::vector<Move>& mo
   for (const Move& move : moves) {
     Traffic traffic = tally(move.spec, state.hosts, move.source.dtype(), move.target.dtype());
     if (state.no_communication_depth > 0 && traffic.bytes > 0) {
-      fail<ValueError>(op, "this would move ", traffic.bytes, " bytes inside no_communication(), from ",
-                       move.spec.source.layout, " to ", move.spec.target.layout);
+      fail<ValueError>(op, "this would move ", traffic.bytes,
+                       " bytes inside no_communication(), from ", move.spec.source.layout, " to ",
+                       move.spec.target.layout);
     }
     traffic.op = op;
     if (state.dry_run) state.dry_run->push_back(std::move(traffic));
@@ -138,16 +158,20 @@ Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& 
 
 void run_moves(std::string_view op, const Context& context, const std::vector<Move>& moves) {
   ContextState& state = context.state();
-  if (admit(op, state, moves)) Job(op, state, moves).run(state.wire());
+  if (!admit(op, state, moves)) return;
+  const Job job(op, state, moves);
+  // Asking for the wire waits for work in the background, which a local copy need not do.
+  job.is_local() ? job.run_locally() : job.run(state.wire());
 }
 
 std::function<void()> start_moves(std::string_view op, const Context& context,
                                   const std::vector<Move>& moves) {
   ContextState& state = context.state();
-  if (!state.allows_background() || !admit(op, state, moves)) {
-    if (!state.dry_run) run_moves(op, context, moves);
+  if (!state.allows_background() || state.dry_run) {
+    run_moves(op, context, moves);
     return [] {};
   }
+  admit(op, state, moves);
   // The waiter owns the job, so that memory is released on the caller's thread and stream.
   const auto job = std::make_shared<const Job>(op, state, moves);
   const auto handovers = std::make_shared<std::vector<Handover>>();

@@ -35,7 +35,8 @@ class Chunking {
       rounds_ = ceil_div(plan.most_elements, std::max<std::int64_t>(budget / 2, 1));
       smallest_ = std::max<std::int64_t>(budget / 2 / plan.most_transfers, 1);
     }
-    round_bytes_ = std::min({plan.most_elements, budget + 1, largest_ * plan.most_transfers}) * size;
+    round_bytes_ =
+        std::min({plan.most_elements, budget + 1, largest_ * plan.most_transfers}) * size;
   }
 
   std::int64_t round_bytes() const { return round_bytes_; }
@@ -166,10 +167,8 @@ class PhaseRunner {
     for (const Transfer& transfer : plan.in(phase_).sends) add(sends_, transfer);
     for (const Transfer& transfer : plan.in(phase_).receives) add(receives_, transfer);
     if (phase_ != Phase::direct) return;
-    const bool alone = plan.in(phase_).sends.empty() && plan.in(phase_).receives.empty();
     for (const int piece : plan.kept) {
       add(kept_, {wire_.comm.rank(), 0, piece, {0, plan.pieces[piece].size()}});
-      if (alone) kept_.back().chunk = plan.pieces[piece].size();
     }
   }
 
@@ -190,9 +189,9 @@ class PhaseRunner {
 
   std::unique_ptr<Round> start() {
     if (sends_.empty() && receives_.empty()) return nullptr;
-    auto round = std::make_unique<Round>(Round{Mailbag(take_chunks(sends_), phase_, true),
-                                               Mailbag(take_chunks(receives_), phase_, false),
-                                               nullptr});
+    auto round =
+        std::make_unique<Round>(Round{Mailbag(take_chunks(sends_), phase_, true),
+                                      Mailbag(take_chunks(receives_), phase_, false), nullptr});
     for (const auto& [flow, buffer] : round->out.staged) {
       flow.task->pack(phase_, flow.transfer.piece, flow.transfer.range, buffer);
     }

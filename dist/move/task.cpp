@@ -73,8 +73,9 @@ std::byte* Task::receive_in_place(Phase phase, int piece, Range range) const {
 void Task::pack(Phase phase, int piece, Range range, const DenseTensor& buffer) const {
   const bool from_target = sends_from_target(phase, plan->reduces());
   plan->pieces[piece].for_each_slab(range, [&](const Slab& slab) {
-    copy_disjoint(packed_box_of(buffer, slab, range.begin),
-                  wire_box_of(from_target ? target : source, slab, from_target ? kTarget : kSource));
+    copy_disjoint(
+        packed_box_of(buffer, slab, range.begin),
+        wire_box_of(from_target ? target : source, slab, from_target ? kTarget : kSource));
   });
 }
 
@@ -99,8 +100,8 @@ std::int64_t Task::fold(int piece, Range range, std::span<const DenseTensor> add
   // Two narrow floats round once anyway; more are carried in float32 and rounded at the end.
   const DType dtype = source.dtype();
   const DType carried = addends.size() > 2 ? accumulator_of(dtype) : dtype;
-  const bool on_wire_device = target.device() == wire_device &&
-                              (!source.has_storage() || source.device() == wire_device);
+  const bool on_wire_device =
+      target.device() == wire_device && (!source.has_storage() || source.device() == wire_device);
   if (carried == dtype && target.dtype() == dtype && on_wire_device && !accumulates) {
     elements.for_each_slab(range, [&](const Slab& slab) {
       const DenseTensor box = box_of(target, slab, kTarget);

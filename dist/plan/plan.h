@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <vector>
@@ -37,6 +38,11 @@ struct Plan {
   std::optional<CollectivePattern> collective;
 
   bool reduces() const { return addends > 1; }
+  bool has_messages() const {
+    return std::any_of(phases.begin(), phases.end(), [](const PhasePlan& phase) {
+      return !phase.sends.empty() || !phase.receives.empty();
+    });
+  }
   const PhasePlan& in(Phase phase) const { return phases[static_cast<int>(phase)]; }
   PhasePlan& in(Phase phase) { return phases[static_cast<int>(phase)]; }
 };

@@ -1,0 +1,37 @@
+#pragma once
+
+// The inside of a DistTensor, for the ops that build one.
+
+#include <stridemesh/dist/dist_tensor.h>
+
+namespace stridemesh::detail {
+
+struct DistAccess {
+  static DistParts& parts(DistTensor& x) { return x.parts_; }
+  static const DistParts& parts(const DistTensor& x) { return x.parts_; }
+  static Distribution& layout(DistParts& parts) { return parts.attr.formula_; }
+  static const Distribution& layout(const DistTensor& x) { return x.parts_.attr.formula_; }
+  static const ShardStrides& strides(const DistTensor& x) { return x.parts_.strides; }
+  static bool shards_are_contiguous(const DistTensor& x) {
+    return strides(x).is_contiguous(x.shape(), MemoryLayout::nchw);
+  }
+};
+
+/// A tensor whose shards are each one block in `order`. `shard` is ignored where it is absent.
+DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Device device,
+                             MemoryLayout order = MemoryLayout::nchw);
+
+/// A new, uninitialised tensor.
+DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Device device,
+                    MemoryLayout order = MemoryLayout::nchw);
+
+/// Takes the storage from a shard that the layout does not give to this rank.
+void drop_absent_shard(DistParts& parts);
+
+/// Marks a copy that stands in for the view `model`.
+DistTensor as_snapshot(DistTensor copy, const Geometry& model);
+
+/// Refuses a target that is read-only or overlaps itself, on all ranks alike.
+void check_writable(std::string_view op, const DistTensor& target);
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,66 @@
+#include <algorithm>
+
+#include <stridemesh/dist/dist_access.h>
+
+namespace stridemesh {
+
+std::string to_string(const DistTensor& x) {
+  return detail::concat("DistTensor(", x.dtype(), ", ", x.dist_attr(), ")");
+}
+
+namespace detail {
+
+DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Device device,
+                             MemoryLayout order) {
+  const Geometry model = Geometry::dense(layout.shape, order);
+  const ShardStrides strides = ShardStrides::dense(layout, order);
+  const bool is_whole = std::all_of(layout.splits.begin(), layout.splits.end(),
+                                    [](const Split& split) { return split.cuts.parts() == 1; });
+  DistParts parts{DistAttr(std::move(layout)),
+                  model,
+                  strides,
+                  shard,
+                  device,
+                  is_whole ? model.numel() * element_size(shard.dtype()) : -1};
+  drop_absent_shard(parts);
+  return DistTensor(std::move(parts));
+}
+
+DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Device device,
+                    MemoryLayout order) {
+  check_shape(op, layout.shape, element_size(dtype));
+  if (!layout.partial.empty()) check_reducible(op, layout.reduce, dtype);
+  const int position = layout.mesh.position();
+  const DenseTensor shard = layout.is_present(position)
+                                ? empty(layout.local_shape(position), dtype, device, order)
+                                : DenseTensor({}, dtype, {}, {});
+  return from_dense_shards(std::move(layout), shard, device, order);
+}
+
+void drop_absent_shard(DistParts& parts) {
+  const Distribution& layout = DistAccess::layout(parts);
+  if (layout.is_present(layout.mesh.position())) return;
+  const Dims nothing = Dims::filled(layout.shape.ndim(), 0);
+  const DenseTensor absent({}, parts.local.dtype(), nothing, nothing);
+  parts.local = parts.local.is_read_only() ? absent.as_read_only() : absent;
+}
+
+DistTensor as_snapshot(DistTensor copy, const Geometry& model) {
+  DistParts& parts = DistAccess::parts(copy);
+  parts.local = parts.local.as_read_only();
+  parts.model = model;
+  parts.mirrored_bytes = -1;
+  return copy;
+}
+
+void check_writable(std::string_view op, const DistTensor& target) {
+  if (target.is_read_only()) {
+    fail<ValueError>(op, "the target of shape ", target.shape(),
+                     " is read-only: a write would not reach the tensor that it came from; call "
+                     "clone() for a copy that can be written");
+  }
+  check_no_self_overlap(op, DistAccess::parts(target).model);
+}
+
+}  // namespace detail
+}  // namespace stridemesh

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <string>
+
+#include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/dist/layout/dist_attr.h>
+#include <stridemesh/dist/layout/shard_strides.h>
+
+namespace stridemesh {
+namespace detail {
+
+/// A DistTensor's state. All but `local` and the device's index is equal on every rank, and only
+/// that part may decide whether an op aliases, communicates or throws.
+struct DistParts {
+  DistAttr attr;
+  /// The geometry that the same program would give on one rank. It decides where PyTorch's rules
+  /// alias and where they copy.
+  Geometry model;
+  ShardStrides strides;
+  /// Where the shard is absent it has no storage, but still the dtype and the read-only flag.
+  DenseTensor local;
+  Device device;
+  /// If every shard lies in its storage just as `model` says, that storage's bytes; else -1.
+  std::int64_t mirrored_bytes = -1;
+};
+
+}  // namespace detail
+
+/// A tensor spread over the ranks of a mesh: global dims, a DistAttr, and this rank's shard. Like
+/// DenseTensor it is a cheap handle. Every rank of the mesh runs the same ops on it, in the same
+/// order; a rank outside the mesh may do so too, and holds only the metadata.
+class DistTensor {
+ public:
+  explicit DistTensor(detail::DistParts parts) : parts_(std::move(parts)) {}
+
+  DistTensor(const DistTensor&) = default;
+  DistTensor(DistTensor&&) = default;
+  DistTensor& operator=(const DistTensor&) & = default;
+  DistTensor& operator=(DistTensor&&) & = default;
+  ~DistTensor() = default;
+
+  /// `x[...] = value` writes a tensor or a number through the view. Assigning to a named handle
+  /// only rebinds it.
+  template <class Value>
+  void operator=(const Value& value) && {  // NOLINT(misc-unconventional-assign-operator)
+    detail::assign(*this, value);
+  }
+
+  DType dtype() const { return local().dtype(); }
+  /// The global dims.
+  const Dims& shape() const { return parts_.model.shape; }
+  int ndim() const { return shape().ndim(); }
+  std::int64_t size(std::int64_t dim) const {
+    return shape()[detail::wrap_dim("size", dim, ndim())];
+  }
+  std::int64_t numel() const { return shape().product(); }
+  std::int64_t nbytes() const { return numel() * element_size(dtype()); }
+  MemoryLayout memory_layout() const { return parts_.model.layout; }
+  Device device() const { return parts_.device; }
+
+  const DistAttr& dist_attr() const { return parts_.attr; }
+  const ProcessMesh& mesh() const { return dist_attr().mesh(); }
+  const Context& context() const { return mesh().context(); }
+
+  /// This rank's shard, which has no storage where it is absent. An empty shard is present.
+  const DenseTensor& local() const { return parts_.local; }
+  bool has_local() const { return local().has_storage(); }
+
+  /// Whether contiguous() returns the tensor itself. Equal on all ranks.
+  bool is_contiguous(MemoryLayout order = MemoryLayout::nchw) const {
+    return parts_.model.is_contiguous(order) && parts_.strides.is_contiguous(shape(), order);
+  }
+  /// True of the copies that stand in for views which the mesh cannot give, and of their views.
+  bool is_read_only() const { return local().is_read_only(); }
+
+  /// A view, by NumPy's basic indexing. It moves no bytes.
+  DistTensor operator[](IndexList entries) const;
+  DistTensor operator[](const Index& entry) const { return (*this)[IndexList{entry}]; }
+  DistTensor operator[](std::initializer_list<Index> entries) const {
+    return (*this)[IndexList(entries)];
+  }
+
+ private:
+  friend struct detail::DistAccess;
+
+  detail::DistParts parts_;
+};
+
+/// The metadata on one line.
+std::string to_string(const DistTensor& x);
+
+}  // namespace stridemesh

@@ -1,0 +1,95 @@
+#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/ops/copy.h>
+#include <stridemesh/dist/ops/views.h>
+#include <stridemesh/dist/reshard.h>
+
+namespace stridemesh {
+namespace {
+
+using detail::DistAccess;
+
+detail::Move assignment(std::string_view op, const DistTensor& target, const DistTensor& source) {
+  detail::check_writable(op, target);
+  return detail::copy_move(op, target, detail::broadcast_source(op, source, target.shape()));
+}
+
+DistTensor copy_shards(std::string_view op, const DistTensor& x, Device device,
+                       MemoryLayout order) {
+  DistTensor result = detail::allocate(op, DistAccess::layout(x), x.dtype(), device, order);
+  if (x.has_local()) detail::copy_disjoint(result.local(), x.local());
+  return result;
+}
+
+}  // namespace
+
+DistTensor detail::replicated(const DenseTensor& whole, const ProcessMesh& mesh) {
+  DistParts parts{DistAttr(Distribution{mesh, whole.shape()}),
+                  Geometry::dense(whole.shape(), whole.memory_layout()),
+                  ShardStrides::unknown(whole.ndim()), whole.as_read_only(), whole.device()};
+  drop_absent_shard(parts);
+  return DistTensor(std::move(parts));
+}
+
+DistTensor copy_(const DistTensor& target, const DistTensor& source) {
+  detail::run_moves("copy_", target.context(), {assignment("copy_", target, source)});
+  return target;
+}
+
+DistTensor copy_(const DistTensor& target, const DenseTensor& source) {
+  if (target.has_local()) detail::check_has_storage("copy_", source);
+  return copy_(target, detail::replicated(source, target.mesh()));
+}
+
+void copy_many_(const std::vector<DistTensor>& targets, const std::vector<DistTensor>& sources) {
+  constexpr std::string_view kOp = "copy_many_";
+  detail::check_pairs(targets.size(), sources.size());
+  std::vector<detail::Move> moves;
+  moves.reserve(targets.size());
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    const std::string op = detail::concat(kOp, ", pair ", i);
+    if (targets[i].context() != targets.front().context()) {
+      detail::fail<ValueError>(op, "it belongs to another context than pair 0");
+    }
+    moves.push_back(assignment(op, targets[i], sources[i]));
+  }
+  if (!moves.empty()) detail::run_moves(kOp, targets.front().context(), moves);
+}
+
+DistTensor fill_(const DistTensor& target, const Scalar& value) {
+  detail::check_writable("fill_", target);
+  const Scalar element = detail::checked_cast("fill_", value, target.dtype());
+  if (!target.has_local()) return target;
+  const detail::Distribution& layout = DistAccess::layout(target);
+  const bool takes_value = layout.partial.index_at(layout.mesh, layout.mesh.position()) == 0;
+  fill_(target.local(), takes_value ? element : detail::identity_of(layout.reduce, target.dtype()));
+  return target;
+}
+
+DistTensor clone(const DistTensor& x) {
+  return copy_shards("clone", x, x.device(), x.memory_layout());
+}
+
+DistTensor contiguous(const DistTensor& x, MemoryLayout layout) {
+  detail::Geometry model = DistAccess::parts(x).model;
+  if (!model.is_contiguous(layout)) return copy_shards("contiguous", x, x.device(), layout);
+  model.layout = x.ndim() < 3 ? MemoryLayout::nchw : layout;
+  if (!x.is_contiguous(layout)) {
+    return detail::as_snapshot(copy_shards("contiguous", x, x.device(), layout), model);
+  }
+  DistTensor result = x;
+  DistAccess::parts(result).model = model;
+  DistAccess::parts(result).local = detail::retagged(x.local(), layout);
+  return result;
+}
+
+DistTensor to(const DistTensor& x, DType dtype) {
+  if (dtype == x.dtype()) return x;
+  return detail::moved_to("to", x, DistAccess::layout(x).reduced(), dtype);
+}
+
+DistTensor to(const DistTensor& x, Device device) {
+  return device == x.device() ? x : copy_shards("to", x, device, x.memory_layout());
+}
+
+}  // namespace stridemesh

@@ -1,0 +1,41 @@
+#pragma once
+
+// Copies and writes on DistTensor. A target keeps its layout; the source moves to it.
+
+#include <vector>
+
+#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/transform/copy.h>
+
+namespace stridemesh {
+
+/// Writes `source` into `target`, with broadcasting and a cast, from any layout and mesh to any
+/// other. If they overlap, the source is read first. Communicates what the target's ranks lack.
+DistTensor copy_(const DistTensor& target, const DistTensor& source);
+
+/// The same from a whole tensor that every rank of the mesh has. It does not communicate.
+DistTensor copy_(const DistTensor& target, const DenseTensor& source);
+
+/// copy_ for each pair, in shared rounds. The ranks of all the meshes give the same two lists.
+/// Every source is read as it was before any target is written. No two targets share an element.
+void copy_many_(const std::vector<DistTensor>& targets, const std::vector<DistTensor>& sources);
+
+/// Sets every element. It does not communicate.
+DistTensor fill_(const DistTensor& target, const Scalar& value);
+
+/// A writable copy with the same dist_attr. It does not communicate.
+DistTensor clone(const DistTensor& x);
+
+/// x itself if its shards are blocks in that order, else a copy. It does not communicate.
+DistTensor contiguous(const DistTensor& x, MemoryLayout layout = MemoryLayout::nchw);
+
+/// x itself if nothing changes, else a copy. A cast first reduces Partial axes, to Replicate.
+DistTensor to(const DistTensor& x, DType dtype);
+DistTensor to(const DistTensor& x, Device device);
+
+namespace detail {
+/// A tensor that is `whole` on every rank of `mesh`, with no copy.
+DistTensor replicated(const DenseTensor& whole, const ProcessMesh& mesh);
+}  // namespace detail
+
+}  // namespace stridemesh

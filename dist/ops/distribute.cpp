@@ -1,0 +1,83 @@
+#include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/ops/copy.h>
+#include <stridemesh/dist/ops/distribute.h>
+#include <stridemesh/dist/ops/tensor_report.h>
+#include <stridemesh/dist/reshard.h>
+
+namespace stridemesh {
+namespace {
+
+using detail::Distribution;
+using detail::fail;
+using detail::TensorReport;
+
+constexpr std::string_view kOp = "distribute";
+
+/// The tensor that every rank of the mesh passed, once they agree that it is one.
+DistTensor passed_by_all(const DenseTensor& whole, const ProcessMesh& mesh,
+                         const Placements& placements) {
+  if (mesh.position() >= 0) {
+    const std::vector<TensorReport> reports =
+        detail::exchange_reports(kOp, whole, mesh, placements, mesh.ranks());
+    for (const TensorReport& report : reports) {
+      check_agrees(kOp, reports.front(), report);
+      if (report.geometry.shape != reports.front().geometry.shape) {
+        fail<ValueError>(kOp, "rank ", reports.front().rank, " passed shape ",
+                         reports.front().geometry.shape, ", but rank ", report.rank,
+                         " passed shape ", report.geometry.shape);
+      }
+    }
+  }
+  return detail::replicated(whole, mesh);
+}
+
+/// The tensor that rank `src` passed, on a mesh of that rank alone.
+DistTensor passed_by_one(const DenseTensor& whole, const ProcessMesh& mesh,
+                         const Placements& placements, int src) {
+  const Context& context = mesh.context();
+  if (src < 0 || src >= context.world_size()) {
+    fail<ValueError>(kOp, "src ", src, " is not among the job's ", context.world_size(), " ranks");
+  }
+  const TensorReport report = detail::exchange_reports(kOp, whole, mesh, placements)[src];
+  check_agrees(kOp, report, report);
+  const detail::Geometry& geometry = report.geometry;
+  const DenseTensor stand_in({}, report.dtype, geometry.shape, geometry.strides);
+  DistTensor result = detail::replicated(context.rank() == src ? whole : stand_in,
+                                         ProcessMesh(context, {1}, {}, std::vector{src}));
+  detail::DistParts& parts = detail::DistAccess::parts(result);
+  parts.device.type = report.device;
+  parts.model.layout = geometry.layout;
+  return result;
+}
+
+}  // namespace
+
+DistTensor distribute(const DenseTensor& whole, const ProcessMesh& mesh,
+                      const Placements& placements, std::optional<int> src) {
+  const DistTensor source =
+      src ? passed_by_one(whole, mesh, placements, *src) : passed_by_all(whole, mesh, placements);
+  DistTensor result =
+      detail::allocate(kOp, Distribution::from(kOp, mesh, source.shape(), placements),
+                       source.dtype(), mesh.context().device(), source.memory_layout());
+  detail::move_into(kOp, result, source);
+  return result;
+}
+
+DenseTensor gather(const DistTensor& x) {
+  const DistTensor whole = detail::moved_to("gather", x, {x.mesh(), x.shape()}, x.dtype());
+  if (whole.has_local()) return whole.local();
+  return {{}, x.dtype(), x.shape(), detail::Geometry::dense(x.shape()).strides};
+}
+
+std::optional<Scalar> item(const DistTensor& x) {
+  if (x.numel() != 1) {
+    fail<ValueError>("item", "the tensor must have one element, but its shape is ", x.shape());
+  }
+  const DenseTensor whole = gather(x);
+  return whole.has_storage() ? std::optional(item(whole)) : std::nullopt;
+}
+
+}  // namespace stridemesh

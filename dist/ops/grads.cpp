@@ -1,0 +1,118 @@
+#include <algorithm>
+
+#include <stridemesh/dense/geometry_views.h>
+#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/ops/grads.h>
+#include <stridemesh/dist/ops/unfold.h>
+#include <stridemesh/dist/reshard.h>
+#include <stridemesh/transform/accumulate.h>
+
+namespace stridemesh {
+namespace {
+
+using detail::accumulator_of;
+using detail::DistAccess;
+using detail::Distribution;
+using detail::Split;
+
+/// `value` as x's gradient. It is new, so it is returned as it is if it fits.
+DistTensor as_grad_of(std::string_view op, const DistTensor& x, const DistTensor& value) {
+  if (value.dtype() == x.dtype() && value.memory_layout() == x.memory_layout() &&
+      value.dist_attr() == x.dist_attr()) {
+    return value;
+  }
+  DistTensor grad = detail::new_grad(x, value);
+  detail::move_into(op, grad, value);
+  return grad;
+}
+
+/// dout under `layout`, to read from. It is not copied if it is there already.
+DistTensor aligned(std::string_view op, const DistTensor& dout, const Distribution& layout,
+                   DType dtype) {
+  if (dout.dtype() == dtype && dout.dist_attr() == DistAttr(layout)) return dout;
+  return detail::moved_to(op, dout, layout, dtype);
+}
+
+/// The layout of the local sums over the dims that `shape` lacks or has as 1. Mesh axes that cut
+/// such a dim become Partial.
+Distribution summed_layout(Distribution layout, const Dims& shape) {
+  const int added = layout.shape.ndim() - shape.ndim();
+  for (auto split = layout.splits.begin(); split != layout.splits.end();) {
+    if (split->dim == Split::kPinned) {
+      ++split;
+    } else if (split->dim >= added && shape[split->dim - added] == layout.shape[split->dim]) {
+      (split++)->dim -= added;
+    } else {
+      layout.partial.insert(layout.partial.end(), split->axes.begin(), split->axes.end());
+      split = layout.splits.erase(split);
+    }
+  }
+  layout.shape = shape;
+  layout.reduce = ReduceOp::sum;
+  return layout;
+}
+
+}  // namespace
+
+DistTensor detail::GradOps<DistTensor>::empty_grad(const DistTensor& x, const DistTensor& dout) {
+  return allocate("grad", DistAccess::layout(x), x.dtype(), dout.device(), x.memory_layout());
+}
+
+DistTensor expand_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape) {
+  constexpr std::string_view kOp = "expand_grad";
+  detail::check_grad_shape(kOp, expand(x, shape).shape(), dout.shape());
+  const Distribution& given = DistAccess::layout(dout);
+  const bool adds_through = given.reduce == ReduceOp::sum && dout.dtype() == x.dtype();
+  const DistTensor terms = adds_through ? dout : aligned(kOp, dout, given.reduced(), dout.dtype());
+
+  const DistTensor sums =
+      detail::allocate(kOp, summed_layout(DistAccess::layout(terms), x.shape()),
+                       accumulator_of(x.dtype()), dout.device(), x.memory_layout());
+  if (sums.has_local()) {
+    detail::accumulate_(expand(fill_(sums.local(), 0), terms.local().shape()),
+                        to(terms.local(), sums.dtype()));
+  }
+  return as_grad_of(kOp, x, sums);
+}
+
+DistTensor unfold_grad(const DistTensor& x, const DistTensor& dout, std::int64_t dim,
+                       std::int64_t size, std::int64_t step) {
+  constexpr std::string_view kOp = "unfold_grad";
+  const int d = detail::wrap_dim(kOp, dim, x.ndim());
+  detail::Geometry unfolded = detail::Geometry::dense(x.shape());
+  unfold_dim(unfolded, d, size, step);
+  detail::check_grad_shape(kOp, unfolded.shape, dout.shape());
+  if (dout.numel() == 0) return fill_(detail::new_grad(x, dout), 0);
+
+  // Each rank adds up its own windows. The fetch of the halo then runs backwards, and adds.
+  const Distribution layout = DistAccess::layout(x).reduced();
+  const detail::Holdings holdings = detail::window_holdings(kOp, layout, {d, size, step});
+  const DType carried = accumulator_of(x.dtype());
+  const DistTensor windows = aligned(kOp, dout, unfolded_layout(holdings), carried);
+  const DenseTensor covered = window_buffer(holdings, carried, dout.device());
+  if (covered.has_storage() && covered.numel() > 0) {
+    detail::accumulate_(unfold(fill_(covered, 0), d, size, step), windows.local());
+  }
+  const DistTensor sums =
+      fill_(detail::allocate(kOp, layout, carried, dout.device(), x.memory_layout()), 0);
+  detail::run_moves(kOp, x.context(),
+                    {{{holdings, {layout}}, covered, sums.local(), dout.device(), dout.device()}});
+  return as_grad_of(kOp, x, sums);
+}
+
+DistTensor as_strided_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape,
+                           const Dims& strides, std::optional<std::int64_t> offset) {
+  constexpr std::string_view kOp = "as_strided_grad";
+  detail::check_grad_shape(kOp, as_strided(x, shape, strides, offset).shape(), dout.shape());
+  const DistTensor whole = aligned(kOp, dout, {x.mesh(), shape}, dout.dtype());
+  const DenseTensor grad = x.has_local()
+                               ? as_strided_grad(x.local(), whole.local(), shape, strides, offset)
+                               : DenseTensor({}, x.dtype(), {}, {});
+  return as_grad_of(
+      kOp, x,
+      detail::from_dense_shards({x.mesh(), x.shape()}, grad, dout.device(), x.memory_layout()));
+}
+
+}  // namespace stridemesh

@@ -1,0 +1,82 @@
+#include <stridemesh/dense/geometry_views.h>
+#include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/layout/reshape_groups.h>
+#include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/ops/copy.h>
+#include <stridemesh/dist/ops/view_editor.h>
+#include <stridemesh/dist/ops/views.h>
+#include <stridemesh/dist/reshard.h>
+
+namespace stridemesh {
+namespace {
+
+using detail::DistAccess;
+using detail::Distribution;
+using detail::Geometry;
+
+constexpr std::string_view kOp = "reshape";
+
+/// x under `shape`, which only merges dims. A copy is made if need be, and moved as a last resort.
+DistTensor merged(const DistTensor& x, const Dims& shape) {
+  if (std::optional<DistTensor> alias = detail::try_view(x, shape)) return *alias;
+  const Distribution& layout = DistAccess::layout(x);
+  const DistTensor copy = detail::allocate(
+      kOp, try_reshape(layout, shape) ? layout : layout.balanced(), x.dtype(), x.device());
+  detail::move_into(kOp, copy, x);
+  return view(copy, shape);
+}
+
+DistTensor reshaped_copy(const DistTensor& x, const Dims& shape) {
+  const Distribution& layout = DistAccess::layout(x);
+  if (std::optional<Distribution> same_owners = try_reshape(layout, shape)) {
+    DistTensor result = detail::allocate(kOp, std::move(*same_owners), x.dtype(), x.device());
+    if (result.has_local()) {
+      detail::copy_disjoint(view(result.local(), x.local().shape()), x.local());
+    }
+    return result;
+  }
+  // Both layouts can be seen in the shape that merges every group, and the move happens there.
+  Dims common;
+  for (const auto& group : detail::reshape_groups(x.shape(), shape)) common.push_back(group.size);
+  DistTensor result = detail::allocate(kOp, nearest_reshape(layout, shape), x.dtype(), x.device());
+  detail::move_into(kOp, view(result, common), merged(x, common));
+  return result;
+}
+
+}  // namespace
+
+std::optional<DistTensor> detail::try_view(const DistTensor& x, const Dims& shape) {
+  const std::optional<Geometry> model = try_view(DistAccess::parts(x).model, shape);
+  if (!model) return std::nullopt;
+  std::optional<Distribution> layout = try_reshape(DistAccess::layout(x), shape);
+  ShardStrides strides = DistAccess::strides(x);
+  if (!layout || !strides.try_view(x.shape(), *layout)) return std::nullopt;
+  return edited(x, [&](ViewEditor& view) {
+    view.model = *model;
+    view.layout = std::move(*layout);
+    view.strides = strides;
+    if (view.stays_present()) view.shard = view_or_fail(view.shard, view.local_shape());
+    view.shard.layout = model->layout;
+  });
+}
+
+DistTensor view(const DistTensor& x, const Dims& shape) {
+  const Dims wanted = detail::infer_shape("view", x.shape(), shape);
+  if (std::optional<DistTensor> alias = detail::try_view(x, wanted)) return *alias;
+  view_or_fail(DistAccess::parts(x).model, wanted);
+  detail::fail<ValueError>("view", x.dist_attr(), " has no view of shape ", wanted, ", because ",
+                           try_reshape(DistAccess::layout(x), wanted)
+                               ? "a shard's strides may not allow it"
+                               : "its cuts do not fall on whole rows of that shape",
+                           "; call reshape(), which copies, or reshard() first");
+}
+
+DistTensor reshape(const DistTensor& x, const Dims& shape) {
+  const Dims wanted = detail::infer_shape(kOp, x.shape(), shape);
+  if (std::optional<DistTensor> alias = detail::try_view(x, wanted)) return *alias;
+  const std::optional<Geometry> one_rank_view = try_view(DistAccess::parts(x).model, wanted);
+  DistTensor copy = reshaped_copy(x, wanted);
+  return one_rank_view ? detail::as_snapshot(std::move(copy), *one_rank_view) : copy;
+}
+
+}  // namespace stridemesh

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/dist/layout/placement.h>
+#include <stridemesh/dist/layout/process_mesh.h>
+
+namespace stridemesh::detail {
+
+/// What one rank tells the others about the dense tensor that it brings to an op.
+struct TensorReport {
+  int rank;
+  DType dtype;
+  DeviceType device;
+  bool read_only;
+  std::int64_t storage_bytes;  ///< -1 with no storage.
+  Geometry geometry;
+};
+
+/// Every rank's report, in the order of `ranks`, which default to all of the context. Refuses
+/// ranks that gave different meshes or placements.
+std::vector<TensorReport> exchange_reports(std::string_view op, const DenseTensor& tensor,
+                                           const ProcessMesh& mesh, const Placements& placements,
+                                           std::span<const int> ranks = {});
+
+/// Refuses `other` if it has no storage, or differs from `first` in anything but sizes and strides.
+void check_agrees(std::string_view op, const TensorReport& first, const TensorReport& other);
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <stridemesh/dist/dist_access.h>
+
+namespace stridemesh::detail {
+
+/// The parts of a DistTensor that a view edits.
+struct ViewEditor {
+  Geometry& model;
+  Distribution& layout;
+  ShardStrides& strides;
+  Geometry& shard;
+  DType& dtype;
+  bool has_shard;
+
+  explicit ViewEditor(DistParts& parts)
+      : model(parts.model),
+        layout(DistAccess::layout(parts)),
+        strides(parts.strides),
+        shard(DenseAccess::geometry(parts.local)),
+        dtype(DenseAccess::dtype(parts.local)),
+        has_shard(parts.local.has_storage()) {}
+
+  // These follow the layout as it is edited.
+  IndexSet held(int dim) const {
+    return has_shard ? layout.held(layout.mesh.position(), dim) : IndexSet();
+  }
+  bool stays_present() const { return layout.is_present(layout.mesh.position()); }
+  Dims local_shape() const { return layout.local_shape(layout.mesh.position()); }
+};
+
+template <class Edit>
+DistTensor edited(const DistTensor& x, Edit edit) {
+  DistTensor result = x;
+  ViewEditor view(DistAccess::parts(result));
+  edit(view);
+  drop_absent_shard(DistAccess::parts(result));
+  return result;
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,134 @@
+// The views that pick or reorder indices. Each makes the same edit four times: to the one-rank
+// model, the layout, what is known of the shards' strides, and this rank's shard.
+
+#include <stridemesh/dense/geometry_views.h>
+#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/ops/view_editor.h>
+#include <stridemesh/dist/ops/views.h>
+
+namespace stridemesh {
+namespace {
+
+using detail::Progression;
+using detail::ViewEditor;
+using detail::wrap_dim;
+
+/// Slices the shard from the indices that it had, `before`, to the ones that it has now.
+void follow_slice(ViewEditor& view, int dim, const IndexSet& before, const IndexSet& after,
+                  const Progression& indices) {
+  const std::int64_t count = after.size();
+  const std::int64_t first =
+      before.count_below(indices.start + indices.step * after.next_run().begin);
+  slice_dim(view.shard, dim, {first, count, count > 1 ? indices.step : 1});
+}
+
+void apply_slice(std::string_view op, ViewEditor& view, int dim, const Progression& indices) {
+  const std::int64_t length = view.model.shape[dim];
+  const IndexSet before = view.held(dim);
+  slice_dim(op, view.layout, dim, indices);
+  slice_dim(view.model, dim, indices);
+  view.strides.slice_dim(view.layout, dim, length, indices);
+  if (view.has_shard) follow_slice(view, dim, before, view.held(dim), indices);
+}
+
+}  // namespace
+
+DistTensor DistTensor::operator[](IndexList entries) const {
+  return detail::apply_index(*this, entries);
+}
+
+DistTensor slice(const DistTensor& x, std::int64_t dim, const Slice& range) {
+  const int d = wrap_dim("slice", dim, x.ndim());
+  return detail::edited(x, [&](ViewEditor& view) {
+    apply_slice("slice", view, d, detail::resolve("slice", range, x.shape()[d]));
+  });
+}
+
+DistTensor select(const DistTensor& x, std::int64_t dim, std::int64_t index) {
+  const int d = wrap_dim("select", dim, x.ndim());
+  const std::int64_t i = detail::wrap_index("select", index, d, x.shape()[d]);
+  return detail::edited(x, [&](ViewEditor& view) {
+    if (view.has_shard) select_index(view.shard, d, view.held(d).count_below(i));
+    view.strides.select_index(d, i, view.layout.is_cut(d));
+    select_index(view.layout, d, i);
+    select_index(view.model, d, i);
+  });
+}
+
+DistTensor permute(const DistTensor& x, const Dims& dims) {
+  const Dims order = detail::wrap_permutation(dims, x.ndim());
+  return detail::edited(x, [&](ViewEditor& view) {
+    permute_dims(view.model, order);
+    permute_dims(view.layout, order);
+    view.strides.permute_dims(order);
+    if (view.has_shard) permute_dims(view.shard, order);
+  });
+}
+
+DistTensor unsqueeze(const DistTensor& x, std::int64_t dim) {
+  const int d = wrap_dim("unsqueeze", dim, x.ndim() + 1);
+  return detail::edited(x, [&](ViewEditor& view) {
+    insert_dim(view.model, d);
+    insert_dim(view.layout, d, 1);
+    view.strides.insert_repeated_dim(d);
+    if (view.has_shard) insert_dim(view.shard, d);
+  });
+}
+
+DistTensor diagonal(const DistTensor& x, std::int64_t offset, std::int64_t dim1,
+                    std::int64_t dim2) {
+  const detail::Diagonal line = detail::resolve_diagonal(x.shape(), offset, dim1, dim2);
+  return detail::edited(x, [&](ViewEditor& view) {
+    apply_slice("diagonal", view, line.dim1, line.along1);
+    apply_slice("diagonal", view, line.dim2, line.along2);
+    const IndexSet rows = view.held(line.dim1);
+    const IndexSet columns = view.held(line.dim2);
+    join_dims(view.layout, line.dim1, line.dim2);
+    join_dims(view.model, line.dim1, line.dim2);
+    view.strides.join_dims(view.layout, line.dim1, line.dim2);
+    if (!view.has_shard) return;
+    const IndexSet both = view.held(view.model.ndim() - 1);
+    follow_slice(view, line.dim1, rows, both, {});
+    follow_slice(view, line.dim2, columns, both, {});
+    join_dims(view.shard, line.dim1, line.dim2);
+  });
+}
+
+DistTensor expand(const DistTensor& x, const Dims& shape) {
+  return detail::edited(x, [&](ViewEditor& view) {
+    expand_to("expand", view.model, shape);
+    detail::check_shape("expand", view.model.shape, element_size(x.dtype()));
+    const int added = view.model.ndim() - x.ndim();
+    for (int d = 0; d < view.model.ndim(); ++d) {
+      if (d >= added) {
+        if (view.layout.shape[d] == view.model.shape[d]) continue;
+        view.strides.select_index(d, 0, false);
+        select_index(view.layout, d, 0);
+      }
+      view.strides.insert_repeated_dim(d);
+      insert_dim(view.layout, d, view.model.shape[d]);
+    }
+    if (view.stays_present()) expand_to("expand", view.shard, view.local_shape());
+  });
+}
+
+DistTensor as_strided(const DistTensor& x, const Dims& shape, const Dims& strides,
+                      std::optional<std::int64_t> offset) {
+  const std::int64_t bytes = detail::DistAccess::parts(x).mirrored_bytes;
+  if (bytes < 0) {
+    detail::fail<ValueError>("as_strided", "it needs every rank to hold the whole storage alike, ",
+                             "but the tensor is ", x.dist_attr(),
+                             "; call reshard() to Replicate first");
+  }
+  return detail::edited(x, [&](ViewEditor& view) {
+    view.model = {shape, strides, offset.value_or(view.model.offset)};
+    detail::check_within("as_strided", view.model, x.dtype(), bytes / element_size(x.dtype()));
+    view.layout.shape = shape;
+    view.layout.splits.clear();
+    view.strides = detail::ShardStrides::common_to(view.layout, {&view.model, 1});
+    view.shard = view.model;
+  });
+}
+
+}  // namespace stridemesh
