@@ -1,2 +1,60 @@
+# Sets STRIDEMESH_HAS_CUDA and STRIDEMESH_HAS_NCCL, and defines CUDA::cudart_static and NCCL::nccl.
+
+set(STRIDEMESH_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (where found), ON or OFF")
+set_property(CACHE STRIDEMESH_CUDA PROPERTY STRINGS AUTO ON OFF)
+string(TOUPPER "${STRIDEMESH_CUDA}" cuda_wanted)
+if(NOT cuda_wanted MATCHES "^(AUTO|ON|OFF|TRUE|FALSE|YES|NO|1|0)$")
+  message(FATAL_ERROR "STRIDEMESH_CUDA must be AUTO, ON or OFF, but it is '${STRIDEMESH_CUDA}'")
+endif()
+
 set(STRIDEMESH_HAS_CUDA OFF)
 set(STRIDEMESH_HAS_NCCL OFF)
+if(NOT cuda_wanted)
+  return()
+endif()
+
+# nvcc takes C++20 from CUDA 12 on.
+find_package(CUDAToolkit 12.0 QUIET)
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+  if(NOT cuda_wanted STREQUAL "AUTO")
+    message(FATAL_ERROR "STRIDEMESH_CUDA is ON, but no CUDA toolkit of version 12 or later was "
+                        "found. Put nvcc on the PATH, or set CUDAToolkit_ROOT.")
+  endif()
+  message(STATUS "CUDA: not found")
+  return()
+endif()
+
+# The architectures of this machine's GPUs, or else sm_90. Each also gets PTX, for later GPUs.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  execute_process(
+    COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    RESULT_VARIABLE query_failed
+    OUTPUT_VARIABLE capabilities
+    ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" architectures "${capabilities}")
+  list(TRANSFORM architectures REPLACE "\\." "")
+  list(REMOVE_DUPLICATES architectures)
+  if(query_failed OR NOT architectures)
+    set(architectures 90)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "The GPU architectures to build for")
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "The CUDA compiler")
+endif()
+if(CMAKE_CXX_COMPILER_LAUNCHER AND NOT DEFINED CMAKE_CUDA_COMPILER_LAUNCHER)
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+enable_language(CUDA)
+set(STRIDEMESH_HAS_CUDA ON)
+
+list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})
+find_package(NCCL 2.18 QUIET)
+set(STRIDEMESH_HAS_NCCL ${NCCL_FOUND})
+message(STATUS "CUDA: ${CUDAToolkit_VERSION}, for architectures ${CMAKE_CUDA_ARCHITECTURES}")
+if(NCCL_FOUND)
+  message(STATUS "NCCL: ${NCCL_VERSION}")
+else()
+  message(STATUS "NCCL: not found (set NCCL_ROOT), so GPU tensors will travel over MPI")
+endif()

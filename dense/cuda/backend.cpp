@@ -1,0 +1,247 @@
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <list>
+#include <mutex>
+#include <utility>
+
+#include <stridemesh/dense/cuda/device_pool.h>
+#include <stridemesh/dense/cuda/runtime.h>
+#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/error.h>
+
+namespace stridemesh::detail {
+namespace cuda {
+namespace {
+
+constexpr int kMaxDevices = 64;
+
+// Plain data, so that it can still be read while a thread's other objects are destroyed.
+thread_local std::array<cudaStream_t, kMaxDevices> current_streams{};
+
+/// Pinning is slow and unpinning waits for every device, so blocks are kept. They are never in use
+/// when they come back, since copies wait for their stream.
+class PinnedCache {
+ public:
+  Handle allocate(std::size_t bytes, int device) {
+    const std::size_t step = std::max(std::bit_floor(bytes) / 4, kSmallestBlock);
+    const std::size_t size = std::max((bytes + step - 1) / step * step, step);
+    void* data = take(size);
+    if (data == nullptr) {
+      const DeviceScope scope(device);
+      if (cudaHostAlloc(&data, size, cudaHostAllocPortable) != cudaSuccess) {
+        cudaGetLastError();
+        trim_to(0);
+        check("allocate_pinned", cudaHostAlloc(&data, size, cudaHostAllocPortable));
+      }
+    }
+    return {data, [this, size, device](void* block) { give_back({block, size, device}); }};
+  }
+
+  void trim_to(std::size_t bytes) {
+    std::list<Block> surplus;
+    {
+      const std::lock_guard lock(mutex_);
+      while (unused_bytes_ > bytes) {
+        unused_bytes_ -= unused_.back().size;
+        surplus.splice(surplus.end(), unused_, std::prev(unused_.end()));
+      }
+    }
+    for (const Block& block : surplus) {
+      const DeviceScope scope(block.device);
+      cudaFreeHost(block.data);
+    }
+  }
+
+ private:
+  static constexpr std::size_t kSmallestBlock = std::size_t{64} << 10;
+  static constexpr std::size_t kCap = std::size_t{1} << 30;
+
+  struct Block {
+    void* data;
+    std::size_t size;
+    int device;
+  };
+
+  void* take(std::size_t size) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::find_if(unused_.begin(), unused_.end(),
+                                    [&](const Block& block) { return block.size == size; });
+    if (found == unused_.end()) return nullptr;
+    void* data = found->data;
+    unused_bytes_ -= size;
+    unused_.erase(found);
+    return data;
+  }
+
+  void give_back(const Block& block) {
+    {
+      const std::lock_guard lock(mutex_);
+      unused_.push_front(block);
+      unused_bytes_ += block.size;
+    }
+    trim_to(kCap);
+  }
+
+  std::mutex mutex_;
+  std::list<Block> unused_;  // Most recently used first.
+  std::size_t unused_bytes_ = 0;
+};
+
+class CudaBackend final : public DeviceBackend {
+ public:
+  CudaBackend() {
+    status_ = cudaGetDeviceCount(&count_);
+    if (status_ != cudaSuccess) cudaGetLastError();
+    count_ = status_ == cudaSuccess ? std::min(count_, kMaxDevices) : 0;
+  }
+
+  int device_count() override { return count_; }
+
+  std::string why_unavailable() override {
+    if (status_ == cudaSuccess || status_ == cudaErrorNoDevice) return "no GPU was found";
+    int driver = 0;
+    if (cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0) {
+      return "no GPU was found: this machine has no NVIDIA driver";
+    }
+    return concat("no GPU can be used: ", cudaGetErrorString(status_));
+  }
+
+  Handle allocate(int index, std::size_t bytes) override {
+    const DeviceScope scope(index);
+    DevicePool& from = pool(index);
+    return {from.allocate(bytes, current_stream(index)), [&from, index](void* address) {
+              const DeviceScope freeing(index);
+              from.free(address, current_stream(index));
+            }};
+  }
+
+  Handle allocate_pinned(std::size_t bytes) override {
+    return pinned_.allocate(bytes, device_in_use_);
+  }
+
+  void release_cached(int index) override {
+    const DeviceScope scope(index);
+    pool(index).release_cached(current_stream(index));
+    pinned_.trim_to(0);
+  }
+
+  void copy_to_host(int index, void* host, const void* source, std::size_t bytes) override {
+    copy(index, host, source, bytes, cudaMemcpyDeviceToHost);
+  }
+
+  void copy_from_host(int index, void* target, const void* host, std::size_t bytes) override {
+    copy(index, target, host, bytes, cudaMemcpyHostToDevice);
+  }
+
+  void synchronize(int index) override {
+    const DeviceScope scope(index);
+    wait_for_stream("synchronize", index);
+  }
+
+  Handle create_stream(int index) override {
+    const DeviceScope scope(index);
+    DevicePool& memory = pool(index);
+    cudaStream_t stream = nullptr;
+    check("create_stream", cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    return {stream, [&memory, index](cudaStream_t finished) {
+              const DeviceScope destroying(index);
+              memory.retire_stream(finished);
+              cudaStreamDestroy(finished);
+            }};
+  }
+
+  void* exchange_stream(int index, void* stream) noexcept override {
+    auto* next = static_cast<cudaStream_t>(stream);
+    // The per-thread stream cannot be named from another thread. The default one is ordered with
+    // it.
+    if (next == cudaStreamLegacy || next == cudaStreamPerThread) next = nullptr;
+    cudaStream_t previous = std::exchange(current_streams[index], next);
+    if (previous == next) return previous;
+    try {
+      const DeviceScope scope(index);
+      pool(index).switch_stream(previous, next);
+    } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): the next op reports it.
+    }
+    return previous;
+  }
+
+  Handle record_event(int index) override {
+    const DeviceScope scope(index);
+    cudaEvent_t event = nullptr;
+    check("record_event", cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    Handle handle(event, cudaEventDestroy);
+    check("record_event", cudaEventRecord(event, current_stream(index)));
+    return handle;
+  }
+
+  void wait_event(int index, const Handle& event) override {
+    if (!event) return;
+    const DeviceScope scope(index);
+    check("wait_event",
+          cudaStreamWaitEvent(current_stream(index), static_cast<cudaEvent_t>(event.get()), 0));
+  }
+
+  /// Made on first use, so that a rank touches no GPU but its own.
+  DevicePool& pool(int index) {
+    const std::lock_guard lock(mutex_);
+    std::unique_ptr<DevicePool>& entry = pools_[index];
+    if (!entry) {
+      const DeviceScope scope(index);
+      entry = std::make_unique<DevicePool>(index);
+      device_in_use_ = index;
+    }
+    return *entry;
+  }
+
+  std::exception_ptr exchange_pending_error(int index, std::exception_ptr error) {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(pending_errors_[index], std::move(error));
+  }
+
+ private:
+  void copy(int index, void* target, const void* source, std::size_t bytes, cudaMemcpyKind kind) {
+    if (bytes == 0) return;
+    const DeviceScope scope(index);
+    check("copy_", cudaMemcpyAsync(target, source, bytes, kind, current_stream(index)));
+    wait_for_stream("copy_", index);
+  }
+
+  void wait_for_stream(std::string_view op, int index) {
+    const cudaError_t status = cudaStreamSynchronize(current_stream(index));
+    if (const auto error = exchange_pending_error(index, nullptr)) std::rethrow_exception(error);
+    check(op, status);
+  }
+
+  cudaError_t status_;
+  int count_ = 0;
+  std::atomic<int> device_in_use_ = 0;  // Pinning needs a context, on any device.
+  PinnedCache pinned_;
+  std::mutex mutex_;
+  std::array<std::unique_ptr<DevicePool>, kMaxDevices> pools_;
+  std::array<std::exception_ptr, kMaxDevices> pending_errors_;
+};
+
+CudaBackend& backend() {
+  static auto* const instance = new CudaBackend;  // Never destroyed: static tensors may die later.
+  return *instance;
+}
+
+}  // namespace
+
+cudaStream_t current_stream(int index) { return current_streams[index]; }
+
+void note_use(int index, const void* address) {
+  backend().pool(index).note_use(address, current_stream(index));
+}
+
+void set_pending_error(int index, std::exception_ptr error) {
+  backend().exchange_pending_error(index, std::move(error));
+}
+
+}  // namespace cuda
+
+DeviceBackend& cuda_backend() { return cuda::backend(); }
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,152 @@
+#include <algorithm>
+
+#include <stridemesh/dense/cuda/device_pool.h>
+#include <stridemesh/dense/error.h>
+
+namespace stridemesh::detail::cuda {
+namespace {
+
+constexpr std::string_view kOp = "allocate";
+/// Kernels read whole aligned words, which memory checkers then find inside the block.
+constexpr std::size_t kGranule = 16;
+/// Unused memory may take this part of the device.
+constexpr std::uint64_t kCacheShare = 8;
+
+std::uintptr_t key_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
+
+bool record(cudaEvent_t& event, cudaStream_t stream) {
+  return (event != nullptr ||
+          cudaEventCreateWithFlags(&event, cudaEventDisableTiming) == cudaSuccess) &&
+         cudaEventRecord(event, stream) == cudaSuccess;
+}
+
+}  // namespace
+
+void DevicePool::Block::add_user(cudaStream_t stream) {
+  if (std::find(users.begin(), users.end(), stream) == users.end()) users.push_back(stream);
+}
+
+DevicePool::DevicePool(int index) : index_(index) {
+  streams_[nullptr].threads = 1;  // The default stream is never left for good.
+  int has_pools = 0;
+  check(kOp, cudaDeviceGetAttribute(&has_pools, cudaDevAttrMemoryPoolsSupported, index));
+  if (has_pools == 0) return;
+
+  std::size_t unused = 0;
+  std::size_t total = 0;
+  check(kOp, cudaMemGetInfo(&unused, &total));
+  cache_cap_ = total / kCacheShare;
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = index;
+  check(kOp, cudaMemPoolCreate(&pool_, &properties));
+  check(kOp, cudaStreamCreateWithFlags(&reclaimer_, cudaStreamNonBlocking));
+  move_threshold();
+}
+
+void* DevicePool::allocate(std::size_t bytes, cudaStream_t stream) {
+  const std::size_t size = std::max(kGranule, (bytes + kGranule - 1) / kGranule * kGranule);
+  void* address = nullptr;
+  cudaError_t status = try_allocate(&address, size, stream);
+  if (status == cudaErrorMemoryAllocation) {
+    release_cached(stream);
+    status = try_allocate(&address, size, stream);
+  }
+  if (status == cudaErrorMemoryAllocation) {
+    fail<DeviceError>(kOp, "out of memory on cuda:", index_, " for ", bytes, " bytes");
+  }
+  check(kOp, status);
+
+  const std::lock_guard lock(mutex_);
+  blocks_.emplace(key_of(address), Block{size, {stream}});
+  live_bytes_ += size;
+  move_threshold();
+  return address;
+}
+
+cudaError_t DevicePool::try_allocate(void** address, std::size_t bytes, cudaStream_t stream) {
+  const cudaError_t status = pool_ != nullptr
+                                 ? cudaMallocFromPoolAsync(address, bytes, pool_, stream)
+                                 : cudaMalloc(address, bytes);
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
+void DevicePool::note_use(const void* address, cudaStream_t stream) {
+  const std::lock_guard lock(mutex_);
+  auto block = blocks_.upper_bound(key_of(address));
+  if (block == blocks_.begin()) return;
+  --block;
+  if (key_of(address) < block->first + block->second.bytes) block->second.add_user(stream);
+}
+
+// CUDA fails here only once the device is lost or the process is ending. The block is then leaked.
+void DevicePool::free(void* address, cudaStream_t stream) noexcept {
+  std::unique_lock lock(mutex_);
+  auto node = blocks_.extract(key_of(address));
+  Block& block = node.mapped();
+  live_bytes_ -= block.bytes;
+  if (pool_ == nullptr) {
+    lock.unlock();
+    cudaFree(address);  // Waits for the whole device.
+    return;
+  }
+  block.add_user(stream);
+  if (block.users.size() == 1) {
+    cudaFreeAsync(address, stream);
+  } else if (std::all_of(block.users.begin(), block.users.end(),
+                         [&](cudaStream_t user) { return reclaim_after(user); })) {
+    cudaFreeAsync(address, reclaimer_);
+  }
+  move_threshold();
+}
+
+bool DevicePool::reclaim_after(cudaStream_t user) noexcept {
+  const auto known = streams_.find(user);
+  if (known == streams_.end()) return true;  // It was left, and has finished since.
+  Stream& state = known->second;
+  if (state.threads > 0 && !record(state.mark, user)) return false;
+  return cudaStreamWaitEvent(reclaimer_, state.mark, 0) == cudaSuccess;
+}
+
+void DevicePool::switch_stream(cudaStream_t from, cudaStream_t to) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (to != nullptr) ++streams_[to].threads;
+  std::erase_if(streams_, [](const auto& entry) {
+    const Stream& state = entry.second;
+    if (state.threads > 0 || cudaEventQuery(state.mark) != cudaSuccess) return false;
+    cudaEventDestroy(state.mark);
+    return true;
+  });
+  const auto left = streams_.find(from);
+  if (from == nullptr || left == streams_.end() || left->second.threads == 0) return;
+  if (--left->second.threads == 0) record(left->second.mark, from);
+}
+
+void DevicePool::retire_stream(cudaStream_t stream) noexcept {
+  const std::lock_guard lock(mutex_);
+  const auto known = streams_.find(stream);
+  if (known == streams_.end() || known->second.threads == 0) return;
+  known->second.threads = 0;
+  record(known->second.mark, stream);
+}
+
+void DevicePool::release_cached(cudaStream_t stream) {
+  if (pool_ == nullptr) return;
+  // The pool gives back only what the host has seen being freed.
+  check(kOp, cudaStreamSynchronize(stream));
+  check(kOp, cudaStreamSynchronize(reclaimer_));
+  check(kOp, cudaMemPoolTrimTo(pool_, 0));
+}
+
+// The pool's threshold counts live blocks too. It follows them, so that it caps unused ones alone.
+void DevicePool::move_threshold() noexcept {
+  const std::uint64_t wanted = live_bytes_ + cache_cap_;
+  const std::uint64_t drift = std::max(wanted, threshold_) - std::min(wanted, threshold_);
+  if (pool_ == nullptr || drift < cache_cap_ / 4) return;
+  threshold_ = wanted;
+  cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &threshold_);
+}
+
+}  // namespace stridemesh::detail::cuda

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <mutex>
+
+#include <boost/container/small_vector.hpp>
+
+#include <stridemesh/dense/cuda/runtime.h>
+
+namespace stridemesh::detail::cuda {
+
+/// One device's memory, from a private stream-ordered pool. A block is reused only after every
+/// stream that used it has passed that work, and no stream of the program waits for that.
+/// Calls need the device to be current.
+class DevicePool {
+ public:
+  explicit DevicePool(int index);
+
+  void* allocate(std::size_t bytes, cudaStream_t stream);
+  void note_use(const void* address, cudaStream_t stream);
+  /// `stream` is the current one, where the program may have queued work of its own on the block.
+  void free(void* address, cudaStream_t stream) noexcept;
+  void release_cached(cudaStream_t stream);
+
+  /// A thread leaves one stream for another. The program may destroy a stream that no thread is on.
+  void switch_stream(cudaStream_t from, cudaStream_t to) noexcept;
+  /// The stream is about to be destroyed, even if a thread never left it.
+  void retire_stream(cudaStream_t stream) noexcept;
+
+ private:
+  struct Block {
+    std::size_t bytes;
+    boost::container::small_vector<cudaStream_t, 2> users;
+
+    void add_user(cudaStream_t stream);
+  };
+
+  struct Stream {
+    int threads = 0;
+    cudaEvent_t mark = nullptr;  ///< Once no thread is on it, the end of our work there.
+  };
+
+  cudaError_t try_allocate(void** address, std::size_t bytes, cudaStream_t stream);
+  bool reclaim_after(cudaStream_t user) noexcept;
+  void move_threshold() noexcept;
+
+  int index_;
+  cudaMemPool_t pool_ = nullptr;  // Null on a device without pools.
+  cudaStream_t reclaimer_ = nullptr;
+  std::uint64_t cache_cap_ = 0;
+
+  std::mutex mutex_;
+  std::map<std::uintptr_t, Block> blocks_;
+  std::map<cudaStream_t, Stream> streams_;
+  std::uint64_t live_bytes_ = 0;
+  std::uint64_t threshold_ = 0;
+};
+
+}  // namespace stridemesh::detail::cuda

@@ -1,0 +1,37 @@
+#pragma once
+
+// What the CUDA kernels and NCCL need beyond DeviceBackend. Only they include this.
+
+#include <exception>
+#include <string_view>
+
+#include <cuda_runtime_api.h>
+
+namespace stridemesh::detail::cuda {
+
+/// Throws DeviceError unless `status` is success.
+void check(std::string_view op, cudaError_t status);
+
+/// Makes a device current, and afterwards the caller's own again.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index) noexcept;
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  int previous_ = -1;
+};
+
+cudaStream_t current_stream(int index);
+
+/// Tells the pool that the current stream uses the block around `address`, so that the block is not
+/// reused too early, whichever thread drops it. Other memory is ignored.
+void note_use(int index, const void* address);
+
+/// Queued work was aborted, so results on the device are wrong: the next call that waits for the
+/// device throws `error` in place of returning them. Null withdraws it.
+void set_pending_error(int index, std::exception_ptr error);
+
+}  // namespace stridemesh::detail::cuda
