@@ -1,0 +1,309 @@
+// Each case runs in the simulator and, where there is one, on the GPU.
+
+#include <cstring>
+
+#include <stridemesh/dense/views.h>
+#include <stridemesh/kernels/cuda/arithmetic.h>
+#include <stridemesh/kernels/cuda/checksum.h>
+#include <stridemesh/kernels/cuda/copy.h>
+#include <stridemesh/kernels/registry.h>
+
+#include "kernels/cuda/simulator.h"
+#include "kernels/strided.h"
+#include "support/test_devices.h"
+
+namespace stridemesh::test {
+namespace {
+
+namespace cuda = detail::cuda;
+using Tensors = std::vector<DenseTensor>;
+
+constexpr std::array kOneOfEachSize{DType::uint8, DType::bfloat16, DType::float32, DType::complex64,
+                                    DType::complex128};
+
+/// x on a new storage, with room for whole words at both ends, and moved by `shift` bytes.
+DenseTensor rehoused(const DenseTensor& x, std::int64_t shift = 0) {
+  constexpr std::int64_t kMargin = 64;
+  const std::int64_t bytes = x.storage().nbytes();
+  const auto block = std::make_shared<Storage>(Storage::allocate(bytes + 2 * kMargin));
+  std::memset(block->data(), 0, block->nbytes());
+  std::memcpy(block->data() + kMargin + shift, x.storage().data(), bytes);
+  return {Storage::borrow(block->data() + kMargin + shift, bytes, {}, block), x.dtype(), x.shape(),
+          x.strides(), x.offset()};
+}
+
+/// At any address that the dtype allows.
+DenseTensor misaligned(Random& random, const DenseTensor& x) {
+  const std::int64_t unit = element_size(x.dtype()) / (is_complex(x.dtype()) ? 2 : 1);
+  return rehoused(x, random.one_in(2) ? 0 : random.between(0, 16 / unit) * unit);
+}
+
+/// The output as it would be if `write(element, i)` set its i-th element, by a plain index loop.
+template <class Write>
+DenseTensor expected_from(const DenseTensor& out, const Write& write) {
+  DenseTensor expected = rehoused(out);
+  std::size_t i = 0;
+  for (const std::int64_t position : positions_of(out)) write(element_at(expected, position), i++);
+  return expected;
+}
+
+template <class T>
+std::vector<T> elements_of(const DenseTensor& x) {
+  std::vector<T> elements;
+  for (const std::int64_t position : positions_of(x)) {
+    std::memcpy(&elements.emplace_back(), element_at(x, position), sizeof(T));
+  }
+  return elements;
+}
+
+class CudaKernels : public testing::TestWithParam<bool> {
+ protected:
+  void SetUp() override {
+    if (on_gpu()) {
+      STRIDEMESH_SKIP_WITHOUT_GPU();
+    }
+  }
+
+  static bool on_gpu() { return GetParam(); }
+
+  /// Runs a kernel on host tensors, of which number `output` is written.
+  template <class Launch>
+  void run(std::string_view op, Tensors tensors, const std::vector<Scalar>& attributes,
+           const Launch& launch, std::size_t output = 0) {
+    const DenseTensor out = tensors[output];
+    if (on_gpu()) return run_on_gpu(op, tensors, attributes, output);
+    std::swap(tensors[0], tensors[output]);
+    Simulator simulator(tensors);
+    simulator.count_conflicts = count_conflicts;
+    if (cut_launches && random.one_in(4)) {
+      simulator.max_elements = 1 + out.numel() / random.between(2, 5);
+    }
+    launch(simulator);
+    tally = simulator.tally;
+    if (op != "checksum") {
+      EXPECT_EQ(tally.stored_bytes, out.nbytes()) << "bytes written twice";
+    }
+  }
+
+  testing::AssertionResult copies(const DenseTensor& out, const DenseTensor& in) {
+    const std::vector<std::int64_t> from = positions_of(in);
+    const DenseTensor expected = expected_from(out, [&](std::byte* element, std::size_t i) {
+      std::memcpy(element, element_at(in, from[i]), element_size(in.dtype()));
+    });
+    run("copy", {out, in}, {}, [&](Simulator& launch) { cuda::launch_copy(out, in, launch); });
+    return same_storage(out, expected) << " from " << to_string(in) << " to " << to_string(out);
+  }
+
+  DenseTensor block(const Dims& shape, DType dtype) {
+    return misaligned(random, random_bytes(random, shape, dtype));
+  }
+  DenseTensor strided(const Dims& shape, DType dtype, bool is_input) {
+    return misaligned(random, random_tensor(random, shape, dtype, is_input));
+  }
+
+  void check_cast(const DenseTensor& out, const DenseTensor& in) {
+    const std::vector<std::int64_t> from = positions_of(in);
+    const DenseTensor expected = expected_from(out, [&](std::byte* element, std::size_t i) {
+      const Scalar value = Scalar(in.dtype(), element_at(in, from[i])).to(out.dtype());
+      std::memcpy(element, value.data(), element_size(out.dtype()));
+    });
+    run("cast", {out, in}, {}, [&](Simulator& launch) { cuda::launch_cast(out, in, launch); });
+    EXPECT_TRUE(same_storage(out, expected, true)) << to_string(in) << " to " << to_string(out);
+  }
+
+  Random random{1};
+  bool cut_launches = true;
+  bool count_conflicts = false;
+  Simulator::Tally tally;
+
+ private:
+  static void run_on_gpu(std::string_view op, const Tensors& tensors,
+                         const std::vector<Scalar>& attributes, std::size_t output) {
+    detail::DeviceBackend& gpu = detail::cuda_backend();
+    Tensors moved;
+    for (const DenseTensor& x : tensors) {
+      const std::int64_t bytes = x.storage().nbytes();
+      const detail::Handle memory = gpu.allocate(0, bytes + cuda::kWordBytes);
+      auto* data = static_cast<std::byte*>(memory.get()) + cuda::misalignment(x.storage().data());
+      gpu.copy_from_host(0, data, x.storage().data(), bytes);
+      moved.emplace_back(Storage::borrow(data, bytes, Device::cuda(), memory), x.dtype(), x.shape(),
+                         x.strides(), x.offset());
+    }
+    find_kernel(op, DeviceType::cuda, tensors[0].dtype()).function(moved, attributes);
+    const Storage& result = moved[output].storage();
+    gpu.copy_to_host(0, tensors[output].storage().data(), result.data(), result.nbytes());
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, CudaKernels, testing::Bool(),
+                         [](const auto& where) { return where.param ? "cuda" : "simulated"; });
+
+TEST_P(CudaKernels, CopyAnyLayout) {
+  for (int i = 0; i < 1500; ++i) {
+    const Dims shape = random_shape(random, 12000);
+    const DType dtype = random.dtype();
+    const DenseTensor out = random.one_in(2) ? block(shape, dtype) : strided(shape, dtype, false);
+    ASSERT_TRUE(copies(out, strided(shape, dtype, true)));
+  }
+}
+
+TEST_P(CudaKernels, CopyRowsFromAnyAddressEitherWay) {
+  for (int i = 0; i < 1000; ++i) {
+    const DType dtype = kOneOfEachSize[i % 5];
+    const std::int64_t length = random.between(1, 100);
+    const auto rows = [&] {
+      return narrow(block({5, length + random.between(0, 9)}, dtype), 1, 0, length);
+    };
+    const DenseTensor out = rows();
+    ASSERT_TRUE(copies(out, random.one_in(2) ? rows() : flip(rows(), {1})));
+  }
+}
+
+TEST_P(CudaKernels, TransposeAcrossTilesAndMergedDims) {
+  for (int i = 0; i < 300; ++i) {
+    const DType dtype = kOneOfEachSize[i % 5];
+    const std::int64_t grain = random.one_in(2) ? 16 : 1;
+    Dims shape{random.between(1, 300 / grain) * grain, random.between(1, 200 / grain) * grain};
+    if (random.one_in(2)) {
+      shape = {random.between(2, 20), random.between(1, 9), random.between(1, 3),
+               random.between(1, 9), random.between(2, 20)};
+    }
+    DenseTensor in = block(shape, dtype);
+    if (random.one_in(2)) in = flip(in, {random.between(0, in.ndim() - 1)});
+    in = random.one_in(2) ? transpose(in) : permute(in, random.permutation(in.ndim()));
+    ASSERT_TRUE(copies(block(in.shape(), dtype), in));
+  }
+}
+
+TEST_P(CudaKernels, SplitAndMergePlanes) {
+  for (int i = 0; i < 400; ++i) {
+    const DType dtype = kOneOfEachSize[i % 5];
+    const std::int64_t pitch = random.between(2, random.one_in(2) ? 4 : 33);
+    const std::int64_t planes = random.one_in(2) ? pitch : random.between(1, pitch);
+    const std::int64_t pixels = random.between(1, 40000 / pitch / element_size(dtype));
+    DenseTensor packed = narrow(block({2, pixels, pitch}, dtype), 2, 0, planes);
+    if (random.one_in(2)) packed = flip(packed, {random.between(0, 2)});
+    const DenseTensor planar =
+        transpose(narrow(block({2, planes, pixels + 1}, dtype), 2, 1, pixels), 1, 2);
+    ASSERT_TRUE(random.one_in(2) ? copies(planar, packed) : copies(packed, planar));
+  }
+}
+
+// Speed cannot be measured in the simulator, but what it rests on can be counted.
+TEST_P(CudaKernels, CommonCopiesMoveWordsAndAvoidBankConflicts) {
+  cut_launches = false;
+  count_conflicts = true;
+  const auto check = [&](const DenseTensor& viewed, double passes_allowed = 1) {
+    SCOPED_TRACE(to_string(viewed));
+    const DenseTensor dense = rehoused(random_bytes(random, viewed.shape(), viewed.dtype()));
+    for (const bool into_view : {false, true}) {
+      ASSERT_TRUE(into_view ? copies(viewed, dense) : copies(dense, viewed));
+      EXPECT_GE(tally.word_bytes, 0.92 * tally.bytes);
+      EXPECT_LE(tally.shared_passes, passes_allowed * tally.fewest_shared_passes);
+    }
+  };
+  for (const DType dtype : kOneOfEachSize) {
+    const auto base = [&](const Dims& shape) {
+      return rehoused(random_bytes(random, shape, dtype));
+    };
+    check(transpose(base({256, 128})));
+    check(transpose(base({255, 251})), 1.1);
+    check(transpose(base({16, 12, 3, 12, 16})));
+    // Only a warp that spans two planes conflicts.
+    for (const int planes : {2, 3, 4, 6}) check(permute(base({2, 4096, planes}), {0, 2, 1}), 1.3);
+    check(permute(base({4, 8, 128}), {1, 0, 2}));
+    check(narrow(base({20, 1030}), 1, 3, 1024));
+    check(flip(base({20, 1024}), {1}));
+  }
+}
+
+TEST_P(CudaKernels, FillAnyLayout) {
+  for (int i = 0; i < 500; ++i) {
+    const DType dtype = random.dtype();
+    const DenseTensor out = strided(random_shape(random, 5000), dtype, false);
+    const Scalar value(dtype, random_bytes(random, {1}, dtype).raw_data());
+    const DenseTensor expected = expected_from(out, [&](std::byte* element, std::size_t /*i*/) {
+      std::memcpy(element, value.data(), element_size(dtype));
+    });
+    run("fill", {out}, {value}, [&](Simulator& launch) { cuda::launch_fill(out, value, launch); });
+    ASSERT_TRUE(same_storage(out, expected)) << to_string(out);
+  }
+}
+
+TEST_P(CudaKernels, CastEveryPairOfDTypes) {
+  for (const DType from : kAllDTypes) {
+    for (const DType to : kAllDTypes) {
+      if (to == from) continue;
+      const Dims shape = random_shape(random, 1500);
+      check_cast(strided(shape, to, false), strided(shape, from, true));
+      check_cast(block({35, 40}, to), transpose(block({40, 35}, from)));
+      check_cast(block({1100}, to), block({1100}, from));
+    }
+  }
+}
+
+TEST_P(CudaKernels, CastSixteenBitFloatsAtEveryTie) {
+  // Every upper half of a float, with lower halves at and around the ties of both formats.
+  const std::array<std::uint32_t, 7> lower{0, 0x0FFF, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001};
+  const DenseTensor floats = rehoused(empty({std::int64_t{7} << 16}, DType::uint32));
+  for (std::uint32_t i = 0; i < floats.numel(); ++i) {
+    floats.data<std::uint32_t>()[i] = (i << 16) | lower[i >> 16];
+  }
+  const DenseTensor halves = slice(view(floats, DType::uint16), 0, Slice(1, 1 << 17, 2));
+  for (const DType narrow_type : {DType::float16, DType::bfloat16}) {
+    check_cast(block(floats.shape(), narrow_type), view(floats, DType::float32));
+    check_cast(block(halves.shape(), DType::float32), view(halves, narrow_type));
+  }
+}
+
+template <class T>
+T combined(ReduceOp op, T a, T b) {
+  if constexpr (!detail::kIsComplex<T>) {
+    if (op == ReduceOp::max) return detail::combine<ReduceOp::max>(a, b);
+    if (op == ReduceOp::min) return detail::combine<ReduceOp::min>(a, b);
+  }
+  return op == ReduceOp::sum ? detail::combine<ReduceOp::sum>(a, b)
+                             : detail::combine<ReduceOp::prod>(a, b);
+}
+
+TEST_P(CudaKernels, CombineEveryDTypeAndOp) {
+  for (int i = 0; i < 17 * 4 * 4; ++i) {
+    const DType dtype = kAllDTypes[i % 17];
+    const auto op = static_cast<ReduceOp>(i / 17 % (is_complex(dtype) ? 2 : 4));
+    const Dims shape = random_shape(random, 5000);
+    const bool dense = random.one_in(2);
+    const auto operand = [&](bool is_input) {
+      return dense ? block(shape, dtype) : strided(shape, dtype, is_input);
+    };
+    const DenseTensor out = operand(false);
+    const Tensors tensors{out, random.one_in(2) ? out : operand(true), operand(true)};
+    const DenseTensor expected = detail::visit_dtype(dtype, [&]<class T>(T /*tag*/) {
+      const std::vector<T> a = elements_of<T>(tensors[1]);
+      const std::vector<T> b = elements_of<T>(tensors[2]);
+      return expected_from(out, [&](std::byte* element, std::size_t at) {
+        const T result = combined(op, a[at], b[at]);
+        std::memcpy(element, &result, sizeof(T));
+      });
+    });
+    run("combine", tensors, {static_cast<int>(op)},
+        [&](Simulator& launch) { cuda::launch_combine(tensors, op, launch); });
+    ASSERT_TRUE(same_storage(out, expected, true)) << to_string(op) << " " << to_string(out);
+  }
+}
+
+TEST_P(CudaKernels, ChecksumAddsEveryByteOnce) {
+  for (const std::int64_t bytes : {0, 1, 15, 16, 17, 4095, 16384, 16385, 100001}) {
+    const DenseTensor in = narrow(block({bytes + 1}, DType::uint8), 0, 1, bytes);
+    const DenseTensor sum = block({}, DType::uint64);
+    std::uint64_t expected = 0;
+    for (std::int64_t i = 0; i < bytes; ++i) {
+      expected += detail::checksum_term(i, in.data<std::uint8_t>()[i]);
+    }
+    const auto launch = [&](Simulator& simulator) { cuda::launch_checksum(in, sum, simulator); };
+    run("checksum", {in, sum}, {}, launch, 1);
+    EXPECT_EQ(*sum.data<std::uint64_t>(), expected) << bytes;
+  }
+}
+
+}  // namespace
+}  // namespace stridemesh::test
