@@ -1,0 +1,177 @@
+#include <cstdlib>
+#include <latch>
+
+#include <gmock/gmock.h>
+
+#include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/comm/nccl_communicator.h>
+#include <stridemesh/dist/comm/thread_communicator.h>
+#include <stridemesh/transform/creation.h>
+
+#include "dist/comm/device_checks.h"
+#include "mock_gpu/mock_gpu.h"
+
+namespace stridemesh::test {
+namespace {
+
+using detail::Collective;
+using detail::Communicator;
+using detail::Seconds;
+using ::testing::AllOf;
+using ::testing::Each;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+constexpr Seconds kPatient{60};
+constexpr Seconds kImpatient{0.5};
+
+/// Each rank is a thread with a GPU of its own.
+void on_nccl(int ranks, Seconds timeout, const std::function<void(Communicator&, Device)>& body) {
+  const detail::ThreadGroup group(std::vector<std::string>(ranks), kPatient);
+  std::vector<std::thread> threads;
+  threads.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    threads.emplace_back([&, rank] {
+      const Device gpu = Device::cuda(rank);
+      EXPECT_NO_THROW(body(
+          *detail::make_nccl_communicator(group.communicator(rank), gpu, timeout, false), gpu));
+      group.finish(rank);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_EQ(mock::communicators_alive(), 0);
+}
+
+std::unique_ptr<detail::Request> start_receive(Communicator& comm, const DenseTensor& x, int peer) {
+  const detail::Receive receive{peer, x.raw_data(), static_cast<std::size_t>(x.nbytes())};
+  return comm.start_exchange("probe", x.device(), {}, {&receive, 1});
+}
+
+std::unique_ptr<detail::Request> start_send(Communicator& comm, const DenseTensor& x, int peer) {
+  const detail::Send send{peer, x.raw_data(), static_cast<std::size_t>(x.nbytes())};
+  return comm.start_exchange("probe", x.device(), {&send, 1}, {});
+}
+
+TEST(Nccl, ExchangesDeviceAndHostBuffers) {
+  for (int ranks = 1; ranks <= mock::kDevices; ++ranks) {
+    on_nccl(ranks, kPatient, [](Communicator& comm, Device gpu) {
+      check_exchanges(comm, gpu);
+      check_exchanges(comm, Device::cpu());
+    });
+  }
+}
+
+TEST(Nccl, RunsEveryCollectiveThatItOffersOnGroupsThatItMakesOnce) {
+  const int before = mock::communicators_created();
+  on_nccl(4, kPatient, [](Communicator& comm, Device gpu) {
+    check_collectives(comm, gpu, {0, 1, 2, 3});
+    if (comm.rank() != 2) check_collectives(comm, gpu, {3, 0, 1});
+  });
+  // The world, and the three in their own order and sorted.
+  EXPECT_EQ(mock::communicators_created() - before, 4 + 3 + 3);
+}
+
+TEST(Nccl, OffersOnlyTheReductionsThatItGetsRight) {
+  on_nccl(1, kPatient, [](Communicator& comm, Device gpu) {
+    std::string offered;
+    for (const DType dtype : kAllDTypes) {
+      std::vector<ReduceOp> ops;
+      for (const ReduceOp op : {ReduceOp::sum, ReduceOp::prod, ReduceOp::max, ReduceOp::min}) {
+        const bool reduces = comm.offers(Collective::all_reduce, gpu.type, dtype, op);
+        if (reduces) ops.push_back(op);
+        EXPECT_EQ(comm.offers(Collective::reduce_scatter, gpu.type, dtype, op), reduces);
+        EXPECT_TRUE(comm.offers(Collective::all_gather, gpu.type, dtype, op));
+        EXPECT_TRUE(comm.offers(Collective::broadcast, gpu.type, dtype, op));
+        EXPECT_FALSE(comm.offers(Collective::all_gather, DeviceType::cpu, dtype, op));
+      }
+      if (ops.empty()) continue;
+      offered += detail::concat(dtype, ":", ops.size() == 4 ? "all" : detail::join(ops, ","), " ");
+    }
+    EXPECT_EQ(offered,
+              "uint8:all uint32:all uint64:all int8:all int32:all int64:all float32:sum,prod "
+              "float64:sum,prod complex64:sum complex128:sum ");
+  });
+}
+
+TEST(Nccl, OrdersStreamsAndNeverBlocksTheHost) {
+  on_nccl(2, kPatient, [](Communicator& comm, Device gpu) {
+    cudaSetDevice(gpu.index);
+    const DenseTensor x = zeros({1000}, DType::int32, gpu);
+    if (comm.rank() == 0) {
+      const mock::Gate packing(nullptr);
+      fill_(x, 7);
+      start_send(comm, x, 1)->wait();
+      fill_(x, 8);
+      detail::agree(comm, "queued", [] {});
+    } else {
+      const auto request = start_receive(comm, x, 0);
+      EXPECT_EQ(item(full({}, 1, DType::int32, gpu)).to<int>(), 1) << "other work goes on";
+      request->wait();
+      const DenseTensor unpacked = clone(x);
+      detail::agree(comm, "queued", [] {});
+      EXPECT_THAT(to_vector<int>(unpacked), Each(7));
+    }
+  });
+}
+
+TEST(Nccl, KeepsTheBufferOfAnAbandonedExchange) {
+  on_nccl(2, kPatient, [](Communicator& comm, Device gpu) {
+    DenseTensor x = zeros({1000}, DType::int32, gpu);
+    if (comm.rank() == 0) {
+      const void* block = x.raw_data();
+      start_receive(comm, x, 1);
+      x = {};
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      EXPECT_TRUE(mock::is_allocated(block));
+    }
+    detail::agree(comm, "abandoned", [] {});
+    if (comm.rank() == 1) start_send(comm, x, 0)->wait();
+  });
+}
+
+TEST(Nccl, ThrowsAtTheTimeoutInPlaceOfReturningWhatNeverArrived) {
+  on_nccl(2, kImpatient, [](Communicator& comm, Device gpu) {
+    if (comm.rank() == 1) return;
+    const auto timed_out = ThrowsMessage<CommError>(
+        AllOf(HasSubstr("[probe] timed out after 0.5 s"), HasSubstr("rank 1")));
+    const DenseTensor x = zeros({10}, DType::int32, gpu);
+    const auto receive = [&] {
+      start_receive(comm, x, 1)->wait();
+      to_vector<int>(x);
+    };
+    EXPECT_THAT(receive, timed_out);
+    EXPECT_THAT([&] { start_send(comm, x, 1); }, timed_out);
+    EXPECT_THAT(to_vector<int>(zeros({3}, DType::int32, gpu)), Each(0)) << "the GPU still works";
+  });
+}
+
+TEST(Nccl, TurnsANetworkErrorIntoCommErrorOnEveryRank) {
+  std::latch started(2);
+  on_nccl(2, kPatient, [&](Communicator& comm, Device gpu) {
+    const DenseTensor x = zeros({10}, DType::int32, gpu);
+    start_receive(comm, x, 1 - comm.rank())->wait();
+    started.arrive_and_wait();
+    mock::break_network();
+    EXPECT_THAT([&] { synchronize(gpu); },
+                ThrowsMessage<CommError>(HasSubstr("remote error: connection closed")));
+  });
+}
+
+TEST(Nccl, RefusesATensorOnAnotherGpu) {
+  on_nccl(1, kPatient, [](Communicator& comm, Device /*gpu*/) {
+    EXPECT_THAT([&] { comm.start_exchange("probe", Device::cuda(1), {}, {}); },
+                ThrowsMessage<DeviceError>(HasSubstr("on cuda:0, but the tensor is on cuda:1")));
+  });
+}
+
+TEST(Nccl, PosesAsAHostOfItsOwnOnlyOnASharedGpu) {
+  unsetenv("NCCL_HOSTID");
+  for (const bool shared : {false, true}) {
+    const detail::ThreadGroup group({"host"}, kPatient);
+    detail::make_nccl_communicator(group.communicator(0), Device::cuda(), kPatient, shared);
+    EXPECT_STREQ(std::getenv("NCCL_HOSTID"), shared ? "stridemesh-rank0" : nullptr);
+  }
+}
+
+}  // namespace
+}  // namespace stridemesh::test
