@@ -6,6 +6,8 @@
 #include <stridemesh/dense/views.h>
 #include <stridemesh/dist/context.h>
 #include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/io/npy.h>
+#include <stridemesh/dist/io/safetensors.h>
 #include <stridemesh/dist/ops/cat.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/creation.h>

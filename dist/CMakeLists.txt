@@ -41,3 +41,4 @@ stridemesh_add_layer(
 target_link_libraries(stridemesh_dist PUBLIC stridemesh_transform PRIVATE Threads::Threads)
 
 add_subdirectory(comm)
+add_subdirectory(io)

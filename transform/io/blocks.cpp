@@ -17,7 +17,7 @@ class HostBlock {
   HostBlock(const DenseTensor& x, DType dtype, std::int64_t elements)
       : device_(x.device()),
         dtype_(dtype),
-        bytes_(std::min(elements, x.numel()) * element_size(dtype)) {}
+        bytes_(pooled_size(std::min(elements, x.numel()) * element_size(dtype))) {}
 
   /// `block` itself if it is row-major host memory of the file's dtype, else a stand-in that is.
   DenseTensor image_of(const DenseTensor& block) {

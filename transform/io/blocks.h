@@ -4,6 +4,7 @@
 // load and save, of every format and layout, comes down to these two functions.
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -16,6 +17,11 @@
 namespace stridemesh::detail {
 
 inline constexpr std::int64_t kLargestBlockBytes = 8 << 20;
+
+/// What to allocate for a block. The pool keeps a block of each size, so there must be few sizes.
+constexpr std::int64_t pooled_size(std::int64_t bytes) {
+  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes)));
+}
 
 struct BlockOptions {
   /// A call holds at most three blocks: one on the host, one on the device, and a file window.
