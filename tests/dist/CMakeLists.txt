@@ -1,2 +1,14 @@
 target_sources(dist_tests PRIVATE comm/communicator_test.cpp)
 target_sources(dist_tests PRIVATE comm/device_checks.cpp comm/device_test.cpp)
+target_sources(
+  dist_tests
+  PRIVATE fixtures.cpp
+          grads_test.cpp
+          layout_test.cpp
+          oracle.cpp
+          random_views.cpp
+          reshard_property_test.cpp
+          reshard_test.cpp
+          view_property_test.cpp
+          views_test.cpp
+          writes_test.cpp)

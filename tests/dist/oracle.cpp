@@ -1,0 +1,173 @@
+#include "oracle.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace stridemesh::test {
+namespace {
+
+/// The sizes of the parts of `dim`, after the mesh axes before `axis_count` have cut it.
+Ints parts_of(const RandomLayout& layout, std::int64_t length, std::int64_t dim,
+              std::size_t axis_count) {
+  Ints parts{length};
+  for (std::size_t axis = 0; axis < axis_count; ++axis) {
+    const auto* shard = std::get_if<Shard>(&layout.placements[axis]);
+    if (shard == nullptr || shard->dim != dim) continue;
+    Ints finer;
+    const std::int64_t ranks = layout.mesh_shape[axis];
+    for (std::int64_t left : parts) {
+      const std::int64_t chunk = (left + ranks - 1) / ranks;
+      for (int k = 0; k < ranks; ++k) {
+        finer.push_back(std::min(chunk, left));
+        left -= finer.back();
+      }
+    }
+    parts = shard->sizes.value_or(finer);
+  }
+  return parts;
+}
+
+}  // namespace
+
+Ints Random::permutation(int count) {
+  Ints order = iota(count);
+  for (int i = count - 1; i > 0; --i) std::swap(order[i], order[between(0, i)]);
+  return order;
+}
+
+Ints Random::values(std::int64_t count, int low, int high) {
+  Ints result(count);
+  for (std::int64_t& value : result) value = between(low, high);
+  return result;
+}
+
+std::int64_t product(const Ints& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies());
+}
+
+Ints iota(std::int64_t count, std::int64_t first) {
+  Ints result(count);
+  std::iota(result.begin(), result.end(), first);
+  return result;
+}
+
+void for_each_index(const Ints& shape, const std::function<void(const Ints&)>& visit) {
+  Ints index(shape.size());
+  for (std::int64_t left = product(shape); left > 0; --left) {
+    visit(index);
+    for (std::size_t d = shape.size(); d-- > 0 && ++index[d] == shape[d];) index[d] = 0;
+  }
+}
+
+std::int64_t Picked::at(const Ints& index) const {
+  std::int64_t flat = 0;
+  for (std::size_t d = 0; d < shape.size(); ++d) flat = flat * shape[d] + index[d];
+  return positions.at(flat);
+}
+
+Picked Picked::remap(const Ints& new_shape, const std::function<Ints(Ints)>& source) const {
+  Picked result{new_shape, {}};
+  for_each_index(new_shape, [&](const Ints& i) { result.positions.push_back(at(source(i))); });
+  return result;
+}
+
+Ints Picked::take(const Ints& base) const {
+  Ints values;
+  for (const std::int64_t position : positions) values.push_back(base.at(position));
+  return values;
+}
+
+RandomLayout::RandomLayout(Random& random, int world, const Ints& shape,
+                           std::optional<ReduceOp> partial) {
+  int room = world;
+  for (int axes = random.between(1, 3); axes > 0; --axes) {
+    mesh_shape.push_back(random.between(room == 1 || random.one_in(8) ? 1 : 2, std::min(room, 5)));
+    room /= static_cast<int>(mesh_shape.back());
+  }
+  const Ints order = random.one_in(2) ? iota(world) : random.permutation(world);
+  ranks.assign(order.begin(), order.begin() + product(mesh_shape));
+  draw_placements(random, shape, partial);
+}
+
+void RandomLayout::draw_placements(Random& random, const Ints& shape,
+                                   std::optional<ReduceOp> partial) {
+  placements.clear();
+  for (std::size_t axis = 0; axis < mesh_shape.size(); ++axis) {
+    if (partial && random.one_in(2)) {
+      placements.emplace_back(Partial(*partial));
+    } else if (shape.empty() || random.one_in(4)) {
+      placements.emplace_back(Replicate());
+    } else {
+      Shard shard(random.between(0, std::ssize(shape) - 1));
+      if (random.one_in(4)) {
+        shard.sizes.emplace();
+        for (std::int64_t left : parts_of(*this, shape[shard.dim], shard.dim, axis)) {
+          for (std::int64_t k = mesh_shape[axis]; k > 0; --k) {
+            shard.sizes->push_back(k == 1 ? left : random.between(0, left));
+            left -= shard.sizes->back();
+          }
+        }
+      }
+      placements.emplace_back(shard);
+    }
+  }
+}
+
+Ints RandomLayout::coordinates(int rank) const {
+  std::int64_t position = std::find(ranks.begin(), ranks.end(), rank) - ranks.begin();
+  if (position == std::ssize(ranks)) return {};
+  Ints result(mesh_shape.size());
+  for (std::size_t axis = result.size(); axis-- > 0; position /= mesh_shape[axis]) {
+    result[axis] = position % mesh_shape[axis];
+  }
+  return result;
+}
+
+std::vector<bool> RandomLayout::holds(int rank, const Ints& shape) const {
+  const Ints at = coordinates(rank);
+  if (at.empty()) return std::vector<bool>(product(shape), false);
+  Ints begin;
+  Ints end;
+  for (std::int64_t dim = 0; dim < std::ssize(shape); ++dim) {
+    std::int64_t part = 0;
+    for (std::size_t axis = 0; axis < at.size(); ++axis) {
+      const auto* shard = std::get_if<Shard>(&placements[axis]);
+      if (shard != nullptr && shard->dim == dim) part = part * mesh_shape[axis] + at[axis];
+    }
+    const Ints sizes = parts_of(*this, shape[dim], dim, at.size());
+    begin.push_back(std::accumulate(sizes.begin(), sizes.begin() + part, std::int64_t{0}));
+    end.push_back(begin.back() + sizes[part]);
+  }
+  std::vector<bool> held;
+  for_each_index(shape, [&](const Ints& index) {
+    bool inside = true;
+    for (std::size_t d = 0; d < index.size(); ++d) {
+      inside = inside && begin[d] <= index[d] && index[d] < end[d];
+    }
+    held.push_back(inside);
+  });
+  return held;
+}
+
+std::pair<int, int> RandomLayout::addend_of(int rank) const {
+  const Ints at = coordinates(rank);
+  std::int64_t index = 0;
+  std::int64_t count = 1;
+  for (std::size_t axis = 0; axis < mesh_shape.size(); ++axis) {
+    if (!std::holds_alternative<Partial>(placements[axis])) continue;
+    index = index * mesh_shape[axis] + (at.empty() ? 0 : at[axis]);
+    count *= mesh_shape[axis];
+  }
+  return {index, count};
+}
+
+Ints random_shape(Random& random) {
+  const Ints sizes{1, 2, 2, 3, 4, 4, 5, 6, 6, 7, 8, 12};
+  Ints shape(random.one_in(30) ? 0 : random.between(1, 4));
+  for (std::int64_t& size : shape) {
+    size = random.one_in(40) ? 0 : sizes[random.between(0, shape.size() == 4 ? 6 : 11)];
+  }
+  return shape;
+}
+
+}  // namespace stridemesh::test

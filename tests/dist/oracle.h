@@ -1,0 +1,70 @@
+#pragma once
+
+// Plain index loops that say what a view or a layout means. They share no code with the library.
+
+#include <cstdint>
+#include <functional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include <stridemesh/dist/layout/placement.h>
+
+namespace stridemesh::test {
+
+using Ints = std::vector<std::int64_t>;
+
+class Random {
+ public:
+  explicit Random(std::uint64_t seed) : engine_(seed) {}
+
+  /// Both ends are included.
+  int between(std::int64_t low, std::int64_t high) {
+    return static_cast<int>(low + static_cast<std::int64_t>(engine_() % (high - low + 1)));
+  }
+  bool one_in(int n) { return between(1, n) == 1; }
+  /// 0 to count - 1, in any order.
+  Ints permutation(int count);
+  Ints values(std::int64_t count, int low, int high);
+
+ private:
+  std::mt19937_64 engine_;
+};
+
+std::int64_t product(const Ints& sizes);
+Ints iota(std::int64_t count, std::int64_t first = 0);
+void for_each_index(const Ints& shape, const std::function<void(const Ints&)>& visit);
+
+/// A view, as the flat position in the base of each of its elements.
+struct Picked {
+  Ints shape;
+  Ints positions;
+
+  static Picked whole(const Ints& shape) { return {shape, iota(product(shape))}; }
+  std::int64_t at(const Ints& index) const;
+  /// The view whose element at `index` is this one's at `source(index)`.
+  Picked remap(const Ints& new_shape, const std::function<Ints(Ints)>& source) const;
+  Ints take(const Ints& base) const;
+};
+
+struct RandomLayout {
+  Ints mesh_shape;
+  std::vector<int> ranks;
+  Placements placements;
+
+  /// Over some of `world` ranks, with plain, nested and ragged shards, and Partial if given an op.
+  RandomLayout(Random& random, int world, const Ints& shape, std::optional<ReduceOp> partial);
+  void draw_placements(Random& random, const Ints& shape, std::optional<ReduceOp> partial);
+
+  /// Whether `rank` holds each element of the tensor, or an addend of it.
+  std::vector<bool> holds(int rank, const Ints& shape) const;
+  /// The rank's index among those that hold addends of one value, and their number.
+  std::pair<int, int> addend_of(int rank) const;
+
+ private:
+  Ints coordinates(int rank) const;
+};
+
+Ints random_shape(Random& random);
+
+}  // namespace stridemesh::test

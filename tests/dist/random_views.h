@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include <stridemesh/dist/dist_tensor.h>
+
+#include "oracle.h"
+
+namespace stridemesh::test {
+
+template <class T>
+struct ViewFunctions {
+  std::function<T(const T&)> forward;
+  std::function<T(const T& x, const T& dout)> grad;
+};
+
+/// One view, as the oracle, the command line and the library spell it.
+struct ViewStep {
+  enum Kind : std::uint8_t { kPicks, kReshapes, kExpands, kUnfolds, kClones };
+
+  Kind kind;
+  std::string text;
+  Picked result;
+  ViewFunctions<DenseTensor> dense;
+  ViewFunctions<DistTensor> dist;
+};
+
+/// A valid view of `x`.
+ViewStep random_view(Random& random, const Picked& x);
+
+/// Whether the error is a mesh's refusal of a view, which must name the way out.
+bool names_a_way_out(const ValueError& error);
+
+}  // namespace stridemesh::test

@@ -1,0 +1,173 @@
+#include <complex>
+
+#include "fixtures.h"
+
+namespace stridemesh::test {
+namespace {
+
+TEST(Views, DecideFromTheGlobalShape) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = distribute(counting({5, 3}), mesh, {Shard(0)});
+    const DistTensor flat = reshape(x, {-1});
+    EXPECT_TRUE(has_value(flat, {15}, iota(15)));
+    EXPECT_EQ(flat.local().raw_data(), x.local().raw_data());
+    EXPECT_TRUE(has_value(copy_(empty({15}, mesh, {Shard(0)}), flat), {15}, iota(15)));
+
+    // The cut moves from element 9 to the row that starts at 10, so one element travels.
+    mesh.context().reset_stats();
+    const DistTensor rows = reshape(x, {3, 5});
+    EXPECT_EQ(total(mesh.context(), mesh.context().stats().bytes_sent), 8);
+    EXPECT_TRUE(has_value(rows, {3, 5}, iota(15)));
+    EXPECT_REFUSED(ValueError, "call clone()", fill_(rows[0], 1));
+    EXPECT_REFUSED(ValueError, "read-only", fill_(rows.local(), 1));
+    EXPECT_REFUSED(ValueError, "call reshape()", view(x, {3, 5}));
+    EXPECT_TRUE(has_value(fill_(clone(rows), 4), {3, 5}, Ints(15, 4)));
+  });
+}
+
+TEST(Views, AliasOnAllRanksOrOnNone) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = distribute(counting({2, 6}), mesh, {Shard(1)});
+    const DistTensor evens = x[{Slice(), Slice({}, {}, 2)}];
+    const auto quiet = no_communication(mesh.context());
+    EXPECT_REFUSED(ValueError, "a shard's strides", view(evens, {-1}));
+    EXPECT_TRUE(reshape(evens, {-1}).is_read_only());
+    EXPECT_FALSE(reshape(transpose(x), {-1}).is_read_only());  // One rank would copy too.
+  });
+}
+
+TEST(Views, SliceOnTheGlobalLength) {
+  on_mesh({3}, [](const ProcessMesh& mesh) {
+    const DistTensor x = distribute(counting({11}), mesh, {Shard(0)});
+    EXPECT_EQ(values_of(x[Slice({}, {}, -1)][Slice(1, {}, 3)]), (Ints{9, 6, 3, 0}));
+    const Slice leap(5, INT64_MAX, INT64_MAX);
+    EXPECT_EQ(values_of(x[leap][Slice({}, {}, INT64_MIN)]), Ints{5});
+    EXPECT_EQ(values_of(x[Slice(INT64_MIN, 2)]), (Ints{0, 1}));
+    EXPECT_EQ(item(x[-2])->to<int>(), 9);
+    EXPECT_REFUSED(ValueError, "step must not be 0", x[Slice({}, {}, 0)]);
+    EXPECT_REFUSED(IndexError, "index 11 is out of range", x[11]);
+    EXPECT_REFUSED(IndexError, "dim 1 is out of range", flip(x, {1}));
+  });
+}
+
+TEST(Views, ReachCollectivesWithTheirStridesAndOffset) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = distribute(counting({4, 5}), mesh, {Shard(0)});
+    const DistTensor column = reshard(x[{Slice(), 3}], {Replicate()});
+    EXPECT_EQ(to_vector<std::int64_t>(column.local()), (Ints{3, 8, 13, 18}));
+  });
+}
+
+TEST(Views, TreatEmptyTensorsAsOrdinary) {
+  on_mesh(
+      {2},
+      [](const ProcessMesh& mesh) {
+        const DistTensor x = zeros({3, 0, 5}, mesh, {Shard(0)});
+        EXPECT_REFUSED(ValueError, "could be any size", reshape(x, {0, -1}));
+        EXPECT_TRUE(has_value(view(x, {5, 0}), {5, 0}, {}));
+        const DistTensor seed = empty({3, 1, 5}, mesh, {Shard(0)});
+        EXPECT_TRUE(has_value(expand_grad(seed, x, {3, 0, 5}), {3, 1, 5}, Ints(15, 0)));
+      },
+      on_test_device());
+}
+
+TEST(Views, FlattenTokensAndSplitFusedWeightsForFree) {
+  on_mesh({2, 2}, [](const ProcessMesh& mesh) {
+    const DistTensor tokens = distribute(counting({3, 5, 2}), mesh, {Shard(0), Shard(1)});
+    const DistTensor qkv = distribute(counting({12, 4}), mesh, {Replicate(), Shard(0)});
+    {
+      const auto quiet = no_communication(mesh.context());
+      const DistTensor flat = view(tokens, {15, 2});
+      EXPECT_TRUE(view(flat, {3, 5, 2}).dist_attr() == tokens.dist_attr());
+      flat[Slice(4, 6)] = -1;
+      EXPECT_REFUSED(ValueError, "call reshard()", flat[Slice({}, {}, 2)]);
+      const DistTensor key_heads = view(split(qkv, 4)[1], {2, 2, 4});
+      key_heads[1] = -1;
+      EXPECT_REFUSED(ValueError, "inside no_communication()", gather(flat));
+    }
+    Ints expected = iota(30);
+    std::fill_n(expected.begin() + 8, 4, -1);
+    EXPECT_EQ(values_of(tokens), expected);
+    expected = iota(48);
+    std::fill_n(expected.begin() + 24, 8, -1);
+    EXPECT_EQ(values_of(qkv), expected);
+  });
+}
+
+TEST(Views, UnfoldFetchesOnlyTheHalo) {
+  on_mesh({4}, [](const ProcessMesh& mesh) {
+    const Context& ctx = mesh.context();
+    const DistTensor x = distribute(counting({8}), mesh, {Shard(0)});
+    const DistTensor windows = unfold(x, 0, 6, 1);
+    // Rank 0's windows reach over three more ranks. Rank 1 has one window, and the rest none.
+    EXPECT_EQ(ctx.stats().bytes_received, 8 * (Ints{5, 4, 0, 0})[ctx.rank()]);
+    EXPECT_EQ(values_of(windows[2]), (Ints{2, 3, 4, 5, 6, 7}));
+    EXPECT_REFUSED(ValueError, "call clone()", fill_(windows[0], 0));
+  });
+}
+
+TEST(Views, ReadComplexAsRealOnAnyStrides) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor pairs = distribute(counting({3, 2, 2}, DType::float32), mesh, {Shard(1)});
+    const DistTensor z = flip(transpose(as_complex(pairs)), {1});
+    EXPECT_EQ(values_of(imag(z)), (Ints{9, 5, 1, 11, 7, 3}));
+    z[{1, 0}] = std::complex<float>(-1, -2);
+    real(z)[{0, 2}] = -3;
+    EXPECT_EQ(values_of(pairs), (Ints{-3, 1, 2, 3, 4, 5, 6, 7, 8, 9, -1, -2}));
+
+    const DistTensor x = distribute(counting({4, 3}, DType::float32), mesh, {Shard(0)});
+    EXPECT_REFUSED(ValueError, "multiple of 2", as_complex(x[{Slice(), Slice(0, 2)}]));
+    EXPECT_REFUSED(ValueError, "offset must be", as_complex(x[{1, Slice(0, 2)}]));
+    EXPECT_REFUSED(ValueError, "stride 1", as_complex(x[{Slice(), Slice({}, {}, 2)}]));
+    EXPECT_REFUSED(ValueError, "call reshard()", as_complex(reshard(pairs, {Shard(2)})));
+    EXPECT_REFUSED(ValueError, "addends", as_complex(reshard(pairs, {Partial("max")})));
+    // Even on one rank, but odd in the shard that starts at row 1.
+    const DistTensor ragged = reshard(x, {Shard(0, {1, 3})});
+    EXPECT_REFUSED(ValueError, "call clone()", as_complex(ragged[{2, Slice(0, 2)}]));
+  });
+}
+
+TEST(Views, ReadBytesAsAnotherDtype) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor words = distribute(counting({2, 3}, DType::int16), mesh, {Shard(1)});
+    const DistTensor bytes = view(words, DType::uint8);
+    EXPECT_TRUE(has_value(bytes, {2, 6}, {0, 0, 1, 0, 2, 0, 3, 0, 4, 0, 5, 0}));
+    bytes[{1, 5}] = 1;
+    EXPECT_TRUE(has_value(view(bytes, DType::int16), {2, 3}, {0, 1, 2, 3, 4, 261}));
+    EXPECT_REFUSED(ValueError, "several ranks", view(reshard(bytes, {Shard(1)}), DType::int16));
+    EXPECT_REFUSED(ValueError, "addends", view(reshard(words, {Partial()}), DType::float16));
+  });
+}
+
+TEST(Views, TakeAnyStridesOfAReplicatedTensor) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = distribute(counting({6}), mesh, {Replicate()});
+    EXPECT_TRUE(has_value(as_strided(x, {2, 2}, {-1, 3}, 2), {2, 2}, {2, 5, 1, 4}));
+    EXPECT_REFUSED(ValueError, "storage that has 6", as_strided(x, {3}, {3}));
+    EXPECT_REFUSED(ValueError, "call reshard()", as_strided(reshard(x, {Shard(0)}), {2}, {1}));
+  });
+}
+
+TEST(Views, WorkForEveryDtype) {
+  on_mesh(
+      {3},
+      [](const ProcessMesh& mesh) {
+        for (const DType dtype : kAllDTypes) {
+          const DistTensor x = zeros({3, 4}, mesh, {Shard(1)}, dtype);
+          diagonal(flip(x, {1})) = 1;
+          EXPECT_EQ(values_of(unbind(x, 1)[2]), (Ints{0, 1, 0})) << to_string(dtype);
+        }
+      },
+      on_test_device());
+}
+
+TEST(Rebalance, EvensOutALopsidedView) {
+  on_mesh({3}, [](const ProcessMesh& mesh) {
+    const DistTensor x = rebalance(distribute(counting({18}), mesh, {Shard(0)})[Slice(0, 6)]);
+    EXPECT_EQ(x.local().shape(), Dims{2});
+    EXPECT_TRUE(has_value(x, {6}, iota(6)));
+  });
+}
+
+}  // namespace
+}  // namespace stridemesh::test
