@@ -108,6 +108,13 @@ class CudaBackend final : public DeviceBackend {
     return concat("no GPU can be used: ", cudaGetErrorString(status_));
   }
 
+  /// The UUID, which also tells the partitions of one card apart.
+  std::string identity(int index) override {
+    cudaDeviceProp properties{};
+    check("init", cudaGetDeviceProperties(&properties, index));
+    return {properties.uuid.bytes, sizeof(properties.uuid.bytes)};
+  }
+
   Handle allocate(int index, std::size_t bytes) override {
     const DeviceScope scope(index);
     DevicePool& from = pool(index);

@@ -20,6 +20,12 @@ bool record(cudaEvent_t& event, cudaStream_t stream) {
          cudaEventRecord(event, stream) == cudaSuccess;
 }
 
+bool has_passed(cudaEvent_t event) {
+  const cudaError_t status = cudaEventQuery(event);
+  if (status == cudaErrorNotReady) cudaGetLastError();  // The host program must not find it there.
+  return status == cudaSuccess;
+}
+
 }  // namespace
 
 void DevicePool::Block::add_user(cudaStream_t stream) {
@@ -115,7 +121,7 @@ void DevicePool::switch_stream(cudaStream_t from, cudaStream_t to) noexcept {
   if (to != nullptr) ++streams_[to].threads;
   std::erase_if(streams_, [](const auto& entry) {
     const Stream& state = entry.second;
-    if (state.threads > 0 || cudaEventQuery(state.mark) != cudaSuccess) return false;
+    if (state.threads > 0 || !has_passed(state.mark)) return false;
     cudaEventDestroy(state.mark);
     return true;
   });

@@ -63,7 +63,8 @@ class Communicator {
   /// Starts all the messages together; only their peers take part. The buffers are on `device`.
   /// Messages between two ranks match in the order in which they were started, and both sides give
   /// the same size, which may pass 2 GiB and is never 0. A rank is never its own peer. Several
-  /// exchanges may be in flight.
+  /// exchanges may be in flight, but a device runs them one after the other: all ranks must start
+  /// theirs in one order, with both ends of a message in the same step of it.
   virtual std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
                                                   std::span<const Send> sends,
                                                   std::span<const Receive> receives) = 0;

@@ -2,7 +2,10 @@
 #include <cstdlib>
 #include <numeric>
 #include <optional>
+#include <random>
 #include <utility>
+
+#include <unistd.h>
 
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/control.h>
@@ -70,8 +73,10 @@ int position_in(const Ranks& ranks, int rank) {
 }
 
 /// NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It reads these once.
-void pose_as_own_host(int rank, bool all_on_one_host) {
-  setenv("NCCL_HOSTID", concat("stridemesh-rank", rank).c_str(), 1);
+void pose_as_own_host(bool all_on_one_host) {
+  // Not the rank: a process can be rank 0 of one context and rank 1 of the next.
+  static const std::string id = concat("stridemesh-", getpid(), "-", std::random_device()());
+  setenv("NCCL_HOSTID", id.c_str(), 1);
   if (!all_on_one_host) return;
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   setenv("NCCL_IB_DISABLE", "1", 0);
@@ -251,7 +256,7 @@ std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicato
                                                      bool ranks_share_a_gpu) {
   if (ranks_share_a_gpu) {
     const std::vector<int>& hosts = host->hosts();
-    pose_as_own_host(host->rank(), std::count(hosts.begin(), hosts.end(), 0) == host->size());
+    pose_as_own_host(std::count(hosts.begin(), hosts.end(), 0) == host->size());
   }
   return std::make_unique<NcclCommunicator>(std::move(host), device, timeout);
 }

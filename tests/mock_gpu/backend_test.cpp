@@ -43,6 +43,11 @@ TEST(CudaBackend, LeavesTheCallersDeviceCurrent) {
   cudaSetDevice(0);
 }
 
+TEST(CudaBackend, TellsDevicesApart) {
+  EXPECT_EQ(cuda_backend().identity(1), cuda_backend().identity(1));
+  EXPECT_NE(cuda_backend().identity(1), cuda_backend().identity(2));
+}
+
 TEST(CudaBackend, GuardsNestAndBelongToOneThread) {
   const Handle outer = cuda_backend().create_stream(0);
   const Handle inner = cuda_backend().create_stream(0);

@@ -152,6 +152,10 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/, int
   return give(value, device + 1 < mock::kDevices ? 1 : 0);
 }
 
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  return give(&properties->uuid.bytes[15], static_cast<char>(device));
+}
+
 cudaError_t cudaMemGetInfo(size_t* unused, size_t* total) {
   return give(unused, *total = mock::kDeviceBytes);
 }

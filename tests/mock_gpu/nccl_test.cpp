@@ -169,7 +169,7 @@ TEST(Nccl, PosesAsAHostOfItsOwnOnlyOnASharedGpu) {
   for (const bool shared : {false, true}) {
     const detail::ThreadGroup group({"host"}, kPatient);
     detail::make_nccl_communicator(group.communicator(0), Device::cuda(), kPatient, shared);
-    EXPECT_STREQ(std::getenv("NCCL_HOSTID"), shared ? "stridemesh-rank0" : nullptr);
+    EXPECT_EQ(std::getenv("NCCL_HOSTID") != nullptr, shared);
   }
 }
 
