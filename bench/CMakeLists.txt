@@ -17,3 +17,8 @@ if(STRIDEMESH_HAS_CUDA)
 else()
   target_sources(copy_bench PRIVATE copy/cuda/stub.cpp)
 endif()
+
+stridemesh_add_bench(view_bench stridemesh_launch view_bench.cpp)
+stridemesh_add_bench(reshard_bench stridemesh_launch reshard_bench.cpp)
+target_link_libraries(reshard_bench PRIVATE OpenMP::OpenMP_CXX)
+target_compile_definitions(reshard_bench PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
