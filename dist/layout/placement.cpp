@@ -63,8 +63,9 @@ class PlacementParser {
 
 std::string to_string(const Placement& placement) {
   if (const auto* shard = std::get_if<Shard>(&placement)) {
-    return detail::concat("S", shard->dim,
-                          shard->sizes ? "[" + detail::join(*shard->sizes, ",") + "]" : "");
+    return detail::concat(
+        "S", shard->dim,
+        shard->sizes ? detail::concat("[", detail::join(*shard->sizes, ","), "]") : "");
   }
   if (const auto* partial = std::get_if<Partial>(&placement)) {
     return partial->op == ReduceOp::sum ? "P" : detail::concat("P", partial->op);
