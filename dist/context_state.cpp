@@ -7,11 +7,11 @@
 
 namespace stridemesh::detail {
 
-ContextState::ContextState(std::unique_ptr<Communicator> communicator, Device own_device,
+ContextState::ContextState(std::unique_ptr<Communicator> communicator, Device shard_device,
                            const ContextOptions& own_options)
     : rank(communicator->rank()),
       world_size(communicator->size()),
-      device(own_device),
+      device(shard_device),
       options(own_options),
       hosts(communicator->hosts()),
       comm_(std::move(communicator)),

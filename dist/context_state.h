@@ -24,13 +24,16 @@ struct Wire;
 /// the background, so their accessors first wait for it: that also keeps messages in program order.
 class ContextState {
  public:
-  ContextState(std::unique_ptr<Communicator> communicator, Device own_device,
+  ContextState(std::unique_ptr<Communicator> communicator, Device shard_device,
                const ContextOptions& own_options);
   ~ContextState();
 
   Communicator& comm();
   Stats& stats();
   Wire wire();
+
+  /// This rank's device of a type: the context's, or else the first.
+  Device own_device(DeviceType type) const { return type == device.type ? device : Device{type}; }
 
   std::string comm_name() const { return comm_->name(); }
   bool offers(Collective kind, DeviceType type, DType dtype, ReduceOp reduce) const {

@@ -1,4 +1,4 @@
-stridemesh_add_layer(transform accumulate.cpp cat.cpp copy.cpp creation.cpp overlap_grads.cpp prepare_data.cpp)
+stridemesh_add_layer(transform accumulate.cpp cat.cpp copy.cpp creation.cpp footprint.cpp overlap_grads.cpp prepare_data.cpp)
 target_link_libraries(stridemesh_transform PUBLIC stridemesh_kernels)
 
 add_subdirectory(io)

@@ -37,9 +37,9 @@ Joined describe_cat(std::string_view op, const std::vector<T>& tensors, std::int
       fail<ValueError>(op, "tensor ", result.sizes.size(), " has shape ", x.shape(),
                        ", which differs from shape ", first.shape(), " outside dim ", result.dim);
     }
-    if (x.device() != first.device()) {
+    if (x.device().type != first.device().type) {
       fail<ValueError>(op, "tensor ", result.sizes.size(), " is on ", x.device().type,
-                       ", and on another device than tensor 0");
+                       ", but tensor 0 is on ", first.device().type);
     }
     result.sizes.push_back(x.shape()[result.dim]);
     result.shape[result.dim] += result.sizes.back();

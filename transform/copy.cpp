@@ -5,6 +5,7 @@
 #include <stridemesh/dense/views.h>
 #include <stridemesh/kernels/registry.h>
 #include <stridemesh/transform/copy.h>
+#include <stridemesh/transform/footprint.h>
 
 namespace stridemesh {
 namespace {
@@ -131,15 +132,13 @@ DenseTensor copy_(const DenseTensor& target, const DenseTensor& source) {
 
 void copy_many_(const std::vector<DenseTensor>& targets, const std::vector<DenseTensor>& sources) {
   detail::check_pairs(targets.size(), sources.size());
+  const detail::Footprint written(targets);
   std::vector<DenseTensor> values;
   for (std::size_t i = 0; i < targets.size(); ++i) {
     detail::check_writable("copy_many_", targets[i]);
     detail::check_has_storage("copy_many_", sources[i]);
     const DenseTensor from = detail::broadcast_source("copy_many_", sources[i], targets[i].shape());
-    const bool gets_overwritten = std::any_of(targets.begin(), targets.end(), [&](const auto& t) {
-      return detail::may_share_memory(t, from);
-    });
-    values.push_back(gets_overwritten ? detail::snapshot(from) : from);
+    values.push_back(written.meets(from) ? detail::snapshot(from) : from);
   }
   for (std::size_t i = 0; i < targets.size(); ++i) detail::copy_disjoint(targets[i], values[i]);
 }

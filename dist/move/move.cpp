@@ -7,6 +7,7 @@
 #include <stridemesh/dist/move/rounds.h>
 #include <stridemesh/dist/plan/traffic.h>
 #include <stridemesh/transform/copy.h>
+#include <stridemesh/transform/footprint.h>
 
 namespace stridemesh::detail {
 namespace {
@@ -15,9 +16,18 @@ namespace {
 class Job {
  public:
   Job(std::string_view op, ContextState& state, const std::vector<Move>& moves) : op_(op) {
+    std::vector<DenseTensor> targets;
+    targets.reserve(moves.size());
+    for (const Move& move : moves) targets.push_back(move.target);
+    const Footprint written(targets);
     for (const Move& move : moves) {
-      Task task{state.plan_for(move.spec), source_of(move, moves),         move.target,
-                wire_device(move, state),  move.spec.source.layout.reduce, move.spec.accumulates()};
+      const DenseTensor source = written.meets(move.source) ? snapshot(move.source) : move.source;
+      Task task{state.plan_for(move.spec),
+                source,
+                move.target,
+                wire_device(move, state),
+                move.spec.source.layout.reduce,
+                move.spec.accumulates()};
       if (task.plan->starts_from_identity && move.target.has_storage()) {
         identities_.emplace_back(move.target,
                                  identity_of(move.spec.target.layout.reduce, move.target.dtype()));
@@ -67,17 +77,9 @@ class Job {
     for (const auto& [target, identity] : identities_) fill_(target, identity);
   }
 
-  static DenseTensor source_of(const Move& move, const std::vector<Move>& moves) {
-    const bool gets_overwritten = std::any_of(moves.begin(), moves.end(), [&](const Move& other) {
-      return may_share_memory(move.source, other.target);
-    });
-    return gets_overwritten ? snapshot(move.source) : move.source;
-  }
-
   static Device wire_device(const Move& move, const ContextState& state) {
-    if (move.source_device.type != move.target_device.type) return Device::cpu();
-    return move.source_device.type == state.device.type ? state.device
-                                                        : Device{move.source_device.type};
+    const DeviceType type = move.source_device.type;
+    return type == move.target_device.type ? state.own_device(type) : Device::cpu();
   }
 
   /// Its count is 0 where this rank has no part in it.

@@ -1,3 +1,4 @@
+#include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/copy.h>
@@ -88,8 +89,9 @@ DistTensor to(const DistTensor& x, DType dtype) {
   return detail::moved_to("to", x, DistAccess::layout(x).reduced(), dtype);
 }
 
-DistTensor to(const DistTensor& x, Device device) {
-  return device == x.device() ? x : copy_shards("to", x, device, x.memory_layout());
+DistTensor to(const DistTensor& x, DeviceType type) {
+  if (type == x.device().type) return x;
+  return copy_shards("to", x, x.context().state().own_device(type), x.memory_layout());
 }
 
 }  // namespace stridemesh

@@ -31,7 +31,10 @@ DistTensor contiguous(const DistTensor& x, MemoryLayout layout = MemoryLayout::n
 
 /// x itself if nothing changes, else a copy. A cast first reduces Partial axes, to Replicate.
 DistTensor to(const DistTensor& x, DType dtype);
-DistTensor to(const DistTensor& x, Device device);
+
+/// x itself if it is on that type of device, else a copy on the context's device of that type, or
+/// on the first one. It takes a type because each rank's index differs.
+DistTensor to(const DistTensor& x, DeviceType type);
 
 namespace detail {
 /// A tensor that is `whole` on every rank of `mesh`, with no copy.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/ops/distribute.h>
 #include <stridemesh/dist/ops/tensor_report.h>
@@ -137,8 +138,7 @@ DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
   if (!layout.partial.empty()) detail::check_reducible(kOp, layout.reduce, first.dtype);
 
   const bool is_member = mesh.position() >= 0;
-  const Device own = mesh.context().device();
-  const Device outside = own.type == first.device ? own : Device{first.device};
+  const Device outside = mesh.context().state().own_device(first.device);
   DistTensor result =
       detail::from_dense_shards(layout, is_member ? shard : DenseTensor({}, first.dtype, {}, {}),
                                 is_member ? shard.device() : outside, first.geometry.layout);

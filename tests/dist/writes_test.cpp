@@ -187,6 +187,9 @@ TEST(PrepareData, ChangesDtypeDeviceAndLayoutAndWritesBack) {
     EXPECT_TRUE(fitted.dist_attr() == x.dist_attr());
     EXPECT_TRUE(has_value(fitted, {1, 3, 2, 2}, iota(12)));
 
+    EXPECT_EQ(to(fitted, DeviceType::custom).local().raw_data(), fitted.local().raw_data());
+    EXPECT_EQ(to(fitted, DeviceType::cpu).local().data<float>()[0], 8 * mesh.context().rank());
+
     const DistTensor out = x[{Ellipsis(), 1}];
     const DistTensor block = prepare_data(out, {.access = Access::out, .contiguous = true});
     write_back(out, fill_(block, -1));
