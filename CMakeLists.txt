@@ -1,8 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
 project(stridemesh VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Sharded, strided tensors")
 
+option(STRIDEMESH_BUILD_COMMAND "Build the stridemesh command" ${PROJECT_IS_TOP_LEVEL})
 option(STRIDEMESH_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(STRIDEMESH_BUILD_BENCH "Build the benchmarks" OFF)
+option(STRIDEMESH_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(STRIDEMESH_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -25,6 +27,13 @@ add_library(stridemesh INTERFACE)
 add_library(stridemesh::stridemesh ALIAS stridemesh)
 target_link_libraries(stridemesh INTERFACE stridemesh_launch)
 
+# The tests start their ranks with the command.
+if(STRIDEMESH_BUILD_COMMAND OR STRIDEMESH_BUILD_TESTS)
+  add_subdirectory(launch/command)
+endif()
+if(STRIDEMESH_INSTALL)
+  include(cmake/install.cmake)
+endif()
 if(STRIDEMESH_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,4 +1,5 @@
-find_package(Boost 1.74 REQUIRED CONFIG)
+set(STRIDEMESH_BOOST_VERSION 1.81)
+find_package(Boost ${STRIDEMESH_BOOST_VERSION} REQUIRED CONFIG)
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(hwy REQUIRED CONFIG)

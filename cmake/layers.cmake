@@ -23,3 +23,8 @@ function(stridemesh_add_layer layer)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${STRIDEMESH_INCLUDE_DIR}>)
   stridemesh_enable_warnings(${target})
 endfunction()
+
+# For code whose speed does not matter: -O1 compiles much sooner than -O3.
+function(stridemesh_favour_build_time target)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O1>)
+endfunction()

@@ -1,9 +1,10 @@
 find_package(GTest REQUIRED CONFIG)
+include(support/add_tests.cmake)
 
 add_subdirectory(support)
 
 # Few binaries keep links quick. Each folder adds its sources to one of them.
-add_executable(local_tests support/test_devices.h)
+add_executable(local_tests)
 target_link_libraries(local_tests PRIVATE test_support GTest::gtest_main)
 target_include_directories(local_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 stridemesh_enable_warnings(local_tests)
@@ -24,7 +25,20 @@ if(STRIDEMESH_HAS_NCCL)
 endif()
 
 add_test(NAME dist.threads COMMAND dist_tests)
+add_test(NAME dist.threads.cuda COMMAND dist_tests --device=cuda)
 foreach(ranks RANGE 1 4)
-  add_test(NAME dist.mpi.${ranks} COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe
-           --bind-to none -x OMP_NUM_THREADS=1 -n ${ranks} $<TARGET_FILE:dist_tests> --comm=mpi)
+  stridemesh_add_mpi_test(dist.mpi.${ranks} ${ranks} dist_tests --comm=mpi)
+endforeach()
+stridemesh_add_mpi_test(dist.mpi.cuda 2 dist_tests --comm=mpi --device=cuda)
+foreach(ranks 2 4)
+  stridemesh_add_mpi_test(dist.nccl.${ranks} ${ranks} dist_tests --comm=nccl)
+endforeach()
+set_tests_properties(dist.threads.cuda dist.mpi.cuda dist.nccl.2 dist.nccl.4
+                     PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: there is no GPU" LABELS gpu)
+
+stridemesh_add_python_test(layers layers_test.py)
+stridemesh_add_python_test(package package_test.py)
+
+foreach(target test_support local_tests dist_tests)
+  stridemesh_favour_build_time(${target})
 endforeach()

@@ -1,0 +1,32 @@
+find_package(CLI11 REQUIRED CONFIG)
+
+# All but main(), so that tests can reach it.
+add_library(
+  stridemesh_subcommands STATIC
+  boost_json.cpp
+  job.cpp
+  launch.cpp
+  picture.cpp
+  plan.cpp
+  reference.cpp
+  reference_views.cpp
+  run.cpp
+  run_check.cpp
+  text.cpp
+  view_chain.cpp
+  view_parser.cpp)
+target_link_libraries(stridemesh_subcommands PUBLIC stridemesh_launch)
+target_compile_definitions(stridemesh_subcommands PRIVATE STRIDEMESH_MPIRUN="${MPIEXEC_EXECUTABLE}")
+
+add_executable(stridemesh_command main.cpp)
+add_executable(stridemesh::command ALIAS stridemesh_command)
+set_target_properties(stridemesh_command PROPERTIES OUTPUT_NAME stridemesh EXPORT_NAME command)
+target_link_libraries(stridemesh_command PRIVATE stridemesh_subcommands CLI11::CLI11)
+target_compile_definitions(stridemesh_command PRIVATE STRIDEMESH_VERSION="${PROJECT_VERSION}")
+
+foreach(target stridemesh_subcommands stridemesh_command)
+  stridemesh_enable_warnings(${target})
+  stridemesh_favour_build_time(${target})
+endforeach()
+# CLI11 and Boost.JSON are most of the command's build time, and none of its run time.
+set_source_files_properties(boost_json.cpp main.cpp PROPERTIES COMPILE_OPTIONS -O0)

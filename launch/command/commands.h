@@ -1,0 +1,46 @@
+#pragma once
+
+// The subcommands. Each returns the exit code, or throws. Their options are bound in main.cpp, as
+// CLI11 is slow to compile.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <stridemesh/launch/command/job.h>
+#include <stridemesh/launch/init.h>
+
+namespace stridemesh::command {
+
+inline constexpr int kSuccess = 0;
+inline constexpr int kFailure = 1;   ///< A check or a run has failed.
+inline constexpr int kBadInput = 2;  ///< The usage or the input is wrong.
+
+struct RunOptions {
+  std::optional<int> ranks;
+  DeviceChoice device = DeviceChoice::automatic;
+  CommChoice comm = CommChoice::automatic;
+  std::optional<std::string> input;
+  std::optional<std::string> output;
+  JobText job;
+  bool json = false;
+};
+
+/// `arguments` is the command line after the program's name, for the ranks that -n starts.
+int run(const RunOptions& options, const std::vector<std::string>& arguments);
+
+struct PlanOptions {
+  JobText job;
+  std::optional<int> ranks_per_host;
+  bool json = false;
+};
+
+int plan(const PlanOptions& options);
+
+/// Replaces this process with mpirun, so that signals and the exit code pass straight through.
+[[noreturn]] void launch(int ranks, const std::vector<std::string>& program);
+
+/// Runs this command again on `ranks` ranks. They report their own errors, so mpirun is kept quiet.
+int relaunch_self(int ranks, const std::vector<std::string>& arguments);
+
+}  // namespace stridemesh::command

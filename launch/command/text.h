@@ -1,0 +1,33 @@
+#pragma once
+
+// Reading options and printing reports.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace stridemesh {
+class DistAttr;
+}
+
+namespace stridemesh::command {
+
+std::vector<std::string_view> split_text(std::string_view text, char separator);
+
+/// The number that `text` spells, and nothing else.
+std::optional<std::int64_t> parse_integer(std::string_view text);
+
+/// "512 B" or "1.5 MiB".
+std::string format_bytes(std::int64_t bytes);
+
+/// The indices that `rank` holds, such as "[0:4, 2:3]", or "nothing".
+std::string format_held(const DistAttr& attr, int rank);
+
+using Table = std::vector<std::vector<std::string>>;
+
+/// Aligned columns, each line indented.
+std::string format_table(const Table& rows, std::string_view indent = "");
+
+}  // namespace stridemesh::command

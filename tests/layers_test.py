@@ -1,0 +1,92 @@
+"""Includes never point up the layers, and a back end's headers stay in that back end."""
+
+import re
+import unittest
+from pathlib import PurePath
+
+from harness import SOURCE_DIR
+
+LAYERS = ["dense", "kernels", "transform", "dist", "launch"]
+
+# The headers of each back end, and the files that may reach them, directly or not.
+BACK_ENDS = [
+    (r"mpi(-ext)?\.h", r".*/mpi_\w+\.\w+"),
+    (r"nccl\.h", r"dist/comm/nccl\w+\.\w+"),
+    (r"cuda\w*\.h|cu(b|da)/.*|cublas\w*\.h|thrust/.*", r".*/cuda/.*|dist/comm/nccl\w+\.\w+"),
+    (r"hwy/.*", r"kernels/cpu/.*"),
+]
+
+
+def includes_of(text: str) -> list[str]:
+    return re.findall(r'^\s*#\s*include\s*([<"][^>"]+)', text, re.MULTILINE)
+
+
+def reachable(name: str, files: dict[str, str]) -> set[str]:
+    """Every header that a file includes, through the project's own headers too."""
+    seen: set[str] = set()
+    pending = [name]
+    while pending:
+        for include in includes_of(files.get(pending.pop(), "")):
+            header = include[1:].removeprefix("stridemesh/")
+            if header not in seen:
+                seen.add(header)
+                pending.append(header)
+    return seen
+
+
+def height(name: str) -> int:
+    """The umbrella header lies above every layer."""
+    top = PurePath(name).parts[0]
+    return LAYERS.index(top) if top in LAYERS else len(LAYERS)
+
+
+def violations(files: dict[str, str]) -> list[str]:
+    found = []
+    for name, text in sorted(files.items()):
+        for include in includes_of(text):
+            own = include.removeprefix("<stridemesh/")
+            if include.startswith('"'):
+                found.append(f"{name} must spell {include[1:]} with <stridemesh/...>")
+            elif own != include and (height(own) > height(name) or ".." in own):
+                found.append(f"{name} points up to {own}")
+        for header in sorted(reachable(name, files)):
+            for headers, members in BACK_ENDS:
+                if re.fullmatch(headers, header) and not re.fullmatch(members, name):
+                    found.append(f"{name} reaches {header} from outside its back end")
+    return found
+
+
+class LayersTest(unittest.TestCase):
+    def test_the_project_keeps_the_rules(self) -> None:
+        paths = [path for layer in LAYERS for path in (SOURCE_DIR / layer).rglob("*")]
+        files = {
+            path.relative_to(SOURCE_DIR).as_posix(): path.read_text()
+            for path in [*paths, SOURCE_DIR / "stridemesh.h"]
+            if path.suffix in {".h", ".cpp", ".cu", ".cuh"}
+        }
+        self.assertIn("dense/dense_tensor.h", files)
+        self.assertEqual(violations(files), [])
+
+    def test_each_kind_of_breach_is_found(self) -> None:
+        files = {
+            "dense/a.h": "#include <stridemesh/kernels/registry.h>",
+            "dense/b.h": '#include "../dist/context.h"',
+            "dense/c.h": "#include <cuda_runtime.h>",
+            "dist/comm/mpi_link.h": "#include <mpi.h>\n#include <stridemesh/transform/copy.h>",
+            "dist/d.cpp": "#include <stridemesh/dist/comm/mpi_link.h>",
+            "launch/e.cpp": "#include <stridemesh/stridemesh.h>",
+        }
+        self.assertEqual(
+            violations(files),
+            [
+                "dense/a.h points up to kernels/registry.h",
+                "dense/b.h must spell ../dist/context.h with <stridemesh/...>",
+                "dense/c.h reaches cuda_runtime.h from outside its back end",
+                "dist/d.cpp reaches mpi.h from outside its back end",
+                "launch/e.cpp points up to stridemesh.h",
+            ],
+        )
+
+
+if __name__ == "__main__":
+    unittest.main()
