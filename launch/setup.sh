@@ -1,0 +1,92 @@
+# shellcheck shell=bash
+# Installs what is missing, configures and builds. Scripts source it. It prints to stderr only.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+missing=()
+
+say() { echo "stridemesh: $*" >&2; }
+
+has_program() { command -v "$1" >/dev/null; }
+
+# Prints the header's path, wherever CMake would find its package.
+find_header() {
+  local prefix prefixes
+  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
+  for prefix in "${prefixes[@]}" /usr/local /usr; do
+    if [[ -f $prefix/include/$1 ]]; then
+      echo "$prefix/include/$1"
+      return
+    fi
+  done
+  return 1
+}
+
+has_boost() {
+  local header
+  header=$(find_header boost/version.hpp) || return
+  (($(awk '/^#define BOOST_VERSION / {print $3}' "$header") >= 108100))
+}
+
+has_numpy() { python3 -c 'import numpy' || /usr/bin/python3 -c 'import numpy'; }
+
+has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }
+
+# need PACKAGE CHECK...: notes the Debian package as missing unless the check passes.
+need() {
+  "${@:2}" >/dev/null 2>&1 || missing+=("$1")
+}
+
+need_build_tools() {
+  need g++ has_program "${CXX:-g++}"
+  need cmake has_program cmake
+  need ninja-build has_program ninja
+  need openmpi-bin has_program mpirun
+  need libopenmpi-dev mpicxx -E -x c++ -DOMPI_SKIP_MPICXX -include mpi.h /dev/null
+  need libboost-dev has_boost
+  need libhwy-dev find_header hwy/highway.h
+  need libcli11-dev find_header CLI/CLI.hpp
+}
+
+need_test_tools() {
+  need libgtest-dev find_header gtest/gtest.h
+  need libgmock-dev find_header gmock/gmock.h
+  need python3-numpy has_numpy
+}
+
+install_missing() {
+  ((${#missing[@]} > 0)) || return 0
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+  ((EUID == 0)) || apt=(sudo "${apt[@]}")
+  if ! has_program apt-get || ! has_program "${apt[0]}"; then
+    say "please install these packages (Debian's names; Boost 1.81 or later): ${missing[*]}"
+    exit 1
+  fi
+  say "installing missing packages: ${missing[*]}"
+  "${apt[@]}" update >&2 || say "could not update the package lists; trying the old ones"
+  # Debian 12's default Boost is too old, but it has a newer one too.
+  if apt-cache depends libboost-dev 2>/dev/null | grep -q 'libboost1\.7'; then
+    missing=("${missing[@]/libboost-dev/libboost1.81-dev}")
+  fi
+  if ! "${apt[@]}" install -y --no-install-recommends --no-remove "${missing[@]}" >/dev/null; then
+    say "could not install them; please run: apt-get install ${missing[*]}"
+    exit 1
+  fi
+  missing=()
+}
+
+is_configured() { [[ -f $1/build.ninja || -f $1/Makefile ]]; }
+
+# configure FOLDER [CMAKE OPTION]...
+configure() {
+  local options=(--log-level=WARNING)
+  if [[ ! -f $1/CMakeCache.txt ]]; then
+    options+=(-G Ninja)
+    if has_program ccache; then options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
+  fi
+  cmake -S "$root" -B "$1" "${options[@]}" "${@:2}" >&2
+}
+
+# build FOLDER [CMAKE --build OPTION]...
+build() {
+  cmake --build "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${@:2}" >&2
+}

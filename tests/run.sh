@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Builds in build/, installing what that needs, and runs every test. The arguments go to ctest.
+# STRIDEMESH_CUDA=OFF in the environment leaves CUDA out.
+set -euo pipefail
+# shellcheck source=launch/setup.sh
+source "$(dirname "$0")/../launch/setup.sh"
+
+need_build_tools
+need_test_tools
+install_missing
+
+configure "$root/build" -DSTRIDEMESH_BUILD_TESTS=ON -DSTRIDEMESH_CUDA="${STRIDEMESH_CUDA:-AUTO}"
+build "$root/build"
+exec ctest --test-dir "$root/build" --output-on-failure --parallel "$(nproc)" "$@"
