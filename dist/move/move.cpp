@@ -27,7 +27,8 @@ class Job {
                 move.target,
                 wire_device(move, state),
                 move.spec.source.layout.reduce,
-                move.spec.accumulates()};
+                move.spec.accumulates(),
+                move.transposes};
       if (task.plan->starts_from_identity && move.target.has_storage()) {
         identities_.emplace_back(move.target,
                                  identity_of(move.spec.target.layout.reduce, move.target.dtype()));
@@ -110,6 +111,14 @@ class Job {
   std::vector<Device> devices_;
 };
 
+bool is_transposed(const DistTensor& x) {
+  const Geometry& model = DistAccess::parts(x).model;
+  Dims dims = dims_by_stride(model);
+  dims.erase(dims.begin(), std::find_if(dims.begin(), dims.end(),
+                                        [&](std::int64_t d) { return model.strides[d] != 0; }));
+  return !dims.empty() && dims.front() != *std::max_element(dims.begin(), dims.end());
+}
+
 /// Applies no_communication() and dry runs. Returns whether the moves are to be run.
 bool admit(std::string_view op, ContextState& state, const std::vector<Move>& moves) {
   if (state.no_communication_depth == 0 && !state.dry_run) return true;
@@ -155,6 +164,7 @@ Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& 
         from.shape[d] > 1 && DistAccess::strides(source).repeats(d) && !from.is_cut(d);
   }
   move.spec.may_stay_partial = source.dtype() == target.dtype();
+  move.transposes = is_transposed(source) || is_transposed(target);
   return move;
 }
 

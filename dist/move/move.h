@@ -18,6 +18,7 @@ struct Move {
   Device source_device;
   Device target_device;
   bool all_contiguous = false;  ///< Of both shards on every rank.
+  bool transposes = false;      ///< A tensor lies in memory along another dim than its last.
 };
 
 /// target = source, for tensors of one shape. The target is known to be writable.

@@ -21,6 +21,10 @@ namespace {
 constexpr std::int64_t kBudgetsPerLimit = 5;
 /// On the host, a chunk that is still in cache when it is sent beats one large message.
 constexpr std::int64_t kHostChunkBytes = std::int64_t{512} << 10;
+/// But a transpose of only a few rows uses little of each cache line and page that it touches.
+constexpr std::int64_t kHostTransposeChunkBytes = std::int64_t{4} << 20;
+/// What a rank keeps needs no staging, and large copies get threads and streaming stores.
+constexpr std::int64_t kKeptChunkBytes = std::int64_t{32} << 20;
 
 /// How one task's transfers are cut in one phase, so that no rank's round passes the budget.
 class Chunking {
@@ -29,7 +33,9 @@ class Chunking {
     const PhasePlan& plan = task.plan->in(phase);
     const std::int64_t size = element_size(task.wire_dtype(phase));
     const std::int64_t budget = budget_bytes / size;
-    if (task.wire_device.is_cpu()) largest_ = kHostChunkBytes / size;
+    if (task.wire_device.is_cpu()) {
+      largest_ = (task.transposes ? kHostTransposeChunkBytes : kHostChunkBytes) / size;
+    }
     if (plan.most_elements > budget) {
       // Half the budget is shared in proportion to size. The rest keeps small transfers whole.
       rounds_ = ceil_div(plan.most_elements, std::max<std::int64_t>(budget / 2, 1));
@@ -168,7 +174,10 @@ class PhaseRunner {
     for (const Transfer& transfer : plan.in(phase_).receives) add(receives_, transfer);
     if (phase_ != Phase::direct) return;
     for (const int piece : plan.kept) {
-      add(kept_, {wire_.comm.rank(), 0, piece, {0, plan.pieces[piece].size()}});
+      const Piece& elements = plan.pieces[piece];
+      const std::int64_t chunk = kKeptChunkBytes / element_size(task.target.dtype());
+      kept_.push_back(
+          {&task, {wire_.comm.rank(), 0, piece, {0, elements.size()}}, elements.whole_rows(chunk)});
     }
   }
 

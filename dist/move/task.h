@@ -17,6 +17,7 @@ struct Task {
   Device wire_device;
   ReduceOp reduce;
   bool accumulates;
+  bool transposes;  ///< Equal on all ranks.
 
   DType wire_dtype(Phase phase) const {
     return detail::wire_dtype(phase, plan->reduces(), source.dtype(), target.dtype());
