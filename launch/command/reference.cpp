@@ -2,7 +2,7 @@
 #include <fstream>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dense/format/file_info.h>
+#include <stridemesh/dense/format/npy_header.h>
 #include <stridemesh/launch/command/reference.h>
 
 namespace stridemesh::command {
@@ -26,11 +26,14 @@ Reference Reference::from_row_major(Numbers shape, DType dtype, std::string byte
 }
 
 Reference Reference::from_npy(const std::filesystem::path& path) {
-  const TensorInfo header = inspect(path).tensors.at(0);
+  const TensorInfo header = detail::read_npy_header(detail::File("run", path));
   std::string bytes(header.nbytes(), '\0');
   std::ifstream file(path, std::ios::binary);
   if (!file.seekg(header.offset).read(bytes.data(), header.nbytes())) {
     detail::fail<IoError>("run", "cannot read ", path.string());
+  }
+  if (header.dtype == DType::bool_) {
+    for (char& byte : bytes) byte = byte != 0 ? 1 : 0;  // Any byte but 0 loads as true.
   }
   if (header.big_endian) {
     const std::int64_t width = element_size(header.dtype) / (is_complex(header.dtype) ? 2 : 1);

@@ -10,6 +10,7 @@
 #include <boost/json/serialize.hpp>
 #include <boost/json/value.hpp>
 
+#include <stridemesh/dense/format/npy_header.h>
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/comm/mpi_world.h>
 #include <stridemesh/dist/context_state.h>
@@ -134,10 +135,10 @@ class Run {
   DistTensor load() {
     const ProcessMesh mesh = job_.source.mesh(context_);
     detail::agree(comm(), "run", [&] {
-      if (!options_.input) {
+      if (options_.input) {
+        job_.shape = detail::read_npy_header(detail::File("--input", *options_.input)).shape;
+      } else {
         generated_ = generate_bytes(job_);
-      } else if (const FileInfo file = inspect(*options_.input); !file.tensors.empty()) {
-        job_.shape = file.tensors.front().shape;
       }
     });
     const Placements placements = job_.source.placements(job_.shape.ndim());

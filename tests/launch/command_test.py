@@ -75,6 +75,10 @@ class RunTest(CommandTest):
         self.check_main_job(path, 3, "3x1")
         self.check_main_job(path, 6, "2x3")
 
+    def test_any_byte_but_zero_is_true(self) -> None:
+        path = self.save(np.array([0, 2, 255, 1], dtype=np.uint8).view(bool))
+        self.check(path, "--view '[::-1]'", lambda a: a[::-1] != 0)
+
     @unittest.skipUnless(SAMPLES.is_dir(), "there are no sample files")
     def test_real_files(self) -> None:
         self.check_main_job(SAMPLES / "camera_u8.npy", 4, "2x2")
