@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) run_threads(const __grid_constant__ 
 /// Queues kernels on the current stream of the tensors' device.
 class GpuLauncher {
  public:
-  static constexpr std::int64_t max_elements = kMaxElementsPerLaunch;
+  std::int64_t max_elements = kMaxElementsPerLaunch;
 
   GpuLauncher(std::string_view op, Tensors tensors)
       : op_(op), index_(tensors[0].device().index), scope_(index_) {

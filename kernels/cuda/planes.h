@@ -69,7 +69,7 @@ struct PlanesKernel {
   static constexpr int kMargin = kWidestPixel * kWordBytes;
   static constexpr int kSharedBytes = kItemsPerBlock * kWordBytes + 2 * kMargin;
   /// A cell is a bank, or an element if that is wider. A line spans all the banks.
-  static constexpr int kCellBytes = kBytes < 4 ? 4 : kBytes;
+  static constexpr int kCellBytes = std::max(kBytes, 4);
   static constexpr int kLineBytes = 128;
 
   explicit PlanesKernel(const Planes& found) : layout(found) {

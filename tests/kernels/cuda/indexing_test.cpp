@@ -62,7 +62,7 @@ TEST(CudaIndexing, OffsetsReachPast4GiB) {
 }
 
 struct GridRecorder {
-  static constexpr std::int64_t max_elements = cuda::kMaxElementsPerLaunch;
+  std::int64_t max_elements = cuda::kMaxElementsPerLaunch;
   std::vector<std::int64_t> grids;
 
   template <class Body>

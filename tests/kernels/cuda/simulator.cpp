@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 #include <stdexcept>
 
 namespace stridemesh::test {
@@ -83,16 +82,21 @@ void Simulator::tally_conflicts() {
       const Span lead = shared_accesses_[warp][n];
       const std::size_t together = std::min(kBanks, 4 * kBanks / (lead.end - lead.begin));
       for (std::size_t first = warp; first < warp + kBanks; first += together) {
-        std::set<std::uintptr_t> cells;
+        // Threads that want the same cell, one after the other, are served together.
+        std::array<std::uintptr_t, kBanks> last_cell{};
+        std::array<int, kBanks> queued{};
         for (std::size_t thread = first; thread < first + together; ++thread) {
           if (n >= shared_accesses_[thread].size()) continue;
           const Span access = shared_accesses_[thread][n];
-          for (auto at = access.begin; at < access.end; at += 4) cells.insert(at / 4);
+          for (auto cell = access.begin / 4; 4 * cell < access.end; ++cell) {
+            if (queued[cell % kBanks] == 0 || last_cell[cell % kBanks] != cell)
+              ++queued[cell % kBanks];
+            last_cell[cell % kBanks] = cell;
+          }
         }
-        std::array<int, kBanks> queued{};
-        for (const std::uintptr_t cell : cells) ++queued[cell % kBanks];
-        tally.shared_passes += *std::max_element(queued.begin(), queued.end());
-        tally.fewest_shared_passes += cells.empty() ? 0 : 1;
+        const int passes = *std::max_element(queued.begin(), queued.end());
+        tally.shared_passes += passes;
+        tally.fewest_shared_passes += std::min(passes, 1);
       }
     }
   }
