@@ -11,4 +11,4 @@ install_missing
 
 configure "$root/build" -DSTRIDEMESH_BUILD_TESTS=ON -DSTRIDEMESH_CUDA="${STRIDEMESH_CUDA:-AUTO}"
 build "$root/build"
-exec ctest --test-dir "$root/build" --output-on-failure --parallel "$(nproc)" "$@"
+exec ctest --test-dir "$root/build" --output-on-failure --timeout 900 --parallel "$(nproc)" "$@"
