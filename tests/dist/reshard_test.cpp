@@ -200,9 +200,9 @@ TEST(ReshardAsync, RunsWhileTheCallerDoesOtherWork) {
               {.context = {.staging_bytes = 80}});
 }
 
-/// Takes some GiB and seconds, so only `tests/run.sh --slow` runs it.
+/// Takes some GiB and seconds, so it runs only when asked for.
 TEST(Slow, OffsetsCountsAndMessagesPassTwoToThe31) {
-  if (std::getenv("STRIDEMESH_SLOW_TESTS") == nullptr) GTEST_SKIP() << "run tests/run.sh --slow";
+  if (std::getenv("STRIDEMESH_SLOW_TESTS") == nullptr) GTEST_SKIP() << "set STRIDEMESH_SLOW_TESTS=1";
   on_ranks(2, [](const Context& ctx) {
     constexpr std::int64_t kSize = (std::int64_t{1} << 31) + 16;
     constexpr std::int64_t kStep = (std::int64_t{1} << 30) + 4;

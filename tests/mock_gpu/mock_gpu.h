@@ -39,5 +39,7 @@ int pinned_allocations();
 void break_network();
 int communicators_created();
 int communicators_alive();
+/// Calls of all-gather and its kin, over all ranks.
+int collectives_run();
 
 }  // namespace stridemesh::test::mock

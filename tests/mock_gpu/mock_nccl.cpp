@@ -47,6 +47,7 @@ struct Network {
   std::set<ncclComm_t> alive;
   int created = 0;
   std::atomic<int> next_group = 0;
+  std::atomic<int> collectives = 0;
 };
 
 Network& network() {
@@ -160,6 +161,7 @@ Group& group_on(ncclComm_t comm, cudaStream_t stream) {
 
 ncclResult_t collective(ncclComm_t comm, cudaStream_t stream,
                         std::function<void(const Member&)> work) {
+  ++network().collectives;
   group_on(comm, stream).collective = std::move(work);
   return ncclSuccess;
 }
@@ -175,6 +177,8 @@ int mock::communicators_created() {
   const std::lock_guard lock(network().mutex);
   return network().created;
 }
+
+int mock::collectives_run() { return network().collectives; }
 
 int mock::communicators_alive() {
   const std::lock_guard lock(network().mutex);

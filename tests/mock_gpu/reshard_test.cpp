@@ -1,5 +1,6 @@
-// Whole reshards on streams that lag far behind the host, where a missing ordering shows.
+// Whole reshards on the mock GPUs. Their streams lag behind the host, so a missing ordering shows.
 
+#include <cmath>
 #include <random>
 #include <thread>
 
@@ -49,7 +50,8 @@ void reshard_at_random(const Context& ctx) {
   EXPECT_GT(ctx.stats().bytes_sent, 0);
 }
 
-void reshard_over(bool nccl, std::int64_t staging_bytes) {
+void on_four_gpus(bool nccl, std::int64_t staging_bytes,
+                  const std::function<void(const Context&)>& body) {
   const ContextOptions options{detail::Seconds(60), staging_bytes};
   const detail::ThreadGroup group(std::vector<std::string>(4), options.timeout);
   const auto run_rank = [&](int rank) {
@@ -57,16 +59,78 @@ void reshard_over(bool nccl, std::int64_t staging_bytes) {
     auto host = group.communicator(rank);
     auto comm = nccl ? detail::make_nccl_communicator(std::move(host), gpu, options.timeout, false)
                      : detail::with_host_staging(std::move(host));
-    EXPECT_NO_THROW(reshard_at_random(detail::make_context(std::move(comm), gpu, options)));
+    EXPECT_NO_THROW(body(detail::make_context(std::move(comm), gpu, options)));
     group.finish(rank);
   };
   std::array<std::jthread, 4> threads;
   for (int rank = 0; rank < 4; ++rank) threads[rank] = std::jthread(run_rank, rank);
 }
 
-TEST(ReshardOnStreams, OverNccl) { reshard_over(true, 1 << 20); }
-TEST(ReshardOnStreams, OverNcclInManyRounds) { reshard_over(true, 1500); }
-TEST(ReshardOnStreams, ThroughTheHostInManyRounds) { reshard_over(false, 1500); }
+TEST(ReshardOnStreams, OverNccl) { on_four_gpus(true, 1 << 20, reshard_at_random); }
+TEST(ReshardOnStreams, OverNcclInManyRounds) { on_four_gpus(true, 1500, reshard_at_random); }
+TEST(ReshardOnStreams, ThroughTheHostInManyRounds) { on_four_gpus(false, 1500, reshard_at_random); }
+
+using Ints = std::vector<int>;
+
+void on_nccl_square(const std::function<void(const ProcessMesh&)>& body) {
+  on_four_gpus(true, 400, [&](const Context& ctx) {
+    cudaSetDevice(ctx.device().index);
+    body(ProcessMesh(ctx, {2, 2}));
+  });
+}
+
+DistTensor counting(const ProcessMesh& mesh, const char* placements, DType dtype = DType::int32) {
+  return distribute(view(arange(48, dtype), {8, 6}), mesh, parse_placements(placements));
+}
+
+TEST(NcclReshard, UsesNcclsOwnCollectivesWhereTheyApply) {
+  const Ints expected = to_vector<int>(arange(48));
+  for (const auto& [from, to] : {std::pair{"S0,S1", "R,S1"}, std::pair{"S0,S0", "R,R"},
+                                 std::pair{"P,S1", "S0,S1"}, std::pair{"S1,P", "S1,R"}}) {
+    const int before = mock::collectives_run();
+    on_nccl_square([&, source = from, target = to](const ProcessMesh& mesh) {
+      const DistTensor y = reshard(counting(mesh, source), parse_placements(target));
+      EXPECT_GT(mesh.context().stats().bytes_received, 0);
+      EXPECT_EQ(to_vector<int>(gather(stridemesh::to(y, DeviceType::cpu))), expected);
+    });
+    EXPECT_EQ(mock::collectives_run() - before, 4) << from << " to " << to;
+  }
+  const int before = mock::collectives_run();
+  on_nccl_square([](const ProcessMesh& mesh) {
+    EXPECT_EQ(to_vector<int>(gather(counting(mesh, "R,S0")[7])), (Ints{42, 43, 44, 45, 46, 47}));
+  });
+  EXPECT_EQ(mock::collectives_run() - before, 4);
+}
+
+TEST(NcclReshard, SendsAndReceivesWhereTheyDoNotOrWouldBeWrong) {
+  const int before = mock::collectives_run();
+  on_nccl_square([](const ProcessMesh& mesh) {
+    const Ints expected = to_vector<int>(arange(48));
+    EXPECT_EQ(to_vector<int>(gather(counting(mesh, "S0[3,5],R"))), expected);
+    EXPECT_EQ(to_vector<int>(gather(counting(mesh, "S1,S1"))), expected);
+    EXPECT_EQ(to_vector<int>(gather(counting(mesh, "P,P", DType::bfloat16))), expected);
+    const double own = mesh.context().rank() == 2 ? NAN : 1;
+    const DistTensor p = from_local(full({}, own, DType::float32, mesh.context().device()), mesh,
+                                    {Partial("max"), Partial("max")});
+    EXPECT_TRUE(std::isnan(item(p)->to<double>()));
+  });
+  EXPECT_EQ(mock::collectives_run(), before);
+}
+
+TEST(NcclReshard, AsyncKeepsStreamOrderAndNeverBlocksTheHost) {
+  on_nccl_square([](const ProcessMesh& mesh) {
+    const Device gpu = mesh.context().device();
+    const detail::Handle stream = detail::cuda_backend().create_stream(gpu.index);
+    const StreamGuard guard(gpu, stream.get());
+    const DistTensor x = counting(mesh, "S0,S1");
+    mock::Gate gate(stream.get());
+    fill_(x, 7);
+    const DistTensor y = reshard_async(transpose(x), {Shard(0), Shard(1)}).wait();
+    fill_(x, 9);
+    gate.open();
+    EXPECT_EQ(to_vector<int>(y.local()), Ints(12, 7));
+  });
+}
 
 }  // namespace
 }  // namespace stridemesh::test
