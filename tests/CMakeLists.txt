@@ -24,6 +24,11 @@ if(STRIDEMESH_HAS_NCCL)
   add_subdirectory(mock_gpu)
 endif()
 
+add_subdirectory(../examples/weight_sync weight_sync)
+stridemesh_enable_warnings(weight_sync)
+stridemesh_favour_build_time(weight_sync)
+stridemesh_add_mpi_test(example.weight_sync 6 weight_sync)
+
 add_test(NAME dist.threads COMMAND dist_tests)
 add_test(NAME dist.threads.cuda COMMAND dist_tests --device=cuda)
 foreach(ranks RANGE 1 4)
