@@ -7,6 +7,7 @@
 // so that each server rank has its own heads of all three side by side.
 
 #include <cstdio>
+#include <numeric>
 #include <vector>
 
 #include <stridemesh/stridemesh.h>
@@ -38,31 +39,34 @@ class WeightSync {
         servers_(ctx, {kServers}, {"tp"}, {{4, 5}}) {}
 
   void add(const sm::Dims& shape, const sm::Placement& on_servers) {
-    const sm::DistTensor served = sm::empty(shape, servers_, {on_servers}, sm::DType::bfloat16);
-    const sm::DenseTensor values = add_source(shape);
-    targets_.push_back(served);
-    served_.emplace_back(served, values);
+    const sm::DenseTensor values = weight_values(shape, trained_.size());
+    trained_.push_back(sm::distribute(values, trainers_, {sm::Shard(0)}));
+    served_.emplace_back(sm::empty(shape, servers_, {on_servers}, sm::DType::bfloat16), values);
+    sources_.push_back(trained_.back());
+    targets_.push_back(served_.back().first);
   }
 
   /// One served matrix whose shard on each server is that server's rows of every weight in turn.
-  void add_fused(const std::vector<std::int64_t>& rows) {
-    std::vector<std::int64_t> rows_per_server;
-    std::int64_t total = 0;
-    for (const std::int64_t count : rows) {
-      rows_per_server.push_back(count / kServers);
-      total += count;
-    }
+  void add_fused(const std::vector<std::int64_t>& rows_of_weights) {
+    const std::int64_t all_rows =
+        std::accumulate(rows_of_weights.begin(), rows_of_weights.end(), std::int64_t{0});
     const sm::DistTensor fused =
-        sm::empty({total, kHidden}, servers_, {sm::Shard(0)}, sm::DType::bfloat16);
-
-    // Views of the fused matrix, one per weight. They move no bytes, and a write goes through.
+        sm::empty({all_rows, kHidden}, servers_, {sm::Shard(0)}, sm::DType::bfloat16);
     const sm::DistTensor by_server = sm::view(fused, {kServers, -1, kHidden});
     std::vector<sm::DenseTensor> expected;
-    for (const sm::DistTensor& place : sm::split(by_server, rows_per_server, 1)) {
-      const sm::DenseTensor values = add_source({place.size(1) * kServers, kHidden});
-      sources_.back() = sm::view(sources_.back(), place.shape());
-      targets_.push_back(place);
-      expected.push_back(sm::view(values, place.shape()));
+    std::int64_t first = 0;
+    for (const std::int64_t rows : rows_of_weights) {
+      const sm::DenseTensor values = weight_values({rows, kHidden}, trained_.size());
+      trained_.push_back(sm::distribute(values, trainers_, {sm::Shard(0)}));
+      expected.push_back(sm::view(values, {kServers, -1, kHidden}));
+
+      // Both ends are views on sharded dims: they move no bytes, and the write goes through.
+      const std::int64_t share = rows / kServers;
+      for (std::int64_t server = 0; server < kServers; ++server) {
+        sources_.push_back(sm::narrow(trained_.back(), 0, server * share, share));
+        targets_.push_back(by_server[{server, sm::Slice(first, first + share)}]);
+      }
+      first += share;
     }
     served_.emplace_back(fused, sm::flatten(sm::cat(expected, 1), 0, 1));
   }
@@ -70,12 +74,13 @@ class WeightSync {
   /// The whole sync. A training loop calls this after every step.
   void run() const { sm::copy_many_(targets_, sources_); }
 
-  /// The usual way: the trainers gather each weight, and every server gets all of it to slice.
-  void gather_then_slice() const {
-    for (std::size_t i = 0; i < sources_.size(); ++i) {
+  /// The traffic of the usual way: the trainers gather each weight, and every server gets all of it
+  /// to slice for itself.
+  void gather_and_send_whole() const {
+    for (const sm::DistTensor& weight : trained_) {
       const sm::DistTensor whole =
-          sm::reshard(sm::to(sources_[i], sm::DType::bfloat16), {sm::Replicate()});
-      sm::copy_(targets_[i], sm::reshard(whole, {sm::Replicate()}, servers_));
+          sm::reshard(sm::to(weight, sm::DType::bfloat16), {sm::Replicate()});
+      sm::reshard(whole, {sm::Replicate()}, servers_);
     }
   }
 
@@ -91,14 +96,9 @@ class WeightSync {
   }
 
  private:
-  sm::DenseTensor add_source(const sm::Dims& shape) {
-    sm::DenseTensor values = weight_values(shape, sources_.size());
-    sources_.push_back(sm::distribute(values, trainers_, {sm::Shard(0)}));
-    return values;
-  }
-
   sm::ProcessMesh trainers_;
   sm::ProcessMesh servers_;
+  std::vector<sm::DistTensor> trained_;
   std::vector<sm::DistTensor> sources_;
   std::vector<sm::DistTensor> targets_;
   std::vector<std::pair<sm::DistTensor, sm::DenseTensor>> served_;  // With the right values.
@@ -132,7 +132,7 @@ int main(int argc, char** argv) try {
   const sm::Stats direct = ctx.stats();
   const std::int64_t wrong = sum_over_ranks(ctx, sync.wrong_weights());
   ctx.reset_stats();
-  sync.gather_then_slice();
+  sync.gather_and_send_whole();
   const sm::Stats gathered = ctx.stats();
 
   for (const auto& [name, stats] :

@@ -21,9 +21,10 @@ void for_each_seed(int seeds, const std::function<void(const Context&, Random&)>
   const char* only = std::getenv("STRIDEMESH_TEST_SEED");
   const char* scale = std::getenv("STRIDEMESH_TEST_SCALE");
   const int first = only != nullptr ? std::stoi(only) : 0;
-  const int count =
-      (under_mpirun() ? seeds / 8 : seeds) * (scale != nullptr ? std::stoi(scale) : 1);
   const auto run = [&](const Context& ctx) {
+    // NCCL ranks that share a GPU take milliseconds for each exchange.
+    const int share = ctx.comm_name() == "nccl" ? 100 : (under_mpirun() ? 8 : 1);
+    const int count = seeds / share * (scale != nullptr ? std::stoi(scale) : 1);
     for (int seed = first; seed < first + (only != nullptr ? 1 : count); ++seed) {
       SCOPED_TRACE("repeat with STRIDEMESH_TEST_SEED=" + std::to_string(seed));
       Random random(seed);
