@@ -65,6 +65,16 @@ std::string printable(std::string_view text) {
   return result;
 }
 
+std::string printable_json(std::string_view json) {
+  std::string result;
+  while (!json.empty()) {
+    const auto [code, bytes] = first_character(json);
+    result += is_control(code) ? escape('u', code, 4) : std::string(json.substr(0, bytes));
+    json.remove_prefix(bytes == 0 ? 1 : bytes);
+  }
+  return result;
+}
+
 std::string in_quotes(std::string_view text) {
   constexpr std::size_t kLongest = 200;
   return '\'' + printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "...'" : "'");

@@ -12,6 +12,9 @@ bool is_utf8(std::string_view text);
 /// `text` with backslashes, control characters and bytes that are not UTF-8 escaped.
 std::string printable(std::string_view text);
 
+/// The same JSON, with the control characters that JSON allows as they are escaped too.
+std::string printable_json(std::string_view json);
+
 /// printable(), in quotes and cut to a length that suits an error message.
 std::string in_quotes(std::string_view text);
 

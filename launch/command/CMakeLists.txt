@@ -4,10 +4,12 @@ find_package(CLI11 REQUIRED CONFIG)
 add_library(
   stridemesh_subcommands STATIC
   boost_json.cpp
+  inspect.cpp
   job.cpp
   launch.cpp
   picture.cpp
   plan.cpp
+  progress_line.cpp
   reference.cpp
   reference_views.cpp
   run.cpp

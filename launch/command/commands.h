@@ -37,6 +37,13 @@ struct PlanOptions {
 
 int plan(const PlanOptions& options);
 
+struct InspectOptions {
+  std::string path;
+  bool json = false;
+};
+
+int inspect(const InspectOptions& options);
+
 /// Replaces this process with mpirun, so that signals and the exit code pass straight through.
 [[noreturn]] void launch(int ranks, const std::vector<std::string>& program);
 

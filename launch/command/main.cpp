@@ -74,6 +74,14 @@ CLI::App* add_plan(CLI::App& app, PlanOptions& options) {
   return plan;
 }
 
+CLI::App* add_inspect(CLI::App& app, InspectOptions& options) {
+  CLI::App* command = app.add_subcommand("inspect", "List the tensors in a file or folder");
+  command->add_option("path", options.path, "An .npy or safetensors file, or a Hugging Face folder")
+      ->required();
+  command->add_flag("--json", options.json, "Print for machines");
+  return command;
+}
+
 /// `launch`'s own options end at "--" or at the program's name. Returns what follows them.
 std::vector<std::string> take_program(std::vector<std::string>& arguments) {
   if (arguments.empty() || arguments.front() != "launch") return {};
@@ -96,6 +104,8 @@ int dispatch(std::vector<std::string> arguments) {
   const CLI::App* run_command = add_run(app, run_options);
   PlanOptions plan_options;
   const CLI::App* plan_command = add_plan(app, plan_options);
+  InspectOptions inspect_options;
+  const CLI::App* inspect_command = add_inspect(app, inspect_options);
   int launch_ranks = 0;
   CLI::App* launch_command = app.add_subcommand("launch", "Start a program on several ranks");
   launch_command->add_option("-n", launch_ranks, "How many")->required()->check(is_count());
@@ -112,6 +122,7 @@ int dispatch(std::vector<std::string> arguments) {
   }
   if (run_command->parsed()) return run(run_options, arguments);
   if (plan_command->parsed()) return plan(plan_options);
+  if (inspect_command->parsed()) return inspect(inspect_options);
   if (launch_command->parsed()) launch(launch_ranks, program);
   std::cerr << app.help();
   return kBadInput;

@@ -19,6 +19,7 @@
 #include <stridemesh/dist/prepare_data.h>
 #include <stridemesh/dist/reshard.h>
 #include <stridemesh/launch/command/commands.h>
+#include <stridemesh/launch/command/progress_line.h>
 #include <stridemesh/launch/command/run_check.h>
 #include <stridemesh/launch/command/text.h>
 #include <stridemesh/launch/startup.h>
@@ -121,7 +122,10 @@ class Run {
     });
     const bool verified =
         detail::broadcast_bytes(comm(), "run", speaker, verdict.verified() ? "1" : "0") == "1";
-    if (verified && options_.output) save_npy(*options_.output, result);
+    if (verified && options_.output) {
+      ProgressLine line("saving", context_.rank() == speaker);
+      save_npy(*options_.output, result, line.callback());
+    }
     if (context_.rank() == speaker) {
       std::cout << (options_.json ? as_json(outcome, verdict) : as_text(x, outcome, verdict))
                 << std::flush;
@@ -142,7 +146,8 @@ class Run {
       }
     });
     const Placements placements = job_.source.placements(job_.shape.ndim());
-    if (options_.input) return load_npy(*options_.input, mesh, placements);
+    ProgressLine line("loading", mesh.position() == 0);
+    if (options_.input) return load_npy(*options_.input, mesh, placements, line.callback());
     return distribute(from_blob(generated_.data(), job_.dtype, job_.shape), mesh, placements);
   }
 
@@ -253,6 +258,7 @@ int run(const RunOptions& options, const std::vector<std::string>& arguments) {
   const InitOptions init_options{options.device, options.comm};
   if (options.ranks && !detail::in_mpi_job()) {
     parse_job(job_text(options), options.ranks);  // Refuses what it can before any rank starts.
+    pass_terminal_to_ranks();
     return relaunch_self(*options.ranks, arguments);
   }
   const detail::Startup startup = detail::start(init_options);
