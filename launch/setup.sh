@@ -29,6 +29,13 @@ has_boost() {
 
 has_numpy() { python3 -c 'import numpy' || /usr/bin/python3 -c 'import numpy'; }
 
+# Asks the Python that the tests will use: the first that has NumPy.
+has_safetensors() {
+  local python=python3
+  python3 -c 'import numpy' || python=/usr/bin/python3
+  PYTHONPATH=$root/build-python $python -c 'import safetensors'
+} 2>/dev/null
+
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }
 
 # need PACKAGE CHECK...: notes the Debian package as missing unless the check passes.
@@ -51,6 +58,15 @@ need_test_tools() {
   need libgtest-dev find_header gtest/gtest.h
   need libgmock-dev find_header gmock/gmock.h
   need python3-numpy has_numpy
+  has_safetensors || need python3-pip python3 -m pip --version
+}
+
+# Debian has no package of it. It goes in a folder of the project, where the tests look.
+install_safetensors() {
+  has_safetensors && return
+  say "installing the Python package safetensors in build-python/"
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check \
+    --no-deps --upgrade --target "$root/build-python" safetensors==0.7.0 >&2
 }
 
 install_missing() {

@@ -8,6 +8,7 @@ source "$(dirname "$0")/../launch/setup.sh"
 need_build_tools
 need_test_tools
 install_missing
+install_safetensors
 
 configure "$root/build" -DSTRIDEMESH_BUILD_TESTS=ON -DSTRIDEMESH_CUDA="${STRIDEMESH_CUDA:-AUTO}"
 build "$root/build"

@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Fuzzes each header parser in turn: tests/io/fuzz/run.sh [SECONDS_EACH]
+# It needs clang with its sanitizer runtime and OpenMP. Findings land in build-fuzz/.
+set -euo pipefail
+cd "$(dirname "$0")/../../.."
+
+cmake -S . -B build-fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DSTRIDEMESH_CUDA=OFF \
+  -DSTRIDEMESH_BUILD_TESTS=OFF -DSTRIDEMESH_BUILD_FUZZERS=ON
+cmake --build build-fuzz --target fuzz_npy fuzz_safetensors fuzz_index
+cd build-fuzz
+
+mkdir -p corpus/{npy,safetensors,index}
+printf '\x93NUMPY\x01\x00\x50\x00%-80s123456789012' \
+  "{'descr': '<i2', 'fortran_order': False, 'shape': (2, 3), }" > corpus/npy/seed
+printf '\xa0\0\0\0\0\0\0\0%-160s123456' \
+  '{"__metadata__":{"k":"v"},"a":{"dtype":"I16","shape":[1,3],"data_offsets":[0,6]},
+    "b":{"dtype":"F32","shape":[0,2],"data_offsets":[6,6]}}' > corpus/safetensors/seed
+echo '{"metadata":{"total_size":6},"weight_map":{"a":"b/c.d","\u00e9":"e"}}' > corpus/index/seed
+
+for parser in npy safetensors index; do
+  "bin/fuzz_$parser" -max_total_time="${1:-60}" -malloc_limit_mb=16 -timeout=5 "corpus/$parser"
+done
