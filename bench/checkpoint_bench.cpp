@@ -1,5 +1,5 @@
 // Loads a checkpoint from the page cache, sharded by rows and by columns, beside a plain read of
-// the same file by the same ranks:   stridemesh launch -n 2 checkpoint_bench
+// the same file:   stridemesh launch -n 2 checkpoint_bench
 
 #include <algorithm>
 #include <chrono>
@@ -72,8 +72,8 @@ class Bench {
       std::printf("%ld tensors of %ldx%ld, %ld MiB in all, on %d ranks; staging limit %ld MiB\n",
                   options_.tensors, options_.rows, options_.columns, total_bytes() / kMiB,
                   mesh_.size(), context_.options().staging_bytes / kMiB);
-      std::printf("%-8s %-10s %8s %8s %6s %-8s %10s %10s\n", "shards", "op", "seconds", "plain",
-                  "ratio", "goal 1.5", "peak MiB", "extra MiB");
+      std::printf("%-8s %-10s %8s %23s %23s %9s %9s\n", "shards", "op", "seconds",
+                  "plain read, 1 reader", "plain read, all ranks", "peak MiB", "extra MiB");
     }
     for (const int dim : {0, 1}) {
       measure_save(dim);
@@ -129,8 +129,8 @@ class Bench {
     return tensors;
   }
 
-  /// Each rank reads one piece of the file, as large as its shards: into the memory of `targets`,
-  /// or into new memory if there are none.
+  /// Each rank has one piece of the file, as large as its shards. Reads it: into the memory of
+  /// `targets`, or into new memory if there are none.
   void read_plainly(int dim, const DistTensorMap& targets) const {
     const Dims shape = DistAttr(mesh_, {options_.rows, options_.columns}, {Shard(dim)})
                            .local_shape(context_.rank());
@@ -157,7 +157,7 @@ class Bench {
       time = seconds([&] { save(path_, tensors); });
       return 0;
     });
-    print(dim, "save", time, std::nullopt, memory);
+    print(dim, "save", time, {}, memory);
   }
 
   void measure_load(int dim, bool fresh) const {
@@ -172,11 +172,20 @@ class Bench {
       release_cached_memory(Device::cpu());
     };
 
-    std::vector<double> plain_times;
+    std::vector<double> alone;
+    std::vector<double> together;
     std::vector<double> times;
     for (int repeat = 0; repeat < options_.repeats; ++repeat) {
       drop_shards();
-      plain_times.push_back(seconds([&] { read_plainly(dim, tensors); }));
+      double sum = 0;  // One reader at a time.
+      for (int piece = 0; piece < mesh_.size(); ++piece) {
+        sum += seconds([&] {
+          if (context_.rank() == piece) read_plainly(dim, tensors);
+        });
+        drop_shards();
+      }
+      alone.push_back(sum);
+      together.push_back(seconds([&] { read_plainly(dim, tensors); }));
       drop_shards();
       times.push_back(seconds(load_once));
     }
@@ -188,7 +197,8 @@ class Bench {
       return made;
     });
     check(tensors);
-    print(dim, fresh ? "load" : "load_into", median(times), median(plain_times), memory);
+    print(dim, fresh ? "load" : "load_into", median(times), {median(alone), median(together)},
+          memory);
   }
 
   void check(const DistTensorMap& tensors) const {
@@ -199,17 +209,16 @@ class Bench {
     if (largest(wrong) > 0) detail::fail<Error>("bench", "the load gave wrong values");
   }
 
-  void print(int dim, const char* op, double time, std::optional<double> plain,
+  void print(int dim, const char* op, double time, const std::vector<double>& plain,
              Memory memory) const {
     if (context_.rank() != 0) return;
     std::printf("%-8s %-10s %8.3f ", dim == 0 ? "rows" : "columns", op, time);
-    if (plain) {
-      std::printf("%8.3f %6.2f %-8s ", *plain, time / *plain,
-                  time <= kGoal * *plain ? "met" : "MISSED");
-    } else {
-      std::printf("%8s %6s %-8s ", "-", "-", "-");
+    if (plain.empty()) std::printf("%23s %23s ", "-", "-");
+    for (const double floor : plain) {
+      std::printf("%9.3f %5.2fx %-6s ", floor, time / floor,
+                  time <= kGoal * floor ? "met" : "MISSED");
     }
-    std::printf("%10ld %10ld\n", memory.peak / kMiB, memory.extra / kMiB);
+    std::printf("%9ld %9ld\n", memory.peak / kMiB, memory.extra / kMiB);
     std::fflush(stdout);
   }
 

@@ -79,22 +79,24 @@ void read_part(const File& file, const TensorInfo& tensor, const PartRuns& part,
   FileRuns runs(tensor, target.shape(), part);
   FileWindow window(file, options.block_bytes, tensor.offset + tensor.nbytes());
   HostBlock host(target, tensor.dtype, elements);
+  const bool is_large = target.nbytes() > options.block_bytes;
   std::int64_t done = 0;
 
   for_each_block(in_file_order(tensor, target), elements, 1, [&](const DenseTensor& block) {
     const DenseTensor image = host.image_of(block);
+    const bool is_direct = image.raw_data() == block.raw_data();
     const std::span<std::byte> bytes(image.raw_data(), image.nbytes());
     for (std::span<std::byte> rest = bytes; !rest.empty();) {
       const Run run = runs.take(std::ssize(rest));
       if (runs.is_one_run() || run.length >= kLongRunBytes) {
         file.read(run.begin, rest.first(run.length));
       } else {
-        window.read(run, rest.data());
+        window.read(run, rest.data(), is_direct && is_large);
       }
       rest = rest.subspan(run.length);
     }
     make_native(tensor, bytes);
-    if (image.raw_data() != block.raw_data()) copy_disjoint(block, image);
+    if (!is_direct) copy_disjoint(block, image);
     report(options, done += block.numel(), target.numel());
   });
 }

@@ -1,22 +1,45 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <utility>
 
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <stridemesh/kernels/cpu/simd.h>
 #include <stridemesh/transform/io/file_window.h>
 
 namespace stridemesh::detail {
 
-void FileWindow::read(Run run, std::byte* target) {
+FileWindow::~FileWindow() {
+  cpu::simd().end_streaming();
+  unmap();
+}
+
+void FileWindow::read(Run run, std::byte* target, bool streamed) {
+  constexpr std::int64_t kShortestStreamed = 256;
   while (run.length > 0) {
     if (run.begin >= shown_.end()) move_to(run.begin);
     const std::int64_t count = std::min(run.length, shown_.end() - run.begin);
-    std::memcpy(target, data_ + (run.begin - shown_.begin), count);
+    if (streamed && count >= kShortestStreamed) {
+      stream({run.begin, count}, target);
+    } else {
+      std::memcpy(target, data_ + (run.begin - shown_.begin), count);
+    }
     target += count;
     run = {run.begin + count, run.length - count};
   }
+}
+
+void FileWindow::stream(Run run, std::byte* target) {
+  // The hardware does not prefetch across gaps, so each run fetches the likely next one.
+  const std::int64_t next = 2 * run.begin - std::exchange(last_streamed_, run.begin);
+  const std::int64_t fetched = std::clamp<std::int64_t>(shown_.end() - next, 0, run.length);
+  const auto line_count = static_cast<std::size_t>(fetched / cpu::kCacheLine);
+  while (lines_.size() < line_count) lines_.push_back(lines_.size() * cpu::kCacheLine);
+  lines_.resize(line_count);
+  cpu::Lookahead ahead(lines_, {fetched > 0 ? data_ + (next - shown_.begin) : data_}, run.length);
+  cpu::simd().stream(target, data_ + (run.begin - shown_.begin), run.length, ahead);
 }
 
 void FileWindow::move_to(std::int64_t offset) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <stridemesh/dense/format/file.h>
+#include <stridemesh/kernels/cpu/lookahead.h>
 #include <stridemesh/transform/io/file_runs.h>
 
 namespace stridemesh::detail {
@@ -18,11 +19,13 @@ class FileWindow {
       : file_(file), capacity_(bytes), end_(end) {}
   FileWindow(const FileWindow&) = delete;
   FileWindow& operator=(const FileWindow&) = delete;
-  ~FileWindow() { unmap(); }
+  ~FileWindow();
 
-  void read(Run run, std::byte* target);
+  /// A `streamed` target is large and not needed soon, so it is written past the cache.
+  void read(Run run, std::byte* target, bool streamed);
 
  private:
+  void stream(Run run, std::byte* target);
   void move_to(std::int64_t offset);
   bool try_map(std::int64_t offset);
   void unmap();
@@ -34,6 +37,8 @@ class FileWindow {
   std::byte* data_ = nullptr;
   bool is_mapped_ = false;
   std::vector<std::byte> buffer_;
+  std::int64_t last_streamed_ = 0;
+  cpu::LineList lines_;
 };
 
 }  // namespace stridemesh::detail
