@@ -8,6 +8,7 @@ stridemesh_add_layer(
   geometry_views.cpp
   host_backend.cpp
   index.cpp
+  lod.cpp
   scalar.cpp
   storage.cpp
   views.cpp)

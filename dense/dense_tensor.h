@@ -15,6 +15,9 @@
 #include <stridemesh/dense/storage.h>
 
 namespace stridemesh {
+
+class LoD;
+
 namespace detail {
 struct DenseAccess;
 
@@ -77,6 +80,11 @@ class DenseTensor {
   bool is_read_only() const { return read_only_; }
   DenseTensor as_read_only() const;
 
+  /// The sequences along dim 0, or null. Ops that leave dim 0 alone pass them on.
+  const LoD* lod() const { return lod_.get(); }
+  DenseTensor with_lod(const LoD& lod) const;
+  DenseTensor without_lod() const;
+
   /// The element at index (0, ..., 0), in the device's memory. Null if there is none.
   std::byte* raw_data() const {
     if (!has_storage() || numel() == 0) return nullptr;
@@ -99,11 +107,23 @@ class DenseTensor {
     return (*this)[IndexList(entries)];
   }
 
+  /// A copy, by NumPy's advanced indexing: `x[ids]` or `x[{Slice(), mask}]`. It is const and
+  /// read-only, so that no write is lost in it: index_put_ writes, and index_get copies writably.
+  template <class Self = DenseTensor>
+  const Self operator[](std::initializer_list<AdvancedIndex<Self>> entries) const {
+    return index_get(static_cast<const Self&>(*this), entries).as_read_only();
+  }
+  template <class Ids, class = decltype(&Ids::memory_layout)>
+  const DenseTensor operator[](const Ids& ids) const {
+    return (*this)[{ids}];
+  }
+
  private:
   friend struct detail::DenseAccess;
 
   Storage storage_;
   detail::Geometry geometry_;
+  std::shared_ptr<const LoD> lod_;
   DType dtype_ = DType::float32;
   bool read_only_ = false;
 };
@@ -126,7 +146,13 @@ namespace detail {
 /// Unchecked access, for views whose result is in bounds by construction.
 struct DenseAccess {
   static const Geometry& geometry(const DenseTensor& x) { return x.geometry_; }
-  static Geometry& geometry(DenseTensor& x) { return x.geometry_; }
+  /// An edit may change what dim 0 means, so this drops the LoD.
+  static Geometry& geometry(DenseTensor& x) {
+    x.lod_ = nullptr;
+    return x.geometry_;
+  }
+  /// For a `result` whose dim 0 is that of `x`.
+  static void share_lod(DenseTensor& result, const DenseTensor& x) { result.lod_ = x.lod_; }
   static DType& dtype(DenseTensor& x) { return x.dtype_; }
 };
 

@@ -30,6 +30,16 @@ struct Ellipsis {};
 /// One entry of `x[...]`.
 using Index = std::variant<std::int64_t, Slice, NewAxis, Ellipsis>;
 
+class DenseTensor;
+
+/// One entry of an advanced index into a T. Its tensors are integer indices or boolean masks. A
+/// DistTensor takes a DenseTensor as an index that every rank has.
+template <class T>
+using AdvancedIndex =
+    std::conditional_t<std::same_as<T, DenseTensor>,
+                       std::variant<std::int64_t, Slice, NewAxis, Ellipsis, DenseTensor>,
+                       std::variant<std::int64_t, Slice, NewAxis, Ellipsis, DenseTensor, T>>;
+
 /// The entries of `x[...]`, as a parameter. It owns nothing.
 class IndexList : public std::span<const Index> {
  public:

@@ -72,12 +72,28 @@ class DistTensor {
   }
   /// True of the copies that stand in for views which the mesh cannot give, and of their views.
   bool is_read_only() const { return local().is_read_only(); }
+  DistTensor as_read_only() const {
+    DistTensor result = *this;
+    result.parts_.local = local().as_read_only();
+    return result;
+  }
 
   /// A view, by NumPy's basic indexing. It moves no bytes.
   DistTensor operator[](IndexList entries) const;
   DistTensor operator[](const Index& entry) const { return (*this)[IndexList{entry}]; }
   DistTensor operator[](std::initializer_list<Index> entries) const {
     return (*this)[IndexList(entries)];
+  }
+
+  /// A copy, by NumPy's advanced indexing: `x[ids]` or `x[{Slice(), mask}]`. It is const and
+  /// read-only, so that no write is lost in it: index_put_ writes, and index_get copies writably.
+  template <class Self = DistTensor>
+  const Self operator[](std::initializer_list<AdvancedIndex<Self>> entries) const {
+    return index_get(static_cast<const Self&>(*this), entries).as_read_only();
+  }
+  template <class Ids, class = decltype(&Ids::memory_layout)>
+  const DistTensor operator[](const Ids& ids) const {
+    return (*this)[{ids}];
   }
 
  private:

@@ -11,6 +11,10 @@ DenseTensor concatenate(std::string_view op, const std::vector<DenseTensor>& ten
   DenseTensor result = empty(joined.shape, joined.dtype, tensors.front().device(), joined.layout);
   const std::vector<DenseTensor> places = split(result, joined.sizes, joined.dim);
   for (std::size_t i = 0; i < tensors.size(); ++i) detail::copy_disjoint(places[i], tensors[i]);
+  const auto sequenced = std::find_if(tensors.begin(), tensors.end(), [&](const DenseTensor& x) {
+    return x.lod() != nullptr && joined.dim != 0 && x.shape()[0] == joined.shape[0];
+  });
+  if (sequenced != tensors.end()) detail::DenseAccess::share_lod(result, *sequenced);
   return result;
 }
 

@@ -33,6 +33,7 @@ DenseTensor copy_as(std::string_view op, const DenseTensor& x, DType dtype, Devi
   detail::check_has_storage(op, x);
   DenseTensor result = empty(x.shape(), dtype, device, layout);
   detail::copy_disjoint(result, x);
+  DenseAccess::share_lod(result, x);
   return result;
 }
 
@@ -99,6 +100,7 @@ bool same_elements(const DenseTensor& a, const DenseTensor& b) {
 DenseTensor retagged(const DenseTensor& x, MemoryLayout layout) {
   DenseTensor result = x;
   DenseAccess::geometry(result).layout = x.ndim() < 3 ? MemoryLayout::nchw : layout;
+  DenseAccess::share_lod(result, x);
   return result;
 }
 

@@ -13,7 +13,9 @@ DenseTensor zeros(const Dims& shape, DType dtype, Device device) {
 }
 
 DenseTensor empty_like(const DenseTensor& x) {
-  return empty(x.shape(), x.dtype(), x.device(), x.memory_layout());
+  DenseTensor result = empty(x.shape(), x.dtype(), x.device(), x.memory_layout());
+  detail::DenseAccess::share_lod(result, x);
+  return result;
 }
 
 DenseTensor zeros_like(const DenseTensor& x) { return fill_(empty_like(x), 0); }

@@ -16,7 +16,8 @@ DenseTensor summed_grad(std::string_view op, const DenseTensor& x, const DenseTe
                         View view_of) {
   detail::check_grad_shape(op, view_of(x).shape(), dout.shape());
   const DType carried = accumulator_of(x.dtype());
-  const DenseTensor sums = fill_(empty(x.shape(), carried, dout.device(), x.memory_layout()), 0);
+  DenseTensor sums = fill_(empty(x.shape(), carried, dout.device(), x.memory_layout()), 0);
+  DenseAccess::share_lod(sums, x);
   detail::check_has_storage(op, dout);
   detail::accumulate_(view_of(sums), to(dout, carried));
   return to(sums, x.dtype());
@@ -25,7 +26,9 @@ DenseTensor summed_grad(std::string_view op, const DenseTensor& x, const DenseTe
 }  // namespace
 
 DenseTensor detail::empty_grad(const DenseTensor& x, const DenseTensor& dout) {
-  return empty(x.shape(), x.dtype(), dout.device(), x.memory_layout());
+  DenseTensor grad = empty(x.shape(), x.dtype(), dout.device(), x.memory_layout());
+  DenseAccess::share_lod(grad, x);
+  return grad;
 }
 
 void detail::check_grad_shape(std::string_view op, const Dims& result, const Dims& dout) {

@@ -19,6 +19,7 @@ DenseTensor fit_one(const DenseTensor& x, const ArgNeeds& needs, TransformFlag f
   DenseTensor result =
       empty(x.shape(), fit.dtype, fit.device, fit.order.value_or(x.memory_layout()));
   if (needs.access != Access::out) detail::copy_disjoint(result, x);
+  detail::DenseAccess::share_lod(result, x);
   return result;
 }
 

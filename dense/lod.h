@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace stridemesh {
+
+/// Nested sequences over dim 0 of a tensor, as offsets, outermost level first. A level's offsets
+/// count sequences of the next level, and the last level's count rows: {{0, 2, 3}, {0, 2, 2, 5}} is
+/// two documents, of two sentences and of one, and three sentences of 2, 0 and 3 rows.
+class LoD {
+ public:
+  using Levels = std::vector<std::vector<std::int64_t>>;
+
+  /// Refuses levels that do not start at 0, that fall, or that do not cover the next level.
+  static LoD from_offsets(Levels offsets);
+  static LoD from_lengths(const Levels& lengths);
+
+  const Levels& offsets() const { return offsets_; }
+  Levels lengths() const;
+
+  /// Of the outermost level.
+  std::int64_t sequences() const { return std::ssize(offsets_.front()) - 1; }
+  std::int64_t rows() const { return offsets_.back().back(); }
+
+  /// The outermost sequences [begin, end), counted from their own start.
+  LoD slice(std::int64_t begin, std::int64_t end) const;
+
+  /// Consecutive groups of whole outermost sequences. Each cut is at the boundary that is nearest
+  /// to an even share of the rows.
+  std::vector<LoD> split(int parts) const;
+
+  friend bool operator==(const LoD&, const LoD&) = default;
+
+ private:
+  explicit LoD(Levels offsets) : offsets_(std::move(offsets)) {}
+
+  Levels offsets_;
+};
+
+/// The offsets, such as "LoD([0,2,3], [0,2,2,5])".
+std::string to_string(const LoD& lod);
+
+}  // namespace stridemesh
