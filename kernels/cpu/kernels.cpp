@@ -3,6 +3,7 @@
 #include <stridemesh/kernels/cpu/arithmetic.h>
 #include <stridemesh/kernels/cpu/copy.h>
 #include <stridemesh/kernels/cpu/tiling.h>
+#include <stridemesh/kernels/index_ops.h>
 
 namespace stridemesh::detail {
 namespace {
@@ -45,8 +46,9 @@ void checksum_kernel(Tensors tensors, Attributes /*attributes*/) {
 }  // namespace
 
 std::vector<Kernel> cpu_kernels() {
-  return builtin_kernels(DeviceType::cpu,
-                         {copy_kernel, cast_kernel, fill_kernel, combine_kernel, checksum_kernel});
+  return with_index_kernels(builtin_kernels(DeviceType::cpu, {copy_kernel, cast_kernel, fill_kernel,
+                                                              combine_kernel, checksum_kernel}),
+                            DeviceType::cpu, cpu_index_functions());
 }
 
 }  // namespace stridemesh::detail

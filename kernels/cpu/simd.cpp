@@ -33,6 +33,7 @@ constexpr SimdRoutines kRoutines{{kMoves<1>, kMoves<2>, kMoves<4>, kMoves<8>, kM
                                  end_streaming,
                                  find_widen,
                                  find_narrow,
+                                 find_narrow_sums,
                                  find_combine};
 
 void get_routines(const SimdRoutines** routines) { *routines = &kRoutines; }

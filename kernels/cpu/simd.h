@@ -35,6 +35,15 @@ struct Moves {
 /// Computes `count` elements of operand 0 from the others. All are contiguous.
 using RowFunction = void (*)(const Pointers& rows, std::int64_t count);
 
+/// The steps of a sum of narrow floats that is carried in float32. Each is operand 0 = operand 1 +
+/// operand 2, where the term is narrow and the sum is narrow only at its two ends.
+struct NarrowSums {
+  RowFunction only;
+  RowFunction first;
+  RowFunction middle;
+  RowFunction last;
+};
+
 struct SimdRoutines {
   /// For elements of 1, 2, 4, 8 and 16 bytes.
   std::array<Moves, 5> moves;
@@ -47,6 +56,7 @@ struct SimdRoutines {
   /// Casts between float32 and a narrower float.
   RowFunction (*widen)(DType from);
   RowFunction (*narrow)(DType to);
+  NarrowSums (*narrow_sums)(DType dtype);
   /// For float32 and float64.
   RowFunction (*combine)(DType dtype, ReduceOp op);
 };

@@ -24,77 +24,95 @@ struct Format<SmallFloat<BitsType, kExponentBits, kHasInfinity>> {
 
 constexpr int kFloatInfinity = 0x7F800000;
 
+#if HWY_TARGET != HWY_SCALAR
+using Floats = hn::ScalableTag<float>;
+constexpr std::int64_t kFloatLanes = hn::MaxLanes(Floats());
+
 template <class Small>
-void widen(const Pointers& rows, std::int64_t count) {
-  auto* const out = reinterpret_cast<float*>(rows[0]);
-  const auto* const in = reinterpret_cast<const typename Format<Small>::Bits*>(rows[1]);
+HWY_INLINE hn::Vec<Floats> load_floats(const Small* from) {
+  using F = Format<Small>;
+  const Floats floats;
+  const hn::RebindToSigned<Floats> d;
+  const hn::Rebind<typename F::Bits, decltype(d)> smalls;
+  const auto* const in = reinterpret_cast<const typename F::Bits*>(from);
+  const auto bits = hn::PromoteTo(d, hn::LoadU(smalls, in));
+  auto wide = hn::ShiftLeft<32 - F::kWidth>(bits);
+  if constexpr (F::kRebias != 0) {
+    const auto magnitude = hn::And(bits, hn::Set(d, F::kSign - 1));
+    const auto aligned = hn::ShiftLeft<F::kDropped>(magnitude);
+    const auto normal = hn::Add(aligned, hn::Set(d, F::kRebias << 23));
+    const auto unit = hn::BitCast(floats, hn::Set(d, (F::kRebias + 1 - F::kFraction) << 23));
+    const auto subnormal = hn::BitCast(d, hn::Mul(hn::ConvertTo(floats, magnitude), unit));
+    const auto finite =
+        hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, 1 << F::kFraction)), subnormal, normal);
+    const auto value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, F::kOverflow)), finite,
+                                      hn::Or(aligned, hn::Set(d, kFloatInfinity)));
+    wide = hn::Or(value, hn::And(wide, hn::Set(d, INT32_MIN)));
+  }
+  return hn::BitCast(floats, wide);
+}
+
+template <class Small>
+HWY_INLINE void store_floats(hn::Vec<Floats> values, Small* to) {
+  using F = Format<Small>;
+  const Floats floats;
+  const hn::RebindToSigned<Floats> d;
+  const hn::Rebind<typename F::Bits, decltype(d)> smalls;
+  auto* const out = reinterpret_cast<typename F::Bits*>(to);
+  const auto bits = hn::BitCast(d, values);
+  const auto magnitude = hn::And(bits, hn::Set(d, INT32_MAX));
+  const auto odd = hn::And(hn::ShiftRight<F::kDropped>(magnitude), hn::Set(d, 1));
+  const auto bias = hn::Set(d, (1 << (F::kDropped - 1)) - 1 - (F::kRebias << 23));
+  auto value = hn::ShiftRight<F::kDropped>(hn::Add(hn::Add(magnitude, bias), odd));
+  if constexpr (F::kRebias != 0) {
+    // Adding a float whose last place is the smallest subnormal leaves the rounding to the FPU.
+    const auto anchor = hn::Set(d, (F::kRebias + 1 + F::kDropped) << 23);
+    const auto sum = hn::Add(hn::BitCast(floats, magnitude), hn::BitCast(floats, anchor));
+    value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, (F::kRebias + 1) << 23)),
+                           hn::Sub(hn::BitCast(d, sum), anchor),
+                           hn::Min(value, hn::Set(d, F::kOverflow)));
+  }
+  value = hn::IfThenElse(hn::Gt(magnitude, hn::Set(d, kFloatInfinity)), hn::Set(d, F::kNan), value);
+  const auto sign = hn::And(hn::ShiftRight<32 - F::kWidth>(bits), hn::Set(d, F::kSign));
+  hn::StoreU(hn::DemoteTo(smalls, hn::Or(value, sign)), smalls, out);
+}
+
+HWY_INLINE hn::Vec<Floats> load_floats(const float* from) { return hn::LoadU(Floats(), from); }
+HWY_INLINE void store_floats(hn::Vec<Floats> values, float* to) {
+  hn::StoreU(values, Floats(), to);
+}
+#endif
+
+/// Operand 0 is operand 1, plus operand 2 if there is a Term, by way of float32.
+template <class Out, class In, class Term = void>
+void through_floats(const Pointers& rows, std::int64_t count) {
+  const Pointers at = rows;
   std::int64_t i = 0;
 #if HWY_TARGET != HWY_SCALAR
-  using F = Format<Small>;
-  const hn::ScalableTag<float> floats;
-  const hn::RebindToSigned<decltype(floats)> d;
-  const hn::Rebind<typename F::Bits, decltype(d)> smalls;
-  constexpr std::int64_t kLanes = hn::MaxLanes(d);
-  for (; i + kLanes <= count; i += kLanes) {
-    const auto bits = hn::PromoteTo(d, hn::LoadU(smalls, in + i));
-    auto wide = hn::ShiftLeft<32 - F::kWidth>(bits);
-    if constexpr (F::kRebias != 0) {
-      const auto magnitude = hn::And(bits, hn::Set(d, F::kSign - 1));
-      const auto aligned = hn::ShiftLeft<F::kDropped>(magnitude);
-      const auto normal = hn::Add(aligned, hn::Set(d, F::kRebias << 23));
-      const auto unit = hn::BitCast(floats, hn::Set(d, (F::kRebias + 1 - F::kFraction) << 23));
-      const auto subnormal = hn::BitCast(d, hn::Mul(hn::ConvertTo(floats, magnitude), unit));
-      const auto finite =
-          hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, 1 << F::kFraction)), subnormal, normal);
-      const auto value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, F::kOverflow)), finite,
-                                        hn::Or(aligned, hn::Set(d, kFloatInfinity)));
-      wide = hn::Or(value, hn::And(wide, hn::Set(d, INT32_MIN)));
+  for (; i + kFloatLanes <= count; i += kFloatLanes) {
+    auto values = load_floats(reinterpret_cast<const In*>(at[1]) + i);
+    if constexpr (!std::is_void_v<Term>) {
+      values = hn::Add(values, load_floats(reinterpret_cast<const Term*>(at[2]) + i));
     }
-    hn::StoreU(hn::BitCast(floats, wide), floats, out + i);
+    store_floats(values, reinterpret_cast<Out*>(at[0]) + i);
   }
 #endif
   for (; i < count; ++i) {
-    store(reinterpret_cast<std::byte*>(out + i),
-          convert<float>(load<Small>(reinterpret_cast<const std::byte*>(in + i))));
+    auto value = convert<float>(load<In>(at[1] + i * sizeof(In)));
+    if constexpr (!std::is_void_v<Term>)
+      value += convert<float>(load<Term>(at[2] + i * sizeof(Term)));
+    store(at[0] + i * sizeof(Out), convert<Out>(value));
   }
 }
 
 template <class Small>
-void narrow(const Pointers& rows, std::int64_t count) {
-  auto* const out = reinterpret_cast<typename Format<Small>::Bits*>(rows[0]);
-  const auto* const in = reinterpret_cast<const float*>(rows[1]);
-  std::int64_t i = 0;
-#if HWY_TARGET != HWY_SCALAR
-  using F = Format<Small>;
-  const hn::ScalableTag<float> floats;
-  const hn::RebindToSigned<decltype(floats)> d;
-  const hn::Rebind<typename F::Bits, decltype(d)> smalls;
-  constexpr std::int64_t kLanes = hn::MaxLanes(d);
-  for (; i + kLanes <= count; i += kLanes) {
-    const auto bits = hn::BitCast(d, hn::LoadU(floats, in + i));
-    const auto magnitude = hn::And(bits, hn::Set(d, INT32_MAX));
-    const auto odd = hn::And(hn::ShiftRight<F::kDropped>(magnitude), hn::Set(d, 1));
-    const auto bias = hn::Set(d, (1 << (F::kDropped - 1)) - 1 - (F::kRebias << 23));
-    auto value = hn::ShiftRight<F::kDropped>(hn::Add(hn::Add(magnitude, bias), odd));
-    if constexpr (F::kRebias != 0) {
-      // Adding a float whose last place is the smallest subnormal leaves the rounding to the FPU.
-      const auto anchor = hn::Set(d, (F::kRebias + 1 + F::kDropped) << 23);
-      const auto sum = hn::Add(hn::BitCast(floats, magnitude), hn::BitCast(floats, anchor));
-      value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, (F::kRebias + 1) << 23)),
-                             hn::Sub(hn::BitCast(d, sum), anchor),
-                             hn::Min(value, hn::Set(d, F::kOverflow)));
-    }
-    value =
-        hn::IfThenElse(hn::Gt(magnitude, hn::Set(d, kFloatInfinity)), hn::Set(d, F::kNan), value);
-    const auto sign = hn::And(hn::ShiftRight<32 - F::kWidth>(bits), hn::Set(d, F::kSign));
-    hn::StoreU(hn::DemoteTo(smalls, hn::Or(value, sign)), smalls, out + i);
-  }
-#endif
-  for (; i < count; ++i) {
-    store(reinterpret_cast<std::byte*>(out + i),
-          convert<Small>(load<float>(reinterpret_cast<const std::byte*>(in + i))));
-  }
-}
+constexpr RowFunction kWiden = through_floats<float, Small>;
+template <class Small>
+constexpr RowFunction kNarrow = through_floats<Small, float>;
+template <class Small>
+constexpr NarrowSums kNarrowSums{
+    through_floats<Small, Small, Small>, through_floats<float, Small, Small>,
+    through_floats<float, float, Small>, through_floats<Small, float, Small>};
 
 template <class T, ReduceOp kOp>
 void combine_floats(const Pointers& rows, std::int64_t count) {
@@ -127,15 +145,21 @@ constexpr int small_float_index(DType dtype) {
 }
 
 RowFunction find_widen(DType from) {
-  constexpr std::array kRows{widen<Float8E4M3FN>, widen<Float8E5M2>, widen<Float16>,
-                             widen<BFloat16>};
+  constexpr std::array kRows{kWiden<Float8E4M3FN>, kWiden<Float8E5M2>, kWiden<Float16>,
+                             kWiden<BFloat16>};
   return kRows.at(small_float_index(from));
 }
 
 RowFunction find_narrow(DType to) {
-  constexpr std::array kRows{narrow<Float8E4M3FN>, narrow<Float8E5M2>, narrow<Float16>,
-                             narrow<BFloat16>};
+  constexpr std::array kRows{kNarrow<Float8E4M3FN>, kNarrow<Float8E5M2>, kNarrow<Float16>,
+                             kNarrow<BFloat16>};
   return kRows.at(small_float_index(to));
+}
+
+NarrowSums find_narrow_sums(DType dtype) {
+  constexpr std::array kRows{kNarrowSums<Float8E4M3FN>, kNarrowSums<Float8E5M2>,
+                             kNarrowSums<Float16>, kNarrowSums<BFloat16>};
+  return kRows.at(small_float_index(dtype));
 }
 
 template <class T>

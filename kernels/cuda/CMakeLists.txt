@@ -4,7 +4,7 @@ if(NOT STRIDEMESH_HAS_CUDA)
 endif()
 
 # A target of its own hides the CUDA language and these flags from whoever links the library.
-add_library(stridemesh_cuda_kernels OBJECT kernels.cu)
+add_library(stridemesh_cuda_kernels OBJECT index.cu kernels.cu)
 set_target_properties(stridemesh_cuda_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(stridemesh_cuda_kernels PRIVATE ${STRIDEMESH_INCLUDE_DIR})
 target_link_libraries(stridemesh_cuda_kernels PRIVATE Boost::headers)

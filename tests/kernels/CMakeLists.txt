@@ -2,6 +2,6 @@ target_sources(local_tests PRIVATE
   builtins_test.cpp planning_test.cpp registry_test.cpp small_float_test.cpp strided.cpp)
 
 # These need no CUDA: they run the kernels' code on the host. -O3 would triple their build time.
-set(cuda_tests cuda/indexing_test.cpp cuda/kernels_test.cpp)
+set(cuda_tests cuda/index_test.cpp cuda/indexing_test.cpp cuda/kernels_test.cpp)
 target_sources(local_tests PRIVATE cuda/simulator.cpp ${cuda_tests})
 set_source_files_properties(${cuda_tests} TARGET_DIRECTORY local_tests PROPERTIES COMPILE_OPTIONS -O1)
