@@ -3,9 +3,11 @@
 // The whole public interface.
 
 #include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/dense/lod.h>
 #include <stridemesh/dense/views.h>
 #include <stridemesh/dist/context.h>
 #include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/indexing/indexing.h>
 #include <stridemesh/dist/io/npy.h>
 #include <stridemesh/dist/io/safetensors.h>
 #include <stridemesh/dist/ops/cat.h>

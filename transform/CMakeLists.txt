@@ -2,3 +2,4 @@ stridemesh_add_layer(transform accumulate.cpp cat.cpp copy.cpp creation.cpp foot
 target_link_libraries(stridemesh_transform PUBLIC stridemesh_kernels)
 
 add_subdirectory(io)
+add_subdirectory(indexing)

@@ -12,3 +12,5 @@ target_sources(
           view_property_test.cpp
           views_test.cpp
           writes_test.cpp)
+target_sources(dist_tests PRIVATE indexing/indexing_test.cpp indexing/property_test.cpp
+                                  indexing/random_index.cpp)

@@ -1,0 +1,1 @@
+target_sources(stridemesh_dist PRIVATE dist_ops.cpp ragged.cpp read.cpp requests.cpp route.cpp write.cpp)

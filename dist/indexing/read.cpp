@@ -1,0 +1,115 @@
+// Keys go to the ranks that hold their rows, each once, and those rows come back.
+
+#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/indexing/indexing.h>
+#include <stridemesh/dist/indexing/requests.h>
+#include <stridemesh/dist/indexing/route.h>
+#include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/kernels/index_ops.h>
+#include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/indexing/rows.h>
+
+namespace stridemesh::detail {
+namespace {
+
+/// This rank's keys, with -1 for each that some later item has too. One rank judges each key.
+DenseTensor winning_keys(const Requests& requests) {
+  const Axes& axes = requests.item_axes;
+  const int judges = axes.count(requests.mesh());
+  const Route route(requests.op, requests.mesh(), axes, axes, from_list(requests.keys),
+                    [&](std::int64_t key) {
+                      return axes.offset_of(requests.mesh(), static_cast<int>(key % judges));
+                    });
+  const Route::List verdicts = route.backward(
+      without_losers(route.incoming, route.forward(requests.among_all_items(route.last))));
+  Route::List keys(route.slots.size(), kNoKey);
+  for (std::size_t i = 0; i < verdicts.size(); ++i) keys[route.last[i]] = verdicts[i];
+  return to_list(keys, Device::cpu());
+}
+
+/// Puts together the pieces and the addends of the rows that the peers sent.
+DenseTensor assemble(const Requests& requests, const Route& route, const Dims& shape,
+                     const std::vector<DenseTensor>& pieces) {
+  const Distribution& table = requests.table;
+  const DType dtype = pieces.front().dtype();
+  const DenseTensor whole =
+      empty(shape, table.is_pending() ? accumulator_of(dtype) : dtype, pieces.front().device());
+  // Peers count up through the Partial axes, so each element's first addend comes first.
+  for (std::size_t k = 0; k < pieces.size(); ++k) {
+    const Route::Peer& peer = route.peers[k];
+    if (pieces[k].numel() == 0) continue;
+    const bool is_first = table.partial.index_at(table.mesh, peer.position) == 0;
+    requests.for_each_part(peer.position, rows_in(whole, peer.sent), to(pieces[k], whole.dtype()),
+                           [&](const DenseTensor& part, const DenseTensor& term) {
+                             is_first ? copy_disjoint(part, term)
+                                      : combine_into(part, part, term, table.reduce);
+                           });
+  }
+  return to(whole, dtype);
+}
+
+/// `out` has no storage on a rank that only serves others.
+void fetch(const Requests& requests, const DistTensor& table, const DenseTensor& out) {
+  const ProcessMesh& mesh = requests.mesh();
+  const Route route(requests.op, mesh, requests.owner_axes | requests.fan_axes, requests.owner_axes,
+                    from_list(requests.keys),
+                    [&](std::int64_t key) { return requests.owner_of(key); });
+  const auto buffer = [&](const Dims& shape) {
+    return empty(shape, table.dtype(), table.device());
+  };
+
+  const DenseTensor served =
+      buffer(requests.piece_shape(mesh.position(), std::ssize(route.incoming)));
+  if (table.has_local()) {
+    get_rows(served, table.local(), requests.key_dims,
+             to_list(requests.in_shard(route.incoming), table.device()));
+  }
+
+  const Dims shape =
+      joined_dims(requests.op, {std::ssize(route.outgoing)},
+                  requests.rows.local_shape(mesh.position()), requests.items.shape.ndim());
+  const bool arrives_whole = requests.is_single(requests.fan_axes);
+  DenseTensor fetched = arrives_whole ? buffer(shape) : DenseTensor();
+  std::vector<DenseTensor> sent;
+  std::vector<DenseTensor> received;
+  for (const Route::Peer& peer : route.peers) {
+    sent.push_back(rows_in(served, peer.received));
+    received.push_back(arrives_whole
+                           ? rows_in(fetched, peer.sent)
+                           : buffer(requests.piece_shape(peer.position, peer.sent.size())));
+  }
+  route.exchange(sent, received);
+  if (!out.has_storage()) return;
+  if (!arrives_whole) fetched = assemble(requests, route, shape, received);
+  get_rows(out, fetched, 1, to_list(route.slots, table.device()));
+}
+
+}  // namespace
+
+DistTensor IndexOps<DistTensor>::read(const Selection<T>& selection, Items items) {
+  const DistTensor& table = selection.table;
+  Requests requests(selection, DistAccess::layout(table), nullptr, checks_indices());
+  Dims from_rows = selection.to_rows;
+  for (int d = 0; d < from_rows.ndim(); ++d) from_rows[selection.to_rows[d]] = d;
+  Distribution layout = requests.rows;
+  permute_dims(layout, from_rows);
+  DistTensor result = allocate(selection.op, layout, table.dtype(), table.device());
+  if (table.mesh().position() < 0) return result;
+
+  if (items == Items::last_of_each_key) requests.keys = winning_keys(requests);
+  const DenseTensor out = permute(result, selection.to_rows).local();
+  if (!requests.is_single(requests.owner_axes | requests.fan_axes)) {
+    fetch(requests, table, out);
+  } else if (out.has_storage()) {
+    get_rows(out, table.local(), requests.key_dims, requests.keys);
+  }
+  const std::optional<DistTensor>& leader = selection.leader;
+  if (leader && leader->local().lod() != nullptr && result.has_local() &&
+      leader->shape() == selection.items && selection.to_rows[0] == 0 &&
+      leader->dist_attr() == DistAttr(requests.items)) {
+    DenseAccess::share_lod(DistAccess::parts(result).local, leader->local());
+  }
+  return result;
+}
+
+}  // namespace stridemesh::detail

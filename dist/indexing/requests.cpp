@@ -1,0 +1,194 @@
+#include <utility>
+
+#include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/indexing/requests.h>
+#include <stridemesh/dist/ops/views.h>
+#include <stridemesh/dist/reshard.h>
+#include <stridemesh/kernels/index_ops.h>
+#include <stridemesh/kernels/key_groups.h>
+#include <stridemesh/transform/indexing/keys.h>
+
+namespace stridemesh::detail {
+namespace {
+
+/// Into how many parts the Splits cut.
+int parts_of(const Distribution& layout) {
+  int parts = 1;
+  for (const Split& split : layout.splits) {
+    if (split.dim != Split::kPinned) parts *= split.cuts.parts();
+  }
+  return parts;
+}
+
+/// That of the ids that are cut finest. If none are cut, that of the values.
+Distribution layout_of_items(const ProcessMesh& mesh, const Dims& shape,
+                             const std::vector<DistTensor>& ids, const DistTensor* values) {
+  std::optional<Distribution> best;
+  for (const DistTensor& along : ids) {
+    const Distribution& layout = DistAccess::layout(along);
+    if (layout.mesh == mesh && (!best || parts_of(layout) > parts_of(*best))) {
+      best = layout.reduced();
+    }
+  }
+  if (!best) best = Distribution{mesh, shape};
+  if (parts_of(*best) > 1 || values == nullptr || values->mesh() != mesh) return *best;
+  Distribution as_values{mesh, shape};
+  for (const Split& split : DistAccess::layout(*values).splits) {
+    if (split.dim != Split::kPinned && split.dim < shape.ndim()) as_values.splits.push_back(split);
+  }
+  return parts_of(as_values) > 1 ? as_values : *best;
+}
+
+}  // namespace
+
+DistTensor aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
+                   DType dtype) {
+  if (x.dtype() == dtype && x.dist_attr() == DistAttr(layout)) return x;
+  return moved_to(op, x, layout, dtype);
+}
+
+Axes operator|(Axes a, const Axes& b) {
+  for (const int axis : b) {
+    if (!a.contains(axis)) a.push_back(axis);
+  }
+  return a;
+}
+
+Requests::Requests(const Selection<DistTensor>& selection, Distribution table_layout,
+                   const DistTensor* values, bool check)
+    : op(selection.op),
+      key_dims(selection.key_dims()),
+      table(std::move(table_layout)),
+      items{mesh(), {}},
+      rows{mesh(), joined_dims(op, selection.items, table.shape, key_dims)},
+      keys(empty({0}, DType::int64)),
+      key_units_(Dims::filled(key_dims, 1)) {
+  for (int d = key_dims - 1; d > 0; --d) key_units_[d - 1] = key_units_[d] * table.shape[d];
+
+  std::vector<DistTensor> expanded;
+  for (const Ids<DistTensor>& ids : selection.ids) {
+    expanded.push_back(expand(ids.values, selection.items));
+  }
+  items = layout_of_items(mesh(), selection.items, expanded, values);
+  assign_roles();
+
+  std::vector<Ids<DenseTensor>> own;
+  for (int k = 0; k < key_dims; ++k) {
+    own.push_back({aligned(op, expanded[k], items, expanded[k].dtype()).local(),
+                   selection.ids[k].axis, selection.ids[k].wraps});
+  }
+  const int position = mesh().position();
+  const auto make = [&] {
+    if (!items.is_present(position)) return;
+    keys = make_keys(op, own, items.local_shape(position), table.shape, check);
+  };
+  if (check && position >= 0 && mesh().size() > 1) {
+    agree(mesh().context().state().comm(), op, make, mesh().ranks());
+  } else {
+    make();
+  }
+}
+
+void Requests::assign_roles() {
+  for (const Split& split : items.splits) item_axes = item_axes | split.axes;
+  for (const Split& split : table.splits) {
+    const bool is_taken = (item_axes | split.axes).size() < item_axes.size() + split.axes.size();
+    if (split.dim >= key_dims && is_taken) fanned_[split.dim] = true;
+  }
+  rows.splits = items.splits;
+  fan_axes = table.partial;
+  for (Split split : table.splits) {
+    if (split.dim < key_dims) {
+      owner_axes = owner_axes | split.axes;
+    } else if (fanned_[split.dim]) {
+      fan_axes = fan_axes | split.axes;
+    } else {
+      split.dim += items.shape.ndim() - key_dims;
+      rows.splits.push_back(split);
+    }
+  }
+}
+
+int Requests::owner_of(std::int64_t key) const {
+  int offset = 0;
+  for (const Split& split : table.splits) {
+    if (split.dim >= key_dims) continue;
+    const std::int64_t index =
+        split.dim == Split::kPinned ? 0 : key / key_units_[split.dim] % table.shape[split.dim];
+    offset += split.axes.offset_of(mesh(), split.owner(index));
+  }
+  return offset;
+}
+
+std::vector<std::int64_t> Requests::in_shard(std::vector<std::int64_t> global) const {
+  std::vector<std::pair<IndexSet, std::int64_t>> held;
+  for (int d = 0; d < key_dims; ++d) {
+    const IndexSet set = table.held(mesh().position(), d);
+    held.emplace_back(set, set.size());
+  }
+  for (std::int64_t& key : global) {
+    std::int64_t local = key < 0 ? kNoKey : 0;
+    for (int d = 0; d < key_dims && local >= 0; ++d) {
+      const auto& [set, size] = held[d];
+      const std::int64_t index = key / key_units_[d];
+      key -= index * key_units_[d];
+      local = set.contains(index) ? local * size + set.count_below(index) : kNoKey;
+    }
+    key = local;
+  }
+  return global;
+}
+
+std::vector<std::int64_t> Requests::among_all_items(std::vector<std::int64_t> local) const {
+  std::vector<std::int64_t> global(local.size());
+  std::int64_t unit = 1;
+  for (int d = items.shape.ndim() - 1; d >= 0 && !local.empty(); --d) {
+    std::vector<std::int64_t> members;
+    const IndexSet set = items.held(mesh().position(), d);
+    for (Range run = set.next_run(); !run.empty(); run = set.next_run(run.end)) {
+      for (std::int64_t index = run.begin; index < run.end; ++index) members.push_back(index);
+    }
+    for (std::size_t i = 0; i < local.size(); ++i) {
+      global[i] += members[local[i] % std::ssize(members)] * unit;
+      local[i] /= std::ssize(members);
+    }
+    unit *= items.shape[d];
+  }
+  return global;
+}
+
+Dims Requests::piece_shape(int position, std::int64_t count) const {
+  return joined_dims(op, {count}, table.local_shape(position), key_dims);
+}
+
+void Requests::for_each_part(int position, const DenseTensor& whole, const DenseTensor& piece,
+                             const Visit& visit, int first_dim) const {
+  int d = first_dim;
+  while (d < table.shape.ndim() && !fanned_[d]) ++d;
+  if (d == table.shape.ndim()) return visit(whole, piece);
+  const int dim = d - key_dims + 1;
+  const IndexSet held = table.held(position, d);
+  for (Range run = held.next_run(); !run.empty(); run = held.next_run(run.end)) {
+    for_each_part(position, narrow(whole, dim, run.begin, run.size()),
+                  narrow(piece, dim, held.count_below(run.begin), run.size()), visit, d + 1);
+  }
+}
+
+std::vector<std::int64_t> without_losers(std::vector<std::int64_t> keys,
+                                         const std::vector<std::int64_t>& orders) {
+  const std::vector<KeyAt> sorted = sort_keys(keys);
+  for (std::size_t i = 1, best = 0; i < sorted.size(); ++i) {
+    if (sorted[i].key != sorted[best].key) {
+      best = i;
+    } else if (orders[sorted[i].position] > orders[sorted[best].position]) {
+      keys[sorted[std::exchange(best, i)].position] = kNoKey;
+    } else {
+      keys[sorted[i].position] = kNoKey;
+    }
+  }
+  return keys;
+}
+
+}  // namespace stridemesh::detail

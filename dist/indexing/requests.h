@@ -1,0 +1,79 @@
+#pragma once
+
+// Which rows each rank asks for, and which ranks hold them.
+//
+// The indices' layout shares out the items, and so says who asks. Each mesh axis of the table has
+// one role. It tells the *owner* of a row, if it cuts an indexed dim or pins the table. It *fans*
+// out, if a row has pieces or addends along it that one rank needs together: it is Partial, or it
+// cuts a dim of the rows that the items' axes are needed for. Along any other axis a rank deals
+// only with its own coordinate, and the result keeps the table's cuts there.
+
+#include <bitset>
+#include <functional>
+
+#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/transform/indexing/selection.h>
+
+namespace stridemesh::detail {
+
+/// x under `layout`, to read from. It is not copied if it is there already.
+DistTensor aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
+                   DType dtype);
+
+/// The axes of `a`, then those that only `b` has.
+Axes operator|(Axes a, const Axes& b);
+
+class Requests {
+ public:
+  /// Aligns the ids and makes their keys. With `check`, all ranks of the mesh throw if one has an
+  /// id out of range. Ids that every rank has are shared out like `values`, which have a row for
+  /// each item.
+  Requests(const Selection<DistTensor>& selection, Distribution table_layout,
+           const DistTensor* values, bool check);
+
+  const ProcessMesh& mesh() const { return table.mesh; }
+  bool is_single(const Axes& axes) const { return axes.count(mesh()) == 1; }
+
+  /// Whether every rank has all the items, and needs of their rows just what it holds.
+  bool items_are_everywhere() const { return is_single(item_axes) && fanned_.none(); }
+
+  /// What the owner axes add to the position of a rank that holds `key`.
+  int owner_of(std::int64_t key) const;
+
+  /// Keys into this rank's shard of the table: -1 for those that it does not hold.
+  std::vector<std::int64_t> in_shard(std::vector<std::int64_t> global) const;
+
+  /// The row-major positions among all items of some positions among this rank's.
+  std::vector<std::int64_t> among_all_items(std::vector<std::int64_t> local) const;
+
+  /// The shape of `count` rows, as far as the rank at `position` holds them.
+  Dims piece_shape(int position, std::int64_t count) const;
+
+  /// Calls `visit` with matching parts of `whole`, which are rows as this rank needs them, and of
+  /// the `piece` of them that the rank at `position` holds.
+  using Visit = std::function<void(const DenseTensor& in_whole, const DenseTensor& in_piece)>;
+  void for_each_part(int position, const DenseTensor& whole, const DenseTensor& piece,
+                     const Visit& visit, int first_dim = 0) const;
+
+  std::string_view op;
+  int key_dims;
+  Distribution table;
+  Distribution items;
+  Distribution rows;  ///< Of a tensor with a row for each item.
+  Axes item_axes;
+  Axes owner_axes;
+  Axes fan_axes;
+  DenseTensor keys;  ///< Of this rank's items, into the whole table.
+
+ private:
+  void assign_roles();
+
+  Dims key_units_;
+  std::bitset<kMaxDims> fanned_;  // Dims of the table.
+};
+
+/// `keys`, with -1 for each that has a later one among its repeats. `orders` tells which is later.
+std::vector<std::int64_t> without_losers(std::vector<std::int64_t> keys,
+                                         const std::vector<std::int64_t>& orders);
+
+}  // namespace stridemesh::detail

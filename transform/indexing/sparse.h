@@ -1,0 +1,80 @@
+#pragma once
+
+// Ops on SelectedRows, dense or sharded. Its ids lie in [0, height): negative ones do not wrap.
+
+#include <stridemesh/transform/indexing/indexing.h>
+#include <stridemesh/transform/prepare_data.h>
+
+namespace stridemesh {
+namespace detail {
+
+template <Tensor T, class S>
+Selection<T> select_rows(std::string_view op, const T& table, const SelectedRowsOf<S>& sparse) {
+  if (table.shape() != sparse.shape()) {
+    fail<ValueError>(op, "the table has shape ", table.shape(), ", but the rows are of shape ",
+                     sparse.shape());
+  }
+  Selection<T> selection = select_along(op, table, 0, sparse.rows());
+  selection.ids[0].wraps = false;
+  return selection;
+}
+
+}  // namespace detail
+
+/// Throws IndexError if an id is out of range.
+template <Tensor T>
+void validate(const SelectedRowsOf<T>& sparse) {
+  using Ops = detail::IndexOps<T>;
+  Ops::check(detail::select_rows("validate", Ops::stand_in(sparse), sparse));
+}
+
+/// The same value with each id once, in increasing order.
+template <Tensor T>
+SelectedRowsOf<T> merge_duplicates(const SelectedRowsOf<T>& sparse) {
+  using Ops = detail::IndexOps<T>;
+  return Ops::collect(detail::select_rows("merge_duplicates", Ops::stand_in(sparse), sparse),
+                      sparse.values());
+}
+
+/// The tensor that `sparse` stands for.
+template <Tensor T>
+T to_dense(const SelectedRowsOf<T>& sparse) {
+  using Ops = detail::IndexOps<T>;
+  T result = detail::zero_grad(Ops::stand_in(sparse), sparse.values());
+  Ops::write(detail::select_rows("to_dense", result, sparse), sparse.values(), true);
+  return result;
+}
+
+/// table += alpha * sparse. It touches only the rows that are named. Returns the table.
+template <Tensor T, Tensor S>
+T sparse_add_(const T& table, const SelectedRowsOf<S>& sparse, const Scalar& alpha = 1) {
+  using Ops = detail::IndexOps<T>;
+  constexpr std::string_view kOp = "sparse_add_";
+  const detail::Selection<T> selection = detail::select_rows(kOp, table, sparse);
+  const T values = Ops::operand(kOp, table, sparse.values());
+  Ops::write(selection, Ops::scaled(kOp, values, alpha, table.dtype()), true);
+  return table;
+}
+
+/// embedding_grad as the rows that were read, each once and in increasing order. Of a sharded
+/// table, each rank gets the rows that it owns.
+template <Tensor T, Tensor I>
+SelectedRowsOf<T> embedding_sparse_grad(const T& weight, const T& dout, const I& ids) {
+  const detail::Selection<T> selection =
+      detail::select_along("embedding_sparse_grad", weight, 0, ids);
+  detail::check_grad_shape(selection.op, selection.shape, dout.shape());
+  return detail::IndexOps<T>::collect(selection, dout);
+}
+
+/// The values meet `needs` and are contiguous whether it asks for that or not. The ids are
+/// contiguous too, and follow them to their device.
+template <Tensor T>
+SelectedRowsOf<T> prepare_data(const SelectedRowsOf<T>& sparse, ArgNeeds needs,
+                               TransformFlag flag = {}) {
+  needs.contiguous = true;
+  const ArgNeeds of_ids{.contiguous = true, .device = needs.device};
+  return {prepare_data(sparse.rows(), of_ids, flag), prepare_data(sparse.values(), needs, flag),
+          sparse.height()};
+}
+
+}  // namespace stridemesh
