@@ -30,6 +30,11 @@ stridemesh_enable_warnings(weight_sync)
 stridemesh_favour_build_time(weight_sync)
 stridemesh_add_mpi_test(example.weight_sync 6 weight_sync)
 
+add_subdirectory(../examples/embedding embedding)
+stridemesh_enable_warnings(embedding)
+stridemesh_favour_build_time(embedding)
+stridemesh_add_mpi_test(example.embedding 3 embedding)
+
 add_test(NAME dist.threads COMMAND dist_tests)
 add_test(NAME dist.threads.cuda COMMAND dist_tests --device=cuda)
 foreach(ranks RANGE 1 4)

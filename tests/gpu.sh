@@ -28,7 +28,7 @@ main_job() {
 
 step_build() {
   configure "$folder" -DSTRIDEMESH_CUDA=ON -DSTRIDEMESH_BUILD_TESTS=ON -DSTRIDEMESH_BUILD_BENCH=ON
-  build "$folder" --target stridemesh_command local_tests dist_tests copy_bench
+  build "$folder" --target stridemesh_command local_tests dist_tests copy_bench index_bench
 }
 
 step_tests() {
@@ -48,12 +48,15 @@ step_job() {
   done
 }
 
-step_bench() { check "$bin/copy_bench" --device cuda; }
+step_bench() {
+  check "$bin/copy_bench" --device cuda
+  check "$bin/index_bench" --device cuda
+}
 
 step_sanitize() {
   for tool in memcheck racecheck; do
     check compute-sanitizer --tool $tool --error-exitcode 1 --report-api-errors no \
-      "$bin/local_tests" --gtest_brief=1 --gtest_filter='CudaKernels.*/cuda'
+      "$bin/local_tests" --gtest_brief=1 --gtest_filter='CudaKernels.*/cuda:IndexKernels.*/cuda'
   done
 }
 
