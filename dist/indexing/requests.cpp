@@ -68,6 +68,7 @@ Requests::Requests(const Selection<DistTensor>& selection, Distribution table_la
   for (int d = key_dims - 1; d > 0; --d) key_units_[d - 1] = key_units_[d] * table.shape[d];
 
   std::vector<DistTensor> expanded;
+  expanded.reserve(selection.ids.size());
   for (const Ids<DistTensor>& ids : selection.ids) {
     expanded.push_back(expand(ids.values, selection.items));
   }
@@ -75,6 +76,7 @@ Requests::Requests(const Selection<DistTensor>& selection, Distribution table_la
   assign_roles();
 
   std::vector<Ids<DenseTensor>> own;
+  own.reserve(selection.ids.size());
   for (int k = 0; k < key_dims; ++k) {
     own.push_back({aligned(op, expanded[k], items, expanded[k].dtype()).local(),
                    selection.ids[k].axis, selection.ids[k].wraps});
