@@ -86,7 +86,9 @@ std::vector<LoD> LoD::split(int parts) const {
 
 std::string to_string(const LoD& lod) {
   std::vector<std::string> levels;
-  for (const auto& level : lod.offsets()) levels.push_back("[" + detail::abbreviate(level) + "]");
+  for (const auto& level : lod.offsets()) {
+    levels.push_back(detail::concat("[", detail::abbreviate(level), "]"));
+  }
   return detail::concat("LoD(", detail::join(levels), ")");
 }
 
