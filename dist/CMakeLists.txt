@@ -30,6 +30,7 @@ stridemesh_add_layer(
   ops/unfold.cpp
   ops/views.cpp
   plan/collective_pattern.cpp
+  plan/common_runs.cpp
   plan/move_spec.cpp
   plan/piece.cpp
   plan/plan.cpp

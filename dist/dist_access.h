@@ -25,7 +25,8 @@ DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Devi
 DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Device device,
                     MemoryLayout order = MemoryLayout::nchw);
 
-/// Takes the storage from a shard that the layout does not give to this rank.
+/// Brings the shard in line with the metadata: it takes the memory-layout tag, or loses its storage
+/// if the layout does not give it to this rank.
 void drop_absent_shard(DistParts& parts);
 
 /// Marks a copy that stands in for the view `model`.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 
 #include <stridemesh/dist/dist_access.h>
 
@@ -22,6 +23,8 @@ DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Devi
                   shard,
                   device,
                   is_whole ? model.numel() * element_size(shard.dtype()) : -1};
+  static std::atomic<std::uint64_t> bases{0};
+  parts.base = ++bases;
   drop_absent_shard(parts);
   return DistTensor(std::move(parts));
 }
@@ -39,7 +42,10 @@ DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Devic
 
 void drop_absent_shard(DistParts& parts) {
   const Distribution& layout = DistAccess::layout(parts);
-  if (layout.is_present(layout.mesh.position())) return;
+  if (layout.is_present(layout.mesh.position())) {
+    DenseAccess::geometry(parts.local).layout = parts.model.layout;
+    return;
+  }
   const Dims nothing = Dims::filled(layout.shape.ndim(), 0);
   const DenseTensor absent({}, parts.local.dtype(), nothing, nothing);
   parts.local = parts.local.is_read_only() ? absent.as_read_only() : absent;

@@ -22,6 +22,8 @@ struct DistParts {
   Device device;
   /// If every shard lies in its storage just as `model` says, that storage's bytes; else -1.
   std::int64_t mirrored_bytes = -1;
+  /// Shared by the views of one tensor. Its value differs by rank; whether two are equal does not.
+  std::uint64_t base = 0;
 };
 
 }  // namespace detail

@@ -39,13 +39,15 @@ DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFla
   const bool some_may_move = flag.device && needs.device && !fit.device.is_cpu();
   if (!some_may_move && (!fit.order || parts.strides.is_contiguous(x.shape(), order))) {
     if (needs.layout && x.ndim() >= 3) parts.model.layout = order;
+    detail::drop_absent_shard(parts);
     return result;
   }
   parts.model = detail::Geometry::dense(x.shape(), order);
   parts.strides = fit.order ? detail::ShardStrides::dense(DistAccess::layout(x), order)
                             : detail::ShardStrides::unknown(x.ndim());
-  parts.strides.forget_offset();
+  parts.strides.blur_offset();
   parts.mirrored_bytes = -1;
+  detail::drop_absent_shard(parts);
   if (needs.access == Access::in) parts.local = parts.local.as_read_only();
   return result;
 }

@@ -11,8 +11,8 @@
 namespace stridemesh {
 
 /// A tensor with x's global dims and dist_attr whose shards meet `needs`. A shard that already
-/// does is not copied, and an absent one stays absent. Since some ranks may then copy and others
-/// not, an input comes back read-only unless all do the same.
+/// does is not copied, and an absent one stays absent. Where some ranks may have copied and others
+/// not, an input comes back read-only.
 DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFlag flag = {});
 std::optional<DistTensor> prepare_data(const std::optional<DistTensor>& x, const ArgNeeds& needs,
                                        TransformFlag flag = {});

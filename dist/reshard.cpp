@@ -1,31 +1,10 @@
-#include <utility>
-
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/reshard.h>
 
 namespace stridemesh {
-namespace {
 
 using detail::Distribution;
-
-DistTensor output_for(std::string_view op, const DistTensor& x, const Placements& placements,
-                      const std::optional<ProcessMesh>& mesh) {
-  return detail::allocate(op,
-                          Distribution::from(op, mesh.value_or(x.mesh()), x.shape(), placements),
-                          x.dtype(), x.device(), x.memory_layout());
-}
-
-detail::Move checked_move(std::string_view op, const DistTensor& x, const DistTensor& out) {
-  if (out.shape() != x.shape()) {
-    detail::fail<ValueError>(op, "the output has shape ", out.shape(), ", but the input has shape ",
-                             x.shape());
-  }
-  detail::check_writable(op, out);
-  return detail::copy_move(op, out, x);
-}
-
-}  // namespace
 
 DistTensor detail::moved_to(std::string_view op, const DistTensor& x, Distribution layout,
                             DType dtype) {
@@ -36,48 +15,33 @@ DistTensor detail::moved_to(std::string_view op, const DistTensor& x, Distributi
 
 DistTensor reshard(const DistTensor& x, const Placements& placements,
                    const std::optional<ProcessMesh>& mesh) {
-  return reshard(x, output_for("reshard", x, placements, mesh));
+  constexpr std::string_view kOp = "reshard";
+  return moved_to(kOp, x, Distribution::from(kOp, mesh.value_or(x.mesh()), x.shape(), placements),
+                  x.dtype());
 }
 
-DistTensor reshard(const DistTensor& x, const DistTensor& out) {
-  detail::run_moves("reshard", x.context(), {checked_move("reshard", x, out)});
+DistTensor reshard_into(const DistTensor& out, const DistTensor& x) {
+  constexpr std::string_view kOp = "reshard_into";
+  if (out.shape() != x.shape()) {
+    detail::fail<ValueError>(kOp, "the output has shape ", out.shape(),
+                             ", but the input has shape ", x.shape());
+  }
+  detail::check_writable(kOp, out);
+  detail::move_into(kOp, out, x);
   return out;
 }
 
 DistTensor rebalance(const DistTensor& x) {
-  return detail::moved_to("rebalance", x, detail::DistAccess::layout(x).balanced(), x.dtype());
+  return moved_to("rebalance", x, detail::DistAccess::layout(x).balanced(), x.dtype());
 }
 
 ReshardHandle reshard_async(const DistTensor& x, const Placements& placements,
                             const std::optional<ProcessMesh>& mesh) {
-  return reshard_async(x, output_for("reshard_async", x, placements, mesh));
-}
-
-ReshardHandle reshard_async(const DistTensor& x, const DistTensor& out) {
   constexpr std::string_view kOp = "reshard_async";
-  return {out, detail::start_moves(kOp, x.context(), {checked_move(kOp, x, out)})};
-}
-
-ReshardHandle::ReshardHandle(ReshardHandle&& other) noexcept
-    : result_(std::move(other.result_)), finish_(std::exchange(other.finish_, nullptr)) {}
-
-ReshardHandle& ReshardHandle::operator=(ReshardHandle&& other) noexcept {
-  std::swap(result_, other.result_);
-  std::swap(finish_, other.finish_);
-  return *this;
-}
-
-ReshardHandle::~ReshardHandle() {
-  try {
-    if (finish_) finish_();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nobody reads the result.
-  }
-}
-
-DistTensor ReshardHandle::wait() {
-  if (finish_) finish_();
-  finish_ = nullptr;
-  return result_;
+  const DistTensor out =
+      allocate(kOp, Distribution::from(kOp, mesh.value_or(x.mesh()), x.shape(), placements),
+               x.dtype(), x.device(), x.memory_layout());
+  return {out, detail::start_moves(kOp, x.context(), {detail::copy_move(kOp, out, x)})};
 }
 
 }  // namespace stridemesh

@@ -32,6 +32,8 @@ struct Kernel {
   std::vector<DType> dtypes;  ///< Of the first tensor argument.
   std::vector<ArgNeeds> args;
   KernelFunction function;
+  /// Optional. call_kernel() runs it first, on the tensors as given, to throw on bad arguments.
+  KernelFunction check = nullptr;
 };
 
 /// Adds a kernel for all threads. Refuses a second one for the same op, back end and dtype.

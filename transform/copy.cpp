@@ -168,6 +168,10 @@ DenseTensor to(const DenseTensor& x, Device device) {
   return device == x.device() ? x : copy_as("to", x, x.dtype(), device, x.memory_layout());
 }
 
+DenseTensor to(const DenseTensor& x, DeviceType type) {
+  return type == x.device().type ? x : to(x, Device{type});
+}
+
 DenseTensor reshape(const DenseTensor& x, const Dims& shape) {
   const Dims wanted = detail::infer_shape("reshape", x.shape(), shape);
   const std::optional<DenseTensor> alias = detail::try_view(x, wanted);

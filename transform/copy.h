@@ -30,6 +30,8 @@ DenseTensor contiguous(const DenseTensor& x, MemoryLayout layout = MemoryLayout:
 /// x itself if nothing changes, else a copy.
 DenseTensor to(const DenseTensor& x, DType dtype);
 DenseTensor to(const DenseTensor& x, Device device);
+/// x itself if it is on a device of that type, else a copy on the first one.
+DenseTensor to(const DenseTensor& x, DeviceType type);
 
 /// A view if strides allow it, else a copy. `shape` may hold one -1.
 DenseTensor reshape(const DenseTensor& x, const Dims& shape);

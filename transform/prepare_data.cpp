@@ -93,6 +93,7 @@ void call_kernel(std::string_view op, const std::vector<DenseTensor>& tensors,
   if (tensors.size() != kernel.args.size()) {
     fail<ValueError>(op, "the kernel takes ", kernel.args.size(), " tensors, not ", tensors.size());
   }
+  if (kernel.check) kernel.check(tensors, attributes);
   std::vector<ArgNeeds> needs = kernel.args;
   for (std::size_t i = 0; i < needs.size(); ++i) {
     if (!needs[i].device) needs[i].device = device;

@@ -79,6 +79,19 @@ bool Distribution::is_cut(int dim) const {
   });
 }
 
+std::int64_t Distribution::grain(int dim, bool exact) const {
+  constexpr std::int64_t kWidestElement = 16;  // No view asks for more.
+  if (!is_cut(dim)) return 0;
+  std::int64_t bits = shape[dim] | kWidestElement;
+  for (const Split& split : splits) {
+    if (split.dim != dim) continue;
+    const bool is_sliced = split.offset != 0 || split.step != 1;
+    bits |=
+        exact && is_sliced ? split.tabulated(shape[dim]).boundary_bits() : split.boundary_bits();
+  }
+  return bits & -bits;
+}
+
 Axes Distribution::replicated_axes() const {
   Axes axes;
   for (int axis = 0; axis < mesh.ndim(); ++axis) {

@@ -33,6 +33,9 @@ struct Distribution {
 
   /// Whether ranks may hold some, but not all, of `dim`.
   bool is_cut(int dim) const;
+  /// A power of two that divides where any rank's runs of `dim` begin and end; 0 if it is not cut.
+  /// After a slice it may be smaller than it could be, unless `exact` pays O(parts).
+  std::int64_t grain(int dim, bool exact = false) const;
   /// Whether more than one rank contributes to each value.
   bool is_pending() const { return partial.count(mesh) > 1; }
   Axes replicated_axes() const;
@@ -66,7 +69,7 @@ class DistAttr {
   const ProcessMesh& mesh() const { return formula_.mesh; }
   const Dims& shape() const { return formula_.shape; }
 
-  /// The placements that give this layout, if there are any.
+  /// The placements that give this layout; none for a reversed, pinned or striped one.
   std::optional<Placements> placements() const;
   /// The op of the Partial axes, if there are any.
   std::optional<ReduceOp> pending() const;
@@ -80,7 +83,7 @@ class DistAttr {
   /// The ranks that hold the same values as `rank`, itself included, in mesh order.
   std::vector<int> replicas(int rank) const;
 
-  /// Whether every rank holds the same elements under both.
+  /// Whether each mesh axis shares out the same indices under both, however that came about.
   friend bool operator==(const DistAttr& a, const DistAttr& b);
   /// One line, such as "(10, 4) on mesh(dp=2, tp=2): dim 0 over dp as 5:10|0:5, same on tp".
   friend std::string to_string(const DistAttr& attr) { return to_string(attr.formula_); }

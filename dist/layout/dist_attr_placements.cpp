@@ -1,6 +1,7 @@
 // From placements to the formula, and back.
 
 #include <algorithm>
+#include <bitset>
 #include <numeric>
 
 #include <stridemesh/dense/error.h>
@@ -104,23 +105,20 @@ std::optional<Placements> DistAttr::placements() const {
   using detail::Split;
   Placements result(mesh().ndim(), Replicate());
   for (const int axis : formula_.partial) result[axis] = Partial(formula_.reduce);
+  std::bitset<kMaxDims> is_sharded;
   for (const Split& split : formula_.splits) {
     if (split.dim == Split::kPinned) continue;
-    if (split.period > 0) return std::nullopt;
+    const bool has_one_rank = split.cuts.parts() == 1;
+    if (!has_one_rank && (split.period > 0 || is_sharded[split.dim])) return std::nullopt;
+    if (has_one_rank && formula_.is_cut(split.dim)) continue;
+    is_sharded[split.dim] = is_sharded[split.dim] || !has_one_rank;
     for (const int axis : split.axes) result[axis] = Shard(split.dim);
     const std::int64_t length = shape()[split.dim];
     if (!same_owners(split, Split::even(mesh(), split.axes, split.dim, length), length)) {
       result[split.axes.back()] = Shard(split.dim, split.part_sizes(length));
     }
   }
-  // Two Splits on one dim, a reversed one or a pinned one would be read back as something else.
-  const auto& splits = formula_.splits;
-  for (auto split = splits.begin(); split != splits.end(); ++split) {
-    const auto shares_dim = [&](const Split& other) { return other.dim == split->dim; };
-    if (split->dim != Split::kPinned && std::any_of(splits.begin(), split, shares_dim)) {
-      return std::nullopt;
-    }
-  }
+  // A reversed or a pinned Split would be read back as something else.
   if (DistAttr(mesh(), shape(), result) != *this) return std::nullopt;
   return result;
 }

@@ -38,6 +38,8 @@ class IndexSet {
   /// An interval that holds every member.
   Range bounds() const { return bounds_; }
   bool is_interval() const { return windows_.empty(); }
+  /// Within its bounds the set repeats after this many indices; 1 for an interval.
+  std::int64_t period() const { return is_interval() ? 1 : windows_.front().period; }
 
  private:
   friend struct detail::Split;

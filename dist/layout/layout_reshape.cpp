@@ -101,7 +101,10 @@ bool peel_group(Split& split, const Dims& shape, const ReshapeGroup& group, bool
     if (!rows_have_one_owner(split, row)) split = split.tabulated(length);
     if (!rows_have_one_owner(split, row)) {
       if (!may_round || !rows_in_phase(split, row)) return false;
-      split.cuts = rounded_to_rows(split.cuts, row);
+      const Cuts rounded = rounded_to_rows(split.cuts, row);
+      // A few long rows would pile the tensor up on as few ranks.
+      if (rounded.largest_part() > 2 * split.cuts.largest_part()) return false;
+      split.cuts = rounded;
     }
     split.dim = static_cast<int>(d);
     split.slice({0, shape[d], row});
@@ -134,9 +137,12 @@ std::optional<Distribution> reshaped(const Distribution& layout, const Dims& sha
       continue;
     }
     if (!may_round) return std::nullopt;
-    // Stripes that fit no row. Any cut keeps about as much; the innermost dim keeps it balanced.
-    const auto innermost = static_cast<int>(group.to.back());
-    split = Split::even(layout.mesh, split.axes, innermost, shape[innermost]);
+    // No cut keeps much in place, so take a balanced one: on the innermost dim that is long enough.
+    std::int64_t best = group.to.front();
+    for (const std::int64_t d : group.to) {
+      if (shape[d] >= std::min<std::int64_t>(shape[best], split.cuts.parts())) best = d;
+    }
+    split = Split::even(layout.mesh, split.axes, static_cast<int>(best), shape[best]);
   }
   return result;
 }

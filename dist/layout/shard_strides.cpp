@@ -6,15 +6,16 @@
 
 namespace stridemesh::detail {
 
-ShardStrides::Dim ShardStrides::dim_with(Term stride, const Distribution& layout, int dim) {
-  return {stride, layout.is_cut(dim) ? multiple_of(stride.factor) : stride * layout.shape[dim]};
+ShardStrides::Dim ShardStrides::dim_with(Term stride, const Distribution& layout, int dim,
+                                         bool exact) {
+  const std::int64_t grain = layout.grain(dim, exact);
+  return {stride, grain > 0 ? multiple_of(stride.factor * grain) : stride * layout.shape[dim]};
 }
 
-void ShardStrides::advance(Term stride, std::int64_t count, bool count_differs) {
-  if (count_differs) {
-    offset_uncertainty_ |= stride.factor;
-  } else if (stride.unknown != 0) {
-    offset_uncertainty_ |= stride.factor * count;
+void ShardStrides::advance(Term stride, std::int64_t count, std::int64_t grain) {
+  blur_offset(stride.factor * grain);
+  if (stride.unknown != 0) {
+    blur_offset(stride.factor * count);
   } else {
     offset_ += stride.factor * count;
   }
@@ -26,7 +27,7 @@ ShardStrides ShardStrides::dense(const Distribution& layout, MemoryLayout order)
   const Dims dims = memory_order(layout.shape.ndim(), order);
   Term stride{1};
   for (int k = dims.ndim() - 1; k >= 0; --k) {
-    result.dims_[dims[k]] = result.dim_with(stride, layout, static_cast<int>(dims[k]));
+    result.dims_[dims[k]] = result.dim_with(stride, layout, static_cast<int>(dims[k]), true);
     if (layout.shape[dims[k]] > 0) stride = result.dims_[dims[k]].span;
   }
   return result;
@@ -37,7 +38,7 @@ ShardStrides ShardStrides::unknown(int ndim) {
   for (int d = 0; d < ndim; ++d) {
     result.dims_.push_back({result.multiple_of(1), result.multiple_of(1)});
   }
-  result.forget_offset();
+  result.blur_offset();
   return result;
 }
 
@@ -77,17 +78,19 @@ void ShardStrides::set_offsets(std::span<const Geometry> shards) {
 }
 
 void ShardStrides::slice_dim(const Distribution& layout, int dim, std::int64_t old_length,
-                             const Progression& indices) {
+                             std::int64_t old_grain, const Progression& indices) {
   const bool whole = indices.length == old_length;
   if (whole && indices.step == 1) return;
   Dim& own = dims_[dim];
-  advance(own.stride, indices.start, layout.is_cut(dim));
+  // Each shard starts at the slice's start, or at the start of one of its own runs.
+  const std::int64_t grain = indices.step == 1 ? old_grain | indices.start : 1;
+  advance(own.stride, indices.start, old_grain == 0 ? 0 : grain);
   own = whole ? Dim{own.stride * -1, own.span * -1}
               : dim_with(own.stride * indices.step, layout, dim);
 }
 
-void ShardStrides::select_index(int dim, std::int64_t index, bool is_cut) {
-  advance(dims_[dim].stride, index, is_cut);
+void ShardStrides::select_index(int dim, std::int64_t index, std::int64_t old_grain) {
+  advance(dims_[dim].stride, index, old_grain);
   dims_.erase(dims_.begin() + dim);
 }
 
@@ -102,8 +105,8 @@ void ShardStrides::join_dims(const Distribution& layout, int dim1, int dim2) {
   const Term a = dims_[dim1].stride;
   const Term b = dims_[dim2].stride;
   const int last = layout.shape.ndim() - 1;
-  advance(a, 0, layout.is_cut(last));
-  advance(b, 0, layout.is_cut(last));
+  advance(a, 0, layout.is_cut(last) ? 1 : 0);
+  advance(b, 0, layout.is_cut(last) ? 1 : 0);
   const Term sum = a.unknown == b.unknown || a.factor == 0 || b.factor == 0
                        ? Term{a.factor + b.factor, a.factor == 0 ? b.unknown : a.unknown}
                        : multiple_of(std::gcd(a.factor, b.factor));

@@ -24,10 +24,10 @@ class ShardStrides {
   /// What these shards have in common. None is empty.
   static ShardStrides common_to(const Distribution& layout, std::span<const Geometry> shards);
 
+  /// `old_grain` is Distribution::grain before the view.
   void slice_dim(const Distribution& layout, int dim, std::int64_t old_length,
-                 const Progression& indices);
-  /// `is_cut` is Distribution::is_cut before the view.
-  void select_index(int dim, std::int64_t index, bool is_cut);
+                 std::int64_t old_grain, const Progression& indices);
+  void select_index(int dim, std::int64_t index, std::int64_t old_grain);
   void insert_repeated_dim(int dim);
   void permute_dims(const Dims& order);
   void join_dims(const Distribution& layout, int dim1, int dim2);
@@ -40,8 +40,8 @@ class ShardStrides {
   bool try_join_elements(const Dims& old_shape);
   /// Takes the offsets from these shards.
   void set_offsets(std::span<const Geometry> shards);
-  /// Keeps the strides, for shards that may each have moved in memory.
-  void forget_offset() { offset_uncertainty_ = 1; }
+  /// For shards that may each have moved in memory, by a multiple of `elements`.
+  void blur_offset(std::int64_t elements = 1) { offset_uncertainty_ |= elements; }
 
   bool is_contiguous(const Dims& shape, MemoryLayout order) const;
   bool repeats(int dim) const { return dims_[dim].stride.factor == 0; }
@@ -64,8 +64,9 @@ class ShardStrides {
   };
 
   Term multiple_of(std::int64_t factor) { return {factor, ++last_unknown_}; }
-  Dim dim_with(Term stride, const Distribution& layout, int dim);
-  void advance(Term stride, std::int64_t count, bool count_differs);
+  Dim dim_with(Term stride, const Distribution& layout, int dim, bool exact = false);
+  /// Moves the offset by `count` strides, give or take a multiple of `grain` that differs by rank.
+  void advance(Term stride, std::int64_t count, std::int64_t grain);
 
   boost::container::static_vector<Dim, kMaxDims> dims_;
   std::uint32_t last_unknown_ = 0;

@@ -66,6 +66,15 @@ bool Split::has_one_owner(std::int64_t length) const {
   return length <= 1 || (period == 0 && owner(0) == owner(length - 1));
 }
 
+std::int64_t Split::boundary_bits() const {
+  const std::int64_t spacing = cuts.alignment() * unit;
+  const std::int64_t cell = std::abs(step);
+  if (spacing == 0) return 0;
+  if (cell == 1) return spacing | period | (offset + (step < 0 ? 1 : 0));
+  if (spacing % cell != 0) return 1;
+  return spacing / cell | period / cell | (floor_div(offset, cell) + (step < 0 ? 1 : 0));
+}
+
 std::int64_t Split::most_owned(std::int64_t length) const {
   if (cuts.alignment() == 0) return length;
   const std::int64_t once = ceil_div(cuts.largest_part() * unit, std::abs(step));

@@ -42,6 +42,9 @@ struct Split {
   /// Whether one part owns all of a dim of `length`, as far as O(1) can tell.
   bool has_one_owner(std::int64_t length) const;
 
+  /// A number whose lowest set bit divides every index at which the owner changes. O(1).
+  std::int64_t boundary_bits() const;
+
   /// No part owns more of a dim of `length`.
   std::int64_t most_owned(std::int64_t length) const;
 

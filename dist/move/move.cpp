@@ -29,10 +29,13 @@ class Job {
                 move.spec.source.layout.reduce,
                 move.spec.accumulates(),
                 move.transposes};
+      waves_.resize(std::max<std::size_t>(waves_.size(), move.wave + 1));
+      Wave& wave = waves_[move.wave];
       if (task.plan->starts_from_identity && move.target.has_storage()) {
-        identities_.emplace_back(move.target,
-                                 identity_of(move.spec.target.layout.reduce, move.target.dtype()));
+        wave.identities.emplace_back(
+            move.target, identity_of(move.spec.target.layout.reduce, move.target.dtype()));
       }
+      has_messages_ = has_messages_ || task.plan->has_messages();
       const std::optional<CollectivePattern>& pattern = task.plan->collective;
       // One of many small tensors is better off in the shared rounds.
       if (pattern && moves.size() == 1 && move.all_contiguous &&
@@ -46,37 +49,46 @@ class Job {
           devices_.push_back(device);
         }
       }
-      tasks_.push_back(std::move(task));
+      wave.tasks.push_back(std::move(task));
     }
   }
 
   const std::vector<Device>& devices() const { return devices_; }
 
-  bool is_local() const {
-    return !call_ && std::none_of(tasks_.begin(), tasks_.end(),
-                                  [](const Task& task) { return task.plan->has_messages(); });
-  }
+  bool is_local() const { return !call_ && !has_messages_; }
 
   void run_locally() const {
-    fill_identities();
-    for (const Task& task : tasks_) {
-      for (const int piece : task.plan->kept)
-        task.keep(piece, {0, task.plan->pieces[piece].size()});
+    for (const Wave& wave : waves_) {
+      wave.fill_identities();
+      for (const Task& task : wave.tasks) {
+        for (const int piece : task.plan->kept) {
+          task.keep(piece, {0, task.plan->pieces[piece].size()});
+        }
+      }
     }
   }
 
   void run(const Wire& wire) const {
-    fill_identities();
-    if (!call_) return run_rounds(op_, wire, tasks_);
-    if (call_->count == 0) return;
-    wire.comm.run_collective(op_, *call_);
-    count_as_planned(wire, tasks_.front());
+    for (const Wave& wave : waves_) {
+      wave.fill_identities();
+      if (!call_) {
+        run_rounds(op_, wire, wave.tasks);
+      } else if (call_->count > 0) {
+        wire.comm.run_collective(op_, *call_);
+        count_as_planned(wire, wave.tasks.front());
+      }
+    }
   }
 
  private:
-  void fill_identities() const {
-    for (const auto& [target, identity] : identities_) fill_(target, identity);
-  }
+  struct Wave {
+    std::vector<Task> tasks;
+    std::vector<std::pair<DenseTensor, Scalar>> identities;
+
+    void fill_identities() const {
+      for (const auto& [target, identity] : identities) fill_(target, identity);
+    }
+  };
 
   static Device wire_device(const Move& move, const ContextState& state) {
     const DeviceType type = move.source_device.type;
@@ -105,8 +117,8 @@ class Job {
   }
 
   std::string op_;
-  std::vector<Task> tasks_;
-  std::vector<std::pair<DenseTensor, Scalar>> identities_;
+  std::vector<Wave> waves_;
+  bool has_messages_ = false;
   std::optional<CollectiveCall> call_;
   std::vector<Device> devices_;
 };
@@ -176,12 +188,12 @@ void run_moves(std::string_view op, const Context& context, const std::vector<Mo
   job.is_local() ? job.run_locally() : job.run(state.wire());
 }
 
-std::function<void()> start_moves(std::string_view op, const Context& context,
-                                  const std::vector<Move>& moves) {
+CopyHandle start_moves(std::string_view op, const Context& context,
+                       const std::vector<Move>& moves) {
   ContextState& state = context.state();
   if (!state.allows_background() || state.dry_run) {
     run_moves(op, context, moves);
-    return [] {};
+    return {};
   }
   admit(op, state, moves);
   // The waiter owns the job, so that memory is released on the caller's thread and stream.
@@ -200,10 +212,10 @@ std::function<void()> start_moves(std::string_view op, const Context& context,
         job.run(wire);
         for (Handover& handover : handovers) handover.record();
       });
-  return [job, handovers, done] {
+  return CopyHandle(MoveWaiter{[job, handovers, done] {
     done.get();
     for (const Handover& handover : *handovers) handover.await();
-  };
+  }});
 }
 
 void move_into(std::string_view op, const DistTensor& target, const DistTensor& source) {

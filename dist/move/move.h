@@ -2,10 +2,10 @@
 
 // The one way in which tensor data goes between ranks.
 
-#include <functional>
 #include <string_view>
 #include <vector>
 
+#include <stridemesh/dist/copy_handle.h>
 #include <stridemesh/dist/dist_tensor.h>
 #include <stridemesh/dist/plan/move_spec.h>
 
@@ -19,6 +19,7 @@ struct Move {
   Device target_device;
   bool all_contiguous = false;  ///< Of both shards on every rank.
   bool transposes = false;      ///< A tensor lies in memory along another dim than its last.
+  int wave = 0;                 ///< It starts once the moves of lower waves have ended.
 };
 
 /// target = source, for tensors of one shape. The target is known to be writable.
@@ -28,9 +29,8 @@ Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& 
 /// Called by the ranks of all the meshes involved; other ranks may call it too.
 void run_moves(std::string_view op, const Context& context, const std::vector<Move>& moves);
 
-/// Starts run_moves beside the caller. The function that it returns waits for the end.
-std::function<void()> start_moves(std::string_view op, const Context& context,
-                                  const std::vector<Move>& moves);
+/// Starts run_moves beside the caller.
+CopyHandle start_moves(std::string_view op, const Context& context, const std::vector<Move>& moves);
 
 /// copy_move and run_moves for one tensor.
 void move_into(std::string_view op, const DistTensor& target, const DistTensor& source);

@@ -225,13 +225,21 @@ class PhaseRunner {
       if (phase_ == Phase::reduce) {
         staging += fold(in_flight_->in.staged);
       } else {
-        for (const auto& [flow, buffer] : in_flight_->in.staged) {
-          flow.task->unpack(flow.transfer.piece, flow.transfer.range, buffer);
-        }
+        unpack(in_flight_->in.staged);
       }
     }
     wire_.stats.peak_staging_bytes = std::max(wire_.stats.peak_staging_bytes, staging);
     in_flight_ = std::move(next);
+  }
+
+  /// In mesh order, not rank order, so that replicas which accumulate get the same bits.
+  static void unpack(std::vector<Mailbag::Staged>& arrivals) {
+    std::stable_sort(arrivals.begin(), arrivals.end(), [](const auto& a, const auto& b) {
+      return a.flow.transfer.source_block < b.flow.transfer.source_block;
+    });
+    for (const auto& [flow, buffer] : arrivals) {
+      flow.task->unpack(flow.transfer.piece, flow.transfer.range, buffer);
+    }
   }
 
   /// All addends of a chunk arrive in one round. Returns the most scratch memory taken.

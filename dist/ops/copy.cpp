@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <map>
+
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/move/move.h>
@@ -13,6 +16,37 @@ using detail::DistAccess;
 detail::Move assignment(std::string_view op, const DistTensor& target, const DistTensor& source) {
   detail::check_writable(op, target);
   return detail::copy_move(op, target, detail::broadcast_source(op, source, target.shape()));
+}
+
+/// A target that may share elements with an earlier one goes in a later wave, so that the last
+/// write wins on every rank.
+std::vector<detail::Move> assignments(std::string_view name, const std::vector<DistTensor>& targets,
+                                      const std::vector<DistTensor>& sources) {
+  struct Written {
+    detail::Range bytes;  // Where it would lie in its base on one rank.
+    int wave;
+  };
+  detail::check_pairs(targets.size(), sources.size());
+  std::map<std::uint64_t, std::vector<Written>> by_base;
+  std::vector<detail::Move> moves;
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    const std::string op = detail::concat(name, ", pair ", i);
+    if (targets[i].context() != targets.front().context()) {
+      detail::fail<ValueError>(op, "it belongs to another context than pair 0");
+    }
+    detail::Move& move = moves.emplace_back(assignment(op, targets[i], sources[i]));
+    const detail::DistParts& parts = DistAccess::parts(targets[i]);
+    const auto reach = parts.model.reach(op);
+    const std::int64_t size = element_size(targets[i].dtype());
+    const detail::Range bytes{reach.begin * size, reach.end * size};
+    for (const Written& earlier : by_base[parts.base]) {
+      if (earlier.bytes.begin < bytes.end && bytes.begin < earlier.bytes.end) {
+        move.wave = std::max(move.wave, earlier.wave + 1);
+      }
+    }
+    by_base[parts.base].push_back({bytes, move.wave});
+  }
+  return moves;
 }
 
 DistTensor copy_shards(std::string_view op, const DistTensor& x, Device device,
@@ -38,23 +72,20 @@ DistTensor copy_(const DistTensor& target, const DistTensor& source) {
 }
 
 DistTensor copy_(const DistTensor& target, const DenseTensor& source) {
-  if (target.has_local()) detail::check_has_storage("copy_", source);
+  if (target.mesh().position() >= 0) detail::check_has_storage("copy_", source);
   return copy_(target, detail::replicated(source, target.mesh()));
 }
 
 void copy_many_(const std::vector<DistTensor>& targets, const std::vector<DistTensor>& sources) {
-  constexpr std::string_view kOp = "copy_many_";
-  detail::check_pairs(targets.size(), sources.size());
-  std::vector<detail::Move> moves;
-  moves.reserve(targets.size());
-  for (std::size_t i = 0; i < targets.size(); ++i) {
-    const std::string op = detail::concat(kOp, ", pair ", i);
-    if (targets[i].context() != targets.front().context()) {
-      detail::fail<ValueError>(op, "it belongs to another context than pair 0");
-    }
-    moves.push_back(assignment(op, targets[i], sources[i]));
-  }
-  if (!moves.empty()) detail::run_moves(kOp, targets.front().context(), moves);
+  const std::vector<detail::Move> moves = assignments("copy_many_", targets, sources);
+  if (!moves.empty()) detail::run_moves("copy_many_", targets.front().context(), moves);
+}
+
+CopyHandle copy_many_async_(const std::vector<DistTensor>& targets,
+                            const std::vector<DistTensor>& sources) {
+  constexpr std::string_view kOp = "copy_many_async_";
+  const std::vector<detail::Move> moves = assignments(kOp, targets, sources);
+  return moves.empty() ? CopyHandle() : detail::start_moves(kOp, targets.front().context(), moves);
 }
 
 DistTensor fill_(const DistTensor& target, const Scalar& value) {

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include <stridemesh/dist/copy_handle.h>
 #include <stridemesh/dist/dist_tensor.h>
 #include <stridemesh/transform/copy.h>
 
@@ -17,8 +18,13 @@ DistTensor copy_(const DistTensor& target, const DistTensor& source);
 DistTensor copy_(const DistTensor& target, const DenseTensor& source);
 
 /// copy_ for each pair, in shared rounds. The ranks of all the meshes give the same two lists.
-/// Every source is read as it was before any target is written. No two targets share an element.
+/// Every source is read as it was before any target is written. Where targets overlap, the later
+/// pair wins.
 void copy_many_(const std::vector<DistTensor>& targets, const std::vector<DistTensor>& sources);
+
+/// copy_many_ beside the caller's own work. Later ops that communicate run after it.
+CopyHandle copy_many_async_(const std::vector<DistTensor>& targets,
+                            const std::vector<DistTensor>& sources);
 
 /// Sets every element. It does not communicate.
 DistTensor fill_(const DistTensor& target, const Scalar& value);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include <stridemesh/dense/int_math.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/ops/distribute.h>
@@ -69,21 +70,48 @@ Distribution layout_of(const std::vector<TensorReport>& shards, const ProcessMes
   return layout;
 }
 
-/// Strides for one rank that allow the same views as these shards do: dims in the order that they
-/// have in `sample`, with a gap wherever shards cannot merge them.
-Geometry model_for(const Distribution& layout, const ShardStrides& strides,
-                   const Geometry& sample) {
-  Geometry model{layout.shape, sample.strides, 0, sample.layout};
+/// The dims from innermost to outermost in memory. Shards that are one index wide do not count.
+Dims memory_order_of(const Dims& shape, const std::vector<Geometry>& shards) {
+  Geometry sample{shape, shards.front().strides};
+  for (const Geometry& shard : shards) {
+    for (int d = 0; d < shape.ndim(); ++d) {
+      if (shard.shape[d] > 1) sample.strides[d] = shard.strides[d];
+    }
+  }
+  return dims_by_stride(sample);
+}
+
+/// The stride of a dim that is one index wide means nothing, so it is set to follow the others'.
+void settle_free_strides(std::vector<Geometry>& shards, const Dims& order) {
+  for (std::size_t k = 0; k < order.size(); ++k) {
+    const std::int64_t d = order[k];
+    const auto adjoining = [&](const Geometry& shard) {
+      return k == 0 ? 1 : shard.strides[order[k - 1]] * shard.shape[order[k - 1]];
+    };
+    const auto apart = std::find_if(shards.begin(), shards.end(), [&](const Geometry& shard) {
+      return shard.shape[d] > 1 && shard.strides[d] != adjoining(shard);
+    });
+    for (Geometry& shard : shards) {
+      if (shard.shape[d] > 1) continue;
+      shard.strides[d] = apart == shards.end() ? adjoining(shard) : apart->strides[d];
+    }
+  }
+}
+
+/// Strides for one rank that allow the same views as the shards do: dims in their order, with a gap
+/// wherever they cannot merge them.
+Dims model_strides(const Dims& shape, const ShardStrides& strides, const Dims& order) {
+  Dims result = Dims::filled(shape.ndim(), 1);
   std::int64_t span = 1;
   int inner = -1;
-  for (const std::int64_t dim : dims_by_stride(model)) {
+  for (const std::int64_t dim : order) {
     const auto d = static_cast<int>(dim);
     const bool adjoins = inner < 0 ? strides.has_unit_stride(d) : strides.merges(d, inner);
-    model.strides[d] = adjoins ? span : 2 * span;
-    span = model.strides[d] * model.shape[d];
+    result[d] = adjoins ? span : 2 * span;
+    span = result[d] * shape[d];
     inner = d;
   }
-  return model;
+  return result;
 }
 
 /// Fills in all that follows from the shards' strides.
@@ -111,12 +139,10 @@ void describe_strides(detail::DistParts& parts, const std::vector<TensorReport>&
     parts.strides.set_offsets(shards);
     return;
   }
+  const Dims order = memory_order_of(layout.shape, shards);
+  settle_free_strides(shards, order);
   parts.strides = ShardStrides::common_to(layout, shards);
-  parts.model = model_for(
-      layout, parts.strides,
-      *std::max_element(shards.begin(), shards.end(), [](const Geometry& a, const Geometry& b) {
-        return a.numel() < b.numel();
-      }));
+  parts.model.strides = model_strides(layout.shape, parts.strides, order);
   if (!all([](const Geometry& shard) { return !shard.overlaps_itself(); })) {
     parts.local = parts.local.as_read_only();
   }
@@ -147,6 +173,9 @@ DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
     parts.local = parts.local.as_read_only();
   }
   describe_strides(parts, shards);
+  for (const TensorReport& report : shards) {
+    parts.strides.blur_offset(detail::ceil_div(report.misalignment, element_size(first.dtype)));
+  }
   return result;
 }
 

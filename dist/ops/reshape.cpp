@@ -56,7 +56,6 @@ std::optional<DistTensor> detail::try_view(const DistTensor& x, const Dims& shap
     view.layout = std::move(*layout);
     view.strides = strides;
     if (view.stays_present()) view.shard = view_or_fail(view.shard, view.local_shape());
-    view.shard.layout = model->layout;
   });
 }
 

@@ -12,23 +12,25 @@ namespace {
 
 /// A report as it travels. All fields are 64 bits wide, so there is no padding to leak.
 struct PackedReport {
-  std::int64_t rank, dtype, device, read_only, storage_bytes, ndim, offset, layout;
+  std::int64_t rank, dtype, device, read_only, storage_bytes, misalignment, ndim, offset, layout;
   std::array<std::int64_t, kMaxDims> shape, strides;
   std::size_t arguments_hash;
 };
 
 PackedReport pack(const DenseTensor& x, int rank, std::size_t arguments_hash) {
-  PackedReport packed{rank,
-                      static_cast<std::int64_t>(x.dtype()),
-                      static_cast<std::int64_t>(x.device().type),
-                      x.is_read_only() ? 1 : 0,
-                      x.has_storage() ? x.storage().nbytes() : -1,
-                      x.ndim(),
-                      x.offset(),
-                      static_cast<std::int64_t>(x.memory_layout()),
-                      {},
-                      {},
-                      arguments_hash};
+  PackedReport packed{
+      rank,
+      static_cast<std::int64_t>(x.dtype()),
+      static_cast<std::int64_t>(x.device().type),
+      x.is_read_only() ? 1 : 0,
+      x.has_storage() ? x.storage().nbytes() : -1,
+      reinterpret_cast<std::intptr_t>(x.storage().data()) % std::intptr_t{alignof(double)},
+      x.ndim(),
+      x.offset(),
+      static_cast<std::int64_t>(x.memory_layout()),
+      {},
+      {},
+      arguments_hash};
   std::copy(x.shape().begin(), x.shape().end(), packed.shape.begin());
   std::copy(x.strides().begin(), x.strides().end(), packed.strides.begin());
   return packed;
@@ -40,6 +42,7 @@ TensorReport unpack(const PackedReport& packed) {
           static_cast<DeviceType>(packed.device),
           packed.read_only != 0,
           packed.storage_bytes,
+          packed.misalignment,
           {Dims(std::span(packed.shape).first(packed.ndim)),
            Dims(std::span(packed.strides).first(packed.ndim)), packed.offset,
            static_cast<MemoryLayout>(packed.layout)}};

@@ -17,6 +17,7 @@ struct TensorReport {
   DeviceType device;
   bool read_only;
   std::int64_t storage_bytes;  ///< -1 with no storage.
+  std::int64_t misalignment;   ///< The storage's address, modulo the widest alignment of a dtype.
   Geometry geometry;
 };
 

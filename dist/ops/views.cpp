@@ -25,10 +25,11 @@ void follow_slice(ViewEditor& view, int dim, const IndexSet& before, const Index
 
 void apply_slice(std::string_view op, ViewEditor& view, int dim, const Progression& indices) {
   const std::int64_t length = view.model.shape[dim];
+  const std::int64_t grain = view.layout.grain(dim);
   const IndexSet before = view.held(dim);
   slice_dim(op, view.layout, dim, indices);
   slice_dim(view.model, dim, indices);
-  view.strides.slice_dim(view.layout, dim, length, indices);
+  view.strides.slice_dim(view.layout, dim, length, grain, indices);
   if (view.has_shard) follow_slice(view, dim, before, view.held(dim), indices);
 }
 
@@ -50,7 +51,7 @@ DistTensor select(const DistTensor& x, std::int64_t dim, std::int64_t index) {
   const std::int64_t i = detail::wrap_index("select", index, d, x.shape()[d]);
   return detail::edited(x, [&](ViewEditor& view) {
     if (view.has_shard) select_index(view.shard, d, view.held(d).count_below(i));
-    view.strides.select_index(d, i, view.layout.is_cut(d));
+    view.strides.select_index(d, i, view.layout.grain(d));
     select_index(view.layout, d, i);
     select_index(view.model, d, i);
   });
@@ -103,7 +104,7 @@ DistTensor expand(const DistTensor& x, const Dims& shape) {
     for (int d = 0; d < view.model.ndim(); ++d) {
       if (d >= added) {
         if (view.layout.shape[d] == view.model.shape[d]) continue;
-        view.strides.select_index(d, 0, false);
+        view.strides.select_index(d, 0, 0);
         select_index(view.layout, d, 0);
       }
       view.strides.insert_repeated_dim(d);

@@ -1,22 +1,10 @@
 #include <algorithm>
 
 #include <stridemesh/dense/int_math.h>
+#include <stridemesh/dist/plan/common_runs.h>
 #include <stridemesh/dist/plan/move_spec.h>
 
 namespace stridemesh::detail {
-namespace {
-
-std::int64_t count_common(const IndexSet& a, const IndexSet& b) {
-  if (!a.is_interval() && b.is_interval()) return count_common(b, a);
-  std::int64_t count = 0;
-  for (Range run = a.next_run(b.bounds().begin); !run.empty() && run.begin < b.bounds().end;
-       run = a.next_run(run.end)) {
-    count += b.count_below(run.end) - b.count_below(run.begin);
-  }
-  return count;
-}
-
-}  // namespace
 
 IndexSet Holdings::indices(int position, int dim) const {
   IndexSet set = layout.held(position, dim);

@@ -28,46 +28,6 @@ void Slab::narrow(std::size_t edge, Range range) {
   edges_[edge].size = range.size();
 }
 
-std::vector<Piece::Runs> Piece::intersect(const IndexSet& source, const IndexSet& target,
-                                          bool may_combine) {
-  std::vector<Runs> result;
-  // Adds one run, as one more repeat of the last Runs where the spacing allows.
-  const auto add = [&](Runs run) {
-    if (!result.empty()) {
-      Runs& last = result.back();
-      run.before = last.before + last.length * last.count;
-      const std::array distance{run.start[0] - last.start[0], run.start[1] - last.start[1]};
-      if (last.count == 1) last.step = distance;
-      if (may_combine && run.length == last.length &&
-          distance == std::array{last.step[0] * last.count, last.step[1] * last.count}) {
-        ++last.count;
-        return;
-      }
-    }
-    result.push_back(run);
-  };
-
-  // Runs that are apart in the tensor can be neighbours in both shards, and then count as one.
-  Runs open{};
-  for (Range own = source.next_run(target.bounds().begin); !own.empty();) {
-    const Range wanted = target.next_run(own.begin);
-    if (wanted.empty()) break;
-    const Range common{wanted.begin, std::min(own.end, wanted.end)};
-    own = source.next_run(std::max(common.begin, common.end));
-    if (common.empty()) continue;
-    const std::array start{source.count_below(common.begin), target.count_below(common.begin)};
-    if (open.length > 0 &&
-        start == std::array{open.start[0] + open.length, open.start[1] + open.length}) {
-      open.length += common.size();
-      continue;
-    }
-    if (open.length > 0) add(open);
-    open = {start, {}, common.size(), 1, 0};
-  }
-  if (open.length > 0) add(open);
-  return result;
-}
-
 Piece::Piece(const Region& source, const Region& target, std::bitset<kMaxDims> repeated)
     : dims_(source.size()) {
   // Runs that repeat take a second edge, and a slab has no more edges than a tensor has dims.
@@ -75,13 +35,12 @@ Piece::Piece(const Region& source, const Region& target, std::bitset<kMaxDims> r
   for (std::size_t d = dims_.size(); d-- > 0;) {
     Dim& dim = dims_[d];
     dim.repeated = repeated[d];
-    if (dim.repeated) {
-      dim.runs = {{{0, 0}, {}, target[d].size(), 1, 0}};
-      dim.wire_size = 1;
-    } else {
-      dim.runs = intersect(source[d], target[d], spare_edges > 0);
-      dim.wire_size = 0;
-      for (const Runs& runs : dim.runs) dim.wire_size += runs.length * runs.count;
+    dim.runs = dim.repeated ? std::vector<Runs>{{{}, {}, target[d].size(), 1}}
+                            : common_runs(source[d], target[d], spare_edges > 0);
+    dim.wire_size = 0;
+    for (const Runs& runs : dim.runs) {
+      dim.before.push_back(dim.wire_size);
+      dim.wire_size += dim.repeated ? 1 : runs.length * runs.count;
     }
     const auto repeats = [](const Runs& runs) { return runs.count > 1; };
     if (std::any_of(dim.runs.begin(), dim.runs.end(), repeats)) --spare_edges;
@@ -109,17 +68,18 @@ void Piece::descend(std::size_t dim, const Slab& outer, std::int64_t outer_size,
   const Dim& own = dims_[dim];
   const std::int64_t per_index = outer_size * own.inner_size;
   const std::int64_t first_index = (range.begin - outer.wire_offset) / per_index;
-  auto runs = std::partition_point(own.runs.begin() + 1, own.runs.end(),
-                                   [&](const Runs& next) { return next.before <= first_index; });
-  for (--runs; runs != own.runs.end(); ++runs) {
+  const auto later = std::upper_bound(own.before.begin() + 1, own.before.end(), first_index);
+  for (auto k = static_cast<std::size_t>(later - own.before.begin() - 1); k < own.runs.size();
+       ++k) {
+    const Runs& runs = own.runs[k];
     Slab slab = outer;
-    slab.wire_offset += runs->before * per_index;
+    slab.wire_offset += own.before[k] * per_index;
     if (slab.wire_offset >= range.end) return;
-    for (const Side side : {kSource, kTarget}) slab.corner_[side].push_back(runs->start[side]);
+    for (const Side side : {kSource, kTarget}) slab.corner_[side].push_back(runs.start[side]);
     const auto d = static_cast<int>(dim);
-    if (runs->count > 1) slab.edges_.push_back({d, false, runs->count, runs->step});
-    slab.edges_.push_back({d, own.repeated, runs->length, {own.repeated ? 0 : 1, 1}});
-    const std::int64_t indices = own.repeated ? 1 : runs->length * runs->count;
+    if (runs.count > 1) slab.edges_.push_back({d, false, runs.count, runs.step});
+    slab.edges_.push_back({d, own.repeated, runs.length, {own.repeated ? 0 : 1, 1}});
+    const std::int64_t indices = own.repeated ? 1 : runs.length * runs.count;
     descend(dim + 1, slab, outer_size * indices, range, visit);
   }
 }

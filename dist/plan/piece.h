@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <stridemesh/dense/geometry.h>
+#include <stridemesh/dist/plan/common_runs.h>
 #include <stridemesh/dist/plan/move_spec.h>
 
 namespace stridemesh::detail {
@@ -54,23 +55,14 @@ class Piece {
   void for_each_slab(Range range, const std::function<void(const Slab&)>& visit) const;
 
  private:
-  /// `count` runs of `length` indices of one dim, evenly spaced in both shards.
-  struct Runs {
-    std::array<std::int64_t, 2> start;
-    std::array<std::int64_t, 2> step;
-    std::int64_t length;
-    std::int64_t count;
-    std::int64_t before;  // Indices in the earlier Runs of this dim.
-  };
   struct Dim {
     std::vector<Runs> runs;
+    std::vector<std::int64_t> before;  // For each Runs, the indices in the earlier ones.
     bool repeated;
     std::int64_t wire_size;
     std::int64_t inner_size;  // The product of wire_size over the later dims.
   };
 
-  static std::vector<Runs> intersect(const IndexSet& source, const IndexSet& target,
-                                     bool may_combine);
   void descend(std::size_t dim, const Slab& outer, std::int64_t outer_size, Range range,
                const std::function<void(const Slab&)>& visit) const;
   static void trim(const Slab& slab, std::size_t edge, std::int64_t size, Range range,

@@ -72,6 +72,17 @@ TEST(Gradients, OfWindowsAddUpAcrossRanks) {
   });
 }
 
+TEST(Gradients, GiveReplicasTheSameBitsInAnyRankOrder) {
+  on_ranks(6, [](const Context& ctx) {
+    const ProcessMesh mesh(ctx, {2, 3}, {}, {{0, 1, 2, 5, 4, 3}});
+    const DistTensor x = empty({6}, mesh, {Replicate(), Shard(0, {1, 1, 4})});
+    const DistTensor dout = zeros({3, 4}, mesh, {Replicate(), Shard(0)});
+    // The terms of element 2. Its owner starts from the last, and the order of the others shows.
+    diagonal(flip(dout, {1}), 1) = from_vector<float>({-1, 1e-10, 1});
+    EXPECT_EQ(item(unfold_grad(x, dout, 0, 4, 1)[2])->to<float>(), 1e-10F);
+  });
+}
+
 TEST(Gradients, SumNarrowFloatsInFloat32) {
   on_mesh({2}, [](const ProcessMesh& mesh) {
     // In bfloat16, 256 + 1 is 256.

@@ -1,5 +1,6 @@
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dry_run.h>
+#include <stridemesh/dist/plan/common_runs.h>
 
 #include "fixtures.h"
 
@@ -72,6 +73,25 @@ TEST(Layout, GivesPlacementsBackWhereTheyCanSayIt) {
   EXPECT_EQ(spelled(flatten(x)), "none");
   EXPECT_TRUE(view(flatten(x), {10, 4}).dist_attr() == x.dist_attr());
   EXPECT_EQ(DistAttr(mesh, {4}, {Replicate(), Shard(0)}).replicas(3), (std::vector{1, 3}));
+}
+
+TEST(Layout, GivesPlacementsBackOnAMeshAxisOfOneRank) {
+  const DistTensor x = empty({8, 4}, ProcessMesh(job_of(4), {4, 1}), {Shard(0), Shard(1)});
+  EXPECT_EQ(to_string(flatten(x).dist_attr().placements().value()), "S0,R");
+}
+
+TEST(CommonRuns, StayFewForLongStripesOfTwoPeriods) {
+  const detail::DryRun dry(2, 2);
+  const ProcessMesh mesh(dry.context(), {2});
+  constexpr std::int64_t kPeriods = 1'000'000'000;
+  const auto stripes = [&](std::int64_t period, int rank) {
+    return flatten(empty({12 / period * kPeriods, period}, mesh, {Shard(1)}))
+        .dist_attr()
+        .held(rank, 0);
+  };
+  // Of every 12 indices, the first has 0, 1, 2, 6, 7, 8 and the second 2, 3, 6, 7, 10, 11.
+  EXPECT_LE(detail::common_runs(stripes(6, 0), stripes(4, 1), true).size(), 4U);
+  EXPECT_EQ(detail::count_common(stripes(6, 0), stripes(4, 1)), 3 * kPeriods);
 }
 
 TEST(DryRun, CountsAHugeJobWithoutAllocatingIt) {

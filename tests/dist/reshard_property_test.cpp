@@ -152,7 +152,7 @@ void check_reduction(const Context& ctx, Random& random) {
       empty(picked.shape, mesh_of(ctx, to), to.placements, random.one_in(4) ? DType::int32 : dtype);
   SCOPED_TRACE(to_string(source) + " to " + to_string(target));
   ctx.reset_stats();
-  reshard(source, target);
+  reshard_into(target, source);
 
   // Each element is reduced once: its addends meet on one rank, which serves the others.
   if (!target_op && target.dtype() == dtype) {

@@ -32,7 +32,7 @@ TEST(Reshard, RefusesBadLayoutsOnEveryRankAndGoesOn) {
     EXPECT_REFUSED(ValueError, "both sum and max", reshard(x, {Partial(), Partial("max")}));
     EXPECT_REFUSED(TypeError, "complex64 has no order",
                    reshard(to(x, DType::complex64), {Partial("min"), Replicate()}));
-    EXPECT_REFUSED(ValueError, "output has shape (3, 4)", reshard(x, transpose(clone(x))));
+    EXPECT_REFUSED(ValueError, "output has shape (3, 4)", reshard_into(transpose(clone(x)), x));
     EXPECT_REFUSED(ValueError, "1 targets but 2 sources", copy_many_({x}, {x, x}));
     EXPECT_REFUSED(ValueError, "pair 1", copy_many_({x, x[0]}, {flip(x, {0}), x}));
     EXPECT_EQ(mesh.context().stats().bytes_sent, 0);
@@ -169,10 +169,11 @@ TEST(ReshardAsync, KeepsProgramOrderWithOtherOps) {
           const DistTensor x = distribute(counting({5, 4}), mesh, {Shard(0)});
           const DistTensor out = empty({5, 4}, mesh, {Replicate()}, DType::float32);
           ReshardHandle first = reshard_async(x, {Shard(1)});
-          ReshardHandle second = reshard_async(flip(x, {0, 1}), out);
+          CopyHandle second = copy_many_async_({out}, {flip(x, {0, 1})});
           { const ReshardHandle dropped = reshard_async(x, {Replicate()}); }
           EXPECT_EQ(values_of(x), iota(20));
-          EXPECT_EQ(values_of(flip(second.wait(), {0, 1})), iota(20));
+          second.wait();
+          EXPECT_EQ(values_of(flip(out, {0, 1})), iota(20));
           EXPECT_TRUE(has_value(first.wait(), {5, 4}, iota(20)));
           EXPECT_REFUSED(ValueError, "[reshard_async]", reshard_async(x, {Shard(0), Shard(0)}));
         },
@@ -202,7 +203,8 @@ TEST(ReshardAsync, RunsWhileTheCallerDoesOtherWork) {
 
 /// Takes some GiB and seconds, so it runs only when asked for.
 TEST(Slow, OffsetsCountsAndMessagesPassTwoToThe31) {
-  if (std::getenv("STRIDEMESH_SLOW_TESTS") == nullptr) GTEST_SKIP() << "set STRIDEMESH_SLOW_TESTS=1";
+  if (std::getenv("STRIDEMESH_SLOW_TESTS") == nullptr)
+    GTEST_SKIP() << "set STRIDEMESH_SLOW_TESTS=1";
   on_ranks(2, [](const Context& ctx) {
     constexpr std::int64_t kSize = (std::int64_t{1} << 31) + 16;
     constexpr std::int64_t kStep = (std::int64_t{1} << 30) + 4;

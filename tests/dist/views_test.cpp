@@ -127,6 +127,34 @@ TEST(Views, ReadComplexAsRealOnAnyStrides) {
   });
 }
 
+TEST(Views, PairUpElementsOfEvenShards) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    // Rotary embeddings, on the keys of a fused projection that is sharded by heads.
+    const DistTensor qk = distribute(counting({3, 16}, DType::float32), mesh, {Shard(1)});
+    const DistTensor keys = view(qk[{Slice(), Slice(4, 12)}], {3, 2, 2, 2});
+    EXPECT_EQ(values_of(imag(as_complex(keys))[1]), (Ints{21, 23, 25, 27}));
+    EXPECT_EQ(view(qk, DType::float64).local().shape(), (Dims{3, 4}));
+
+    const DistTensor odd = distribute(counting({2, 6}, DType::float32), mesh, {Shard(1)});
+    const DistTensor shifted = odd[{Slice(), Slice(1, 5)}];
+    EXPECT_EQ(values_of(real(as_complex(view(clone(shifted), {2, 2, 2})))), (Ints{1, 3, 7, 9}));
+
+    const DenseTensor bytes = zeros({9}, DType::uint8);
+    const DenseTensor borrowed =
+        from_blob(bytes.raw_data() + mesh.context().rank(), DType::uint8, {8});
+    EXPECT_REFUSED(ValueError, "call clone()",
+                   view(from_local(borrowed, mesh, {Shard(0)}), DType::float64));
+  });
+}
+
+TEST(Views, ReshapeNeverPilesATensorUpOnAFewRanks) {
+  on_mesh({6}, [](const ProcessMesh& mesh) {
+    const DistTensor halves = reshape(distribute(counting({24, 2}), mesh, {Shard(0)}), {2, 12, 2});
+    EXPECT_EQ(halves.local().shape(), (Dims{2, 2, 2}));
+    EXPECT_TRUE(has_value(halves, {2, 12, 2}, iota(48)));
+  });
+}
+
 TEST(Views, ReadBytesAsAnotherDtype) {
   on_mesh({2}, [](const ProcessMesh& mesh) {
     const DistTensor words = distribute(counting({2, 3}, DType::int16), mesh, {Shard(1)});

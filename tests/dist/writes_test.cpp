@@ -32,6 +32,17 @@ TEST(Writes, ReadAnOverlappingSourceFirst) {
   }
 }
 
+TEST(Writes, LetTheLaterOfTwoOverlappingTargetsWin) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = empty({6}, mesh, {Replicate()});
+    copy_many_({x, x[Slice(2, {})]},
+               {full({6}, 1, mesh, {Shard(0)}), full({4}, 2, mesh, {Replicate()})});
+    EXPECT_EQ(to_vector<std::int64_t>(x.local()), (Ints{1, 1, 2, 2, 2, 2}));
+    EXPECT_REFUSED(ValueError, "no storage",
+                   copy_(reshard(x, {Shard(0)})[0], DenseTensor({}, x.dtype(), {}, {})));
+  });
+}
+
 TEST(Writes, BroadcastCastAndSendARepeatedRowOnce) {
   on_mesh({2}, [](const ProcessMesh& mesh) {
     const DistTensor x = empty({100, 2}, mesh, {Shard(0)}, DType::float64);
@@ -130,6 +141,10 @@ TEST(FromLocal, AgreesOnStridesThatDifferByRank) {
     view(transpose(columns), {-1})[Slice(4, 6)] = -1;
     EXPECT_EQ(values_of(columns), (Ints{0, -1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, -1, 13, 14}));
 
+    const DistTensor flipped = from_local(flip(zeros({2 - rank, 4}), {0, 1}), mesh, {Shard(0)});
+    fill_(reshape(flipped, {-1}), 1);
+    EXPECT_EQ(values_of(flipped), Ints(12, 1));
+
     const DenseTensor repeated = expand(rows[0], rows.shape());
     EXPECT_TRUE(from_local(rank == 0 ? rows : repeated, mesh, {Shard(0)}).is_read_only());
   });
@@ -173,6 +188,15 @@ TEST(PrepareData, FitsEachShardAndKeepsTheGlobalMetadata) {
     EXPECT_TRUE(list[1].is_read_only());
     EXPECT_EQ(list[2].has_local(), rank == 0);
     EXPECT_FALSE(prepare_data(std::optional<DistTensor>(), needs).has_value());
+  });
+}
+
+TEST(PrepareData, GivesAShardThatPassesThroughTheCommonTag) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = contiguous(zeros({2, 2, 3, 3}, mesh, {Shard(1)}), MemoryLayout::nhwc);
+    const DistTensor block = prepare_data(x, {.contiguous = true});
+    EXPECT_EQ(block.local().memory_layout(), MemoryLayout::nchw);
+    EXPECT_EQ(block.memory_layout(), MemoryLayout::nchw);
   });
 }
 

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <utility>
+
+namespace stridemesh {
+namespace detail {
+/// Blocks until some moves have ended, and throws what they threw.
+struct MoveWaiter {
+  std::function<void()> wait;
+};
+}  // namespace detail
+
+/// Copies in flight. Until wait() returns, their sources must not be written and their targets must
+/// not be touched. The destructor waits too, but only wait() reports an error.
+class [[nodiscard]] CopyHandle {
+ public:
+  CopyHandle() = default;
+  explicit CopyHandle(detail::MoveWaiter waiter) : wait_(std::move(waiter.wait)) {}
+  CopyHandle(CopyHandle&& other) noexcept : wait_(std::exchange(other.wait_, nullptr)) {}
+  CopyHandle& operator=(CopyHandle&& other) noexcept {
+    CopyHandle replaced(std::move(other));
+    std::swap(wait_, replaced.wait_);
+    return *this;
+  }
+  ~CopyHandle() {
+    try {
+      wait();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nobody reads the result.
+    }
+  }
+
+  /// On a GPU it orders the current stream behind the copies, and does not wait for the device.
+  void wait() {
+    if (wait_) wait_();
+    wait_ = nullptr;
+  }
+
+ private:
+  std::function<void()> wait_;
+};
+
+}  // namespace stridemesh
