@@ -5,7 +5,6 @@
 namespace stridemesh {
 namespace {
 
-using detail::DenseAccess;
 using detail::fail;
 using detail::Geometry;
 
@@ -82,16 +81,16 @@ std::string to_string(const DenseTensor& x) {
 
 namespace detail {
 
+Geometry::Reach address_range(const DenseTensor& x) {
+  const auto [begin, end] = DenseAccess::geometry(x).reach("overlap");
+  const auto base = reinterpret_cast<std::intptr_t>(x.storage().data());
+  return {base + begin * element_size(x.dtype()), base + end * element_size(x.dtype())};
+}
+
 bool may_share_memory(const DenseTensor& a, const DenseTensor& b) {
   if (a.raw_data() == nullptr || b.raw_data() == nullptr || a.device() != b.device()) return false;
-  const auto addresses = [](const DenseTensor& x) {
-    const auto [begin, end] = DenseAccess::geometry(x).reach("overlap");
-    const auto base = reinterpret_cast<std::intptr_t>(x.storage().data());
-    return Geometry::Reach{base + begin * element_size(x.dtype()),
-                           base + end * element_size(x.dtype())};
-  };
-  const Geometry::Reach first = addresses(a);
-  const Geometry::Reach second = addresses(b);
+  const Geometry::Reach first = address_range(a);
+  const Geometry::Reach second = address_range(b);
   return first.begin < second.end && second.begin < first.end;
 }
 

@@ -156,6 +156,9 @@ struct DenseAccess {
   static DType& dtype(DenseTensor& x) { return x.dtype_; }
 };
 
+/// The addresses that x's elements lie between.
+Geometry::Reach address_range(const DenseTensor& x);
+
 /// Whether the address ranges of the two tensors meet.
 bool may_share_memory(const DenseTensor& a, const DenseTensor& b);
 

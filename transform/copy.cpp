@@ -10,7 +10,6 @@
 namespace stridemesh {
 namespace {
 
-using detail::DenseAccess;
 using detail::fail;
 
 void run(std::string_view op, std::span<const DenseTensor> tensors,

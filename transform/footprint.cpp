@@ -4,15 +4,6 @@
 
 namespace stridemesh::detail {
 
-namespace {
-
-Geometry::Reach address_range(const DenseTensor& x) {
-  const auto [begin, end] = DenseAccess::geometry(x).reach("overlap");
-  const auto base = reinterpret_cast<std::intptr_t>(x.storage().data());
-  return {base + begin * element_size(x.dtype()), base + end * element_size(x.dtype())};
-}
-
-}  // namespace
 
 Footprint::Footprint(std::span<const DenseTensor> tensors) {
   for (const DenseTensor& x : tensors) {

@@ -27,6 +27,7 @@ std::string describe(const Distribution& layout, const Split& split) {
   constexpr int kShown = 8;
   const int parts = split.cuts.parts();
   std::vector<std::string> texts;
+  texts.reserve(kShown);
   for (int part = 0; part < (parts > kShown ? 2 : parts); ++part) texts.push_back(part_text(part));
   if (parts > kShown) texts.push_back("...|" + part_text(parts - 1));
   return concat("dim ", split.dim, " over ", axes, " as ", join(texts, "|"),

@@ -70,6 +70,7 @@ int detail::mesh_id(const ProcessMesh& mesh) { return mesh.data_->id; }
 
 std::string to_string(const ProcessMesh& mesh) {
   std::vector<std::string> axes;
+  axes.reserve(mesh.ndim());
   for (int axis = 0; axis < mesh.ndim(); ++axis) {
     axes.push_back(detail::concat(detail::axis_name(mesh, axis), "=", mesh.shape()[axis]));
   }

@@ -1,5 +1,6 @@
 #include <stridemesh/kernels/reduce_op.h>
 #include <stridemesh/kernels/registry.h>
+#include <stridemesh/transform/prepare_data.h>
 
 #include "support/refusals.h"
 
@@ -52,6 +53,11 @@ TEST(ReduceOps, NamesRoundTripAndComplexNumbersHaveNoMax) {
   EXPECT_REFUSED(Error, "mean", parse_reduce_op("mean"));
   EXPECT_REFUSED(TypeError, "complex64",
                  detail::check_reducible("op", ReduceOp::max, DType::complex64));
+}
+
+TEST(Registry, KeepsUsersFromKernelsThatTrustTheirArguments) {
+  EXPECT_REFUSED(ValueError, "internal", call_kernel("copy", {empty({1 << 20}), empty({4})}));
+  EXPECT_REFUSED(ValueError, "one element", call_kernel("checksum", {empty({4}), empty({0})}));
 }
 
 }  // namespace
