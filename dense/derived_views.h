@@ -13,12 +13,12 @@ namespace stridemesh {
 
 /// DenseTensor or DistTensor.
 template <class T>
-concept Tensor = requires(const T& x) {
+concept TensorLike = requires(const T& x) {
   { x.shape() } -> std::same_as<const Dims&>;
   { x.memory_layout() } -> std::same_as<MemoryLayout>;
 };
 
-template <Tensor T>
+template <TensorLike T>
 T narrow(const T& x, std::int64_t dim, std::int64_t start, std::int64_t length) {
   const int d = detail::wrap_dim("narrow", dim, x.ndim());
   const std::int64_t size = x.shape()[d];
@@ -31,7 +31,7 @@ T narrow(const T& x, std::int64_t dim, std::int64_t start, std::int64_t length) 
 }
 
 /// Reverses `dims`. Unlike PyTorch's, it is a view.
-template <Tensor T>
+template <TensorLike T>
 T flip(const T& x, const Dims& dims) {
   T result = x;
   for (const std::int64_t d : detail::wrap_dims("flip", dims, x.ndim())) {
@@ -40,7 +40,7 @@ T flip(const T& x, const Dims& dims) {
   return result;
 }
 
-template <Tensor T>
+template <TensorLike T>
 T transpose(const T& x, std::int64_t dim0, std::int64_t dim1) {
   Dims order = detail::memory_order(x.ndim(), MemoryLayout::nchw);
   std::swap(order[detail::wrap_dim("transpose", dim0, x.ndim())],
@@ -49,7 +49,7 @@ T transpose(const T& x, std::int64_t dim0, std::int64_t dim1) {
 }
 
 /// Reverses the order of all dims: Python's `x.T`.
-template <Tensor T>
+template <TensorLike T>
 T transpose(const T& x) {
   Dims order;
   for (int d = x.ndim() - 1; d >= 0; --d) order.push_back(d);
@@ -57,14 +57,14 @@ T transpose(const T& x) {
 }
 
 /// Drops `dim` if its size is 1.
-template <Tensor T>
+template <TensorLike T>
 T squeeze(const T& x, std::int64_t dim) {
   const int d = detail::wrap_dim("squeeze", dim, std::max(x.ndim(), 1));
   return x.ndim() > 0 && x.shape()[d] == 1 ? select(x, d, 0) : x;
 }
 
 /// Drops every dim of size 1.
-template <Tensor T>
+template <TensorLike T>
 T squeeze(const T& x) {
   T result = x;
   for (int d = x.ndim() - 1; d >= 0; --d) result = squeeze(result, d);
@@ -72,7 +72,7 @@ T squeeze(const T& x) {
 }
 
 /// Pieces of the given sizes along `dim`.
-template <Tensor T>
+template <TensorLike T>
 std::vector<T> split(const T& x, const std::vector<std::int64_t>& sizes, std::int64_t dim = 0) {
   const int d = detail::wrap_dim("split", dim, x.ndim());
   std::vector<T> pieces;
@@ -89,13 +89,13 @@ std::vector<T> split(const T& x, const std::vector<std::int64_t>& sizes, std::in
   return pieces;
 }
 
-template <Tensor T>
+template <TensorLike T>
 std::vector<T> split(const T& x, std::initializer_list<std::int64_t> sizes, std::int64_t dim = 0) {
   return split(x, std::vector(sizes), dim);
 }
 
 /// Pieces of `size` along `dim`; the last may be shorter.
-template <Tensor T>
+template <TensorLike T>
 std::vector<T> split(const T& x, std::int64_t size, std::int64_t dim = 0) {
   const std::int64_t total = x.shape()[detail::wrap_dim("split", dim, x.ndim())];
   if (size < 0 || (size == 0 && total > 0)) {
@@ -108,7 +108,7 @@ std::vector<T> split(const T& x, std::int64_t size, std::int64_t dim = 0) {
 }
 
 /// select() at each index of `dim`.
-template <Tensor T>
+template <TensorLike T>
 std::vector<T> unbind(const T& x, std::int64_t dim = 0) {
   const int d = detail::wrap_dim("unbind", dim, x.ndim());
   std::vector<T> pieces;
@@ -117,12 +117,12 @@ std::vector<T> unbind(const T& x, std::int64_t dim = 0) {
 }
 
 /// The real parts; x itself if it is not complex.
-template <Tensor T>
+template <TensorLike T>
 T real(const T& x) {
   return is_complex(x.dtype()) ? select(as_real(x), -1, 0) : x;
 }
 
-template <Tensor T>
+template <TensorLike T>
 T imag(const T& x) {
   if (!is_complex(x.dtype())) {
     detail::fail<TypeError>("imag", "the dtype must be complex, not ", x.dtype());
@@ -132,7 +132,7 @@ T imag(const T& x) {
 
 namespace detail {
 
-template <Tensor T>
+template <TensorLike T>
 T apply_index(const T& x, IndexList entries) {
   const int skipped = ellipsis_dims(entries, x.ndim());
   T result = x;

@@ -27,7 +27,7 @@ DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Devic
 
 /// Brings the shard in line with the metadata: it takes the memory-layout tag, or loses its storage
 /// if the layout does not give it to this rank.
-void drop_absent_shard(DistParts& parts);
+void settle_shard(DistParts& parts);
 
 /// Marks a copy that stands in for the view `model`.
 DistTensor as_snapshot(DistTensor copy, const Geometry& model);

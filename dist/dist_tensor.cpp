@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/transform/copy.h>
 
 namespace stridemesh {
 
@@ -25,7 +26,7 @@ DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Devi
                   is_whole ? model.numel() * element_size(shard.dtype()) : -1};
   static std::atomic<std::uint64_t> bases{0};
   parts.base = ++bases;
-  drop_absent_shard(parts);
+  settle_shard(parts);
   return DistTensor(std::move(parts));
 }
 
@@ -40,10 +41,11 @@ DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Devic
   return from_dense_shards(std::move(layout), shard, device, order);
 }
 
-void drop_absent_shard(DistParts& parts) {
+void settle_shard(DistParts& parts) {
   const Distribution& layout = DistAccess::layout(parts);
   if (layout.is_present(layout.mesh.position())) {
-    DenseAccess::geometry(parts.local).layout = parts.model.layout;
+    const MemoryLayout tag = parts.model.layout;
+    if (parts.local.memory_layout() != tag) parts.local = retagged(parts.local, tag);
     return;
   }
   const Dims nothing = Dims::filled(layout.shape.ndim(), 0);

@@ -39,7 +39,7 @@ DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFla
   const bool some_may_move = flag.device && needs.device && !fit.device.is_cpu();
   if (!some_may_move && (!fit.order || parts.strides.is_contiguous(x.shape(), order))) {
     if (needs.layout && x.ndim() >= 3) parts.model.layout = order;
-    detail::drop_absent_shard(parts);
+    detail::settle_shard(parts);
     return result;
   }
   parts.model = detail::Geometry::dense(x.shape(), order);
@@ -47,7 +47,7 @@ DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFla
                             : detail::ShardStrides::unknown(x.ndim());
   parts.strides.blur_offset();
   parts.mirrored_bytes = -1;
-  detail::drop_absent_shard(parts);
+  detail::settle_shard(parts);
   if (needs.access == Access::in) parts.local = parts.local.as_read_only();
   return result;
 }

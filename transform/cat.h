@@ -23,7 +23,7 @@ struct Joined {
   std::vector<std::int64_t> sizes;  ///< Of each input along `dim`.
 };
 
-template <Tensor T>
+template <TensorLike T>
 Joined describe_cat(std::string_view op, const std::vector<T>& tensors, std::int64_t dim) {
   if (tensors.empty()) fail<ValueError>(op, "the list of tensors is empty");
   const T& first = tensors.front();
@@ -50,7 +50,7 @@ Joined describe_cat(std::string_view op, const std::vector<T>& tensors, std::int
 }
 
 /// The tensors with the new dim of a stack.
-template <Tensor T>
+template <TensorLike T>
 std::vector<T> unsqueeze_all(std::string_view op, const std::vector<T>& tensors, std::int64_t dim) {
   std::vector<T> result;
   for (const T& x : tensors) {

@@ -32,7 +32,7 @@ DenseTensor copy_as(std::string_view op, const DenseTensor& x, DType dtype, Devi
   detail::check_has_storage(op, x);
   DenseTensor result = empty(x.shape(), dtype, device, layout);
   detail::copy_disjoint(result, x);
-  DenseAccess::share_lod(result, x);
+  detail::DenseAccess::share_lod(result, x);
   return result;
 }
 

@@ -37,7 +37,7 @@ DenseTensor to(const DenseTensor& x, DeviceType type);
 DenseTensor reshape(const DenseTensor& x, const Dims& shape);
 
 /// reshape() that merges the dims from `start_dim` to `end_dim`.
-template <Tensor T>
+template <TensorLike T>
 T flatten(const T& x, std::int64_t start_dim = 0, std::int64_t end_dim = -1) {
   return reshape(x, detail::flattened_shape(x.shape(), start_dim, end_dim));
 }
@@ -68,7 +68,7 @@ DenseTensor retagged(const DenseTensor& x, MemoryLayout layout);
 int check_assignable(std::string_view op, const Dims& target, const Dims& source);
 
 /// `source` as a view of the shape that it is assigned to.
-template <Tensor T>
+template <TensorLike T>
 T broadcast_source(std::string_view op, T source, const Dims& shape) {
   for (int n = check_assignable(op, shape, source.shape()); n > 0; --n) {
     source = select(source, 0, 0);

@@ -31,13 +31,13 @@ struct GradOps<DenseTensor> {
   }
 };
 
-template <Tensor T>
+template <TensorLike T>
 T new_grad(const T& x, const T& dout) {
   return GradOps<T>::empty_grad(x, dout);
 }
 
 /// For a view that reaches no element twice: zeros, with dout written through the view.
-template <Tensor T, class View>
+template <TensorLike T, class View>
 T scattered_grad(std::string_view op, const T& x, const T& dout, View view_of) {
   T grad = new_grad(x, dout);
   const T place = view_of(grad);
@@ -48,7 +48,7 @@ T scattered_grad(std::string_view op, const T& x, const T& dout, View view_of) {
 }
 
 /// For views that together reach every element once.
-template <Tensor T>
+template <TensorLike T>
 void write_pieces(std::string_view op, const std::vector<T>& places, const std::vector<T>& douts) {
   if (places.size() != douts.size()) {
     fail<ValueError>(op, "there are ", douts.size(), " gradients for ", places.size(), " results");
@@ -59,7 +59,7 @@ void write_pieces(std::string_view op, const std::vector<T>& places, const std::
   copy_many_(places, douts);
 }
 
-template <Tensor T>
+template <TensorLike T>
 T new_grad(std::string_view op, const T& x, const std::vector<T>& douts) {
   if (douts.empty() && x.numel() > 0) fail<ValueError>(op, "the list of gradients is empty");
   return new_grad(x, douts.empty() ? x : douts.front());
@@ -68,49 +68,49 @@ T new_grad(std::string_view op, const T& x, const std::vector<T>& douts) {
 }  // namespace detail
 
 /// The gradient of `x[index]`.
-template <Tensor T>
+template <TensorLike T>
 T slice_grad(const T& x, const T& dout, IndexList index) {
   return detail::scattered_grad("slice_grad", x, dout, [&](const T& g) { return g[index]; });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T slice_grad(const T& x, const T& dout, std::int64_t dim, const Slice& range) {
   return detail::scattered_grad("slice_grad", x, dout,
                                 [&](const T& g) { return slice(g, dim, range); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T narrow_grad(const T& x, const T& dout, std::int64_t dim, std::int64_t start,
               std::int64_t length) {
   return detail::scattered_grad("narrow_grad", x, dout,
                                 [&](const T& g) { return narrow(g, dim, start, length); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T select_grad(const T& x, const T& dout, std::int64_t dim, std::int64_t index) {
   return detail::scattered_grad("select_grad", x, dout,
                                 [&](const T& g) { return select(g, dim, index); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T flip_grad(const T& x, const T& dout, const Dims& dims) {
   return detail::scattered_grad("flip_grad", x, dout, [&](const T& g) { return flip(g, dims); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T permute_grad(const T& x, const T& dout, const Dims& dims) {
   return detail::scattered_grad("permute_grad", x, dout,
                                 [&](const T& g) { return permute(g, dims); });
 }
 
 /// With two dims, or with none for `x.T`.
-template <Tensor T, std::integral... Dim>
+template <TensorLike T, std::integral... Dim>
 T transpose_grad(const T& x, const T& dout, Dim... dims) {
   return detail::scattered_grad("transpose_grad", x, dout,
                                 [&](const T& g) { return transpose(g, dims...); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T diagonal_grad(const T& x, const T& dout, std::int64_t offset = 0, std::int64_t dim1 = 0,
                 std::int64_t dim2 = 1) {
   return detail::scattered_grad("diagonal_grad", x, dout,
@@ -118,40 +118,40 @@ T diagonal_grad(const T& x, const T& dout, std::int64_t offset = 0, std::int64_t
 }
 
 /// With one dim, or with none.
-template <Tensor T, std::integral... Dim>
+template <TensorLike T, std::integral... Dim>
 T squeeze_grad(const T& x, const T& dout, Dim... dim) {
   return detail::scattered_grad("squeeze_grad", x, dout,
                                 [&](const T& g) { return squeeze(g, dim...); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T unsqueeze_grad(const T& x, const T& dout, std::int64_t dim) {
   return detail::scattered_grad("unsqueeze_grad", x, dout,
                                 [&](const T& g) { return unsqueeze(g, dim); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T as_real_grad(const T& x, const T& dout) {
   return detail::scattered_grad("as_real_grad", x, dout, [](const T& g) { return as_real(g); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T real_grad(const T& x, const T& dout) {
   return detail::scattered_grad("real_grad", x, dout, [](const T& g) { return real(g); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T imag_grad(const T& x, const T& dout) {
   return detail::scattered_grad("imag_grad", x, dout, [](const T& g) { return imag(g); });
 }
 
-template <Tensor T>
+template <TensorLike T>
 T as_complex_grad(const T& x, const T& dout) {
   detail::check_grad_shape("as_complex_grad", as_complex(x).shape(), dout.shape());
   return copy_(detail::new_grad(x, dout), as_real(dout));
 }
 
-template <Tensor T>
+template <TensorLike T>
 T reshape_grad(const T& x, const T& dout, const Dims& shape) {
   detail::check_grad_shape("reshape_grad", detail::infer_shape("reshape_grad", x.shape(), shape),
                            dout.shape());
@@ -163,18 +163,18 @@ T reshape_grad(const T& x, const T& dout, const Dims& shape) {
   return copy_(grad, reshape(dout, x.shape()));
 }
 
-template <Tensor T>
+template <TensorLike T>
 T view_grad(const T& x, const T& dout, const Dims& shape) {
   return reshape_grad(x, dout, shape);
 }
 
-template <Tensor T>
+template <TensorLike T>
 T flatten_grad(const T& x, const T& dout, std::int64_t start_dim = 0, std::int64_t end_dim = -1) {
   return reshape_grad(x, dout, detail::flattened_shape(x.shape(), start_dim, end_dim));
 }
 
 /// The pieces' sizes are those of `douts`.
-template <Tensor T>
+template <TensorLike T>
 T split_grad(const T& x, const std::vector<T>& douts, std::int64_t dim = 0) {
   T grad = detail::new_grad("split_grad", x, douts);
   std::vector<std::int64_t> sizes;
@@ -184,7 +184,7 @@ T split_grad(const T& x, const std::vector<T>& douts, std::int64_t dim = 0) {
   return grad;
 }
 
-template <Tensor T>
+template <TensorLike T>
 T unbind_grad(const T& x, const std::vector<T>& douts, std::int64_t dim = 0) {
   T grad = detail::new_grad("unbind_grad", x, douts);
   detail::write_pieces("unbind_grad", unbind(grad, dim), douts);
@@ -192,7 +192,7 @@ T unbind_grad(const T& x, const std::vector<T>& douts, std::int64_t dim = 0) {
 }
 
 /// One gradient per input.
-template <Tensor T>
+template <TensorLike T>
 std::vector<T> cat_grad(const std::vector<T>& tensors, const T& dout, std::int64_t dim = 0) {
   const detail::Joined joined = detail::describe_cat("cat_grad", tensors, dim);
   detail::check_grad_shape("cat_grad", joined.shape, dout.shape());
@@ -203,7 +203,7 @@ std::vector<T> cat_grad(const std::vector<T>& tensors, const T& dout, std::int64
   return grads;
 }
 
-template <Tensor T>
+template <TensorLike T>
 std::vector<T> stack_grad(const std::vector<T>& tensors, const T& dout, std::int64_t dim = 0) {
   const std::vector<T> widened = detail::unsqueeze_all("stack_grad", tensors, dim);
   detail::check_grad_shape("stack_grad", detail::describe_cat("stack_grad", widened, dim).shape,
@@ -216,7 +216,7 @@ std::vector<T> stack_grad(const std::vector<T>& tensors, const T& dout, std::int
 }
 
 /// The gradient of the source of copy_, and so of clone, contiguous, to and reshard.
-template <Tensor T>
+template <TensorLike T>
 T copy_grad(const T& source, const T& dout) {
   const int dropped = detail::check_assignable("copy_grad", dout.shape(), source.shape());
   T padded = dout;
@@ -226,7 +226,7 @@ T copy_grad(const T& source, const T& dout) {
 }
 
 /// The gradient of x through `x[index] = number`: dout, with zeros where it was overwritten.
-template <Tensor T>
+template <TensorLike T>
 T setitem_grad(const T& x, const T& dout, IndexList index) {
   T grad = detail::scattered_grad("setitem_grad", x, dout, [](const T& g) { return g; });
   fill_(grad[index], 0);
@@ -234,7 +234,7 @@ T setitem_grad(const T& x, const T& dout, IndexList index) {
 }
 
 /// The gradients of x and of `value` through `x[index] = value`.
-template <Tensor T>
+template <TensorLike T>
 std::pair<T, T> setitem_grad(const T& x, const T& dout, IndexList index, const T& value) {
   T grad = setitem_grad(x, dout, index);
   return {std::move(grad), copy_grad(value, dout[index])};

@@ -62,7 +62,7 @@ DistTensor detail::replicated(const DenseTensor& whole, const ProcessMesh& mesh)
   DistParts parts{DistAttr(Distribution{mesh, whole.shape()}),
                   Geometry::dense(whole.shape(), whole.memory_layout()),
                   ShardStrides::unknown(whole.ndim()), whole.as_read_only(), whole.device()};
-  drop_absent_shard(parts);
+  settle_shard(parts);
   return DistTensor(std::move(parts));
 }
 

@@ -34,7 +34,7 @@ DistTensor edited(const DistTensor& x, Edit edit) {
   DistTensor result = x;
   ViewEditor view(DistAccess::parts(result));
   edit(view);
-  drop_absent_shard(DistAccess::parts(result));
+  settle_shard(DistAccess::parts(result));
   return result;
 }
 

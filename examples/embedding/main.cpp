@@ -43,7 +43,7 @@ void to_gradient(const sm::DenseTensor& vectors) {
 void to_gradient(const sm::DistTensor& vectors) { to_gradient(vectors.local()); }
 
 /// The same code runs on one rank and on a mesh.
-template <sm::Tensor T>
+template <sm::TensorLike T>
 void train_step(const T& table, const T& ids) {
   const T vectors = sm::embedding(table, ids);
   to_gradient(vectors);

@@ -22,7 +22,7 @@ using AdvancedIndices = std::vector<AdvancedIndex<T>>;
 namespace detail {
 
 /// `x[:, ..., :, ids]`, with the ids at `dim`.
-template <Tensor T, Tensor I>
+template <TensorLike T, TensorLike I>
 Selection<T> select_along(std::string_view op, const T& x, std::int64_t dim, const I& ids,
                           int most_dims = kMaxDims) {
   AdvancedIndices<T> entries(wrap_dim(op, dim, x.ndim()), Slice());
@@ -34,12 +34,12 @@ Selection<T> select_along(std::string_view op, const T& x, std::int64_t dim, con
   return IndexOps<T>::resolve(op, x, entries);
 }
 
-template <Tensor T>
+template <TensorLike T>
 T zero_grad(const T& x, const T& dout) {
   return fill_(new_grad(x, dout), 0);
 }
 
-template <Tensor T>
+template <TensorLike T>
 void add_grad(const Selection<T>& in_grad, const T& dout) {
   check_grad_shape(in_grad.op, in_grad.shape, dout.shape());
   IndexOps<T>::write(in_grad, dout, true);
@@ -48,14 +48,14 @@ void add_grad(const Selection<T>& in_grad, const T& dout) {
 }  // namespace detail
 
 /// `x[indices]`, as a new tensor.
-template <Tensor T>
+template <TensorLike T>
 T index_get(const T& x, const AdvancedIndices<T>& indices) {
   return detail::IndexOps<T>::read(detail::IndexOps<T>::resolve("index_get", x, indices));
 }
 
 /// `x[indices] = values`, for a number or a tensor that broadcasts. Of repeated indices the last
 /// wins; with `accumulate` all are added to x, in a fixed order. Returns x.
-template <Tensor T, class Values>
+template <TensorLike T, class Values>
 T index_put_(const T& x, const AdvancedIndices<T>& indices, const Values& values,
              bool accumulate = false) {
   using Ops = detail::IndexOps<T>;
@@ -65,14 +65,14 @@ T index_put_(const T& x, const AdvancedIndices<T>& indices, const Values& values
 }
 
 /// The slices of `dim` that a list of indices names.
-template <Tensor T, Tensor I>
+template <TensorLike T, TensorLike I>
 T index_select(const T& x, std::int64_t dim, const I& index) {
   return detail::IndexOps<T>::read(detail::select_along("index_select", x, dim, index, 1));
 }
 
 /// Adds `alpha` times each slice of `source` along `dim` to the slice that `index` names. Returns
 /// x.
-template <Tensor T, Tensor I, Tensor Source>
+template <TensorLike T, TensorLike I, TensorLike Source>
 T index_add_(const T& x, std::int64_t dim, const I& index, const Source& source,
              const Scalar& alpha = 1) {
   using Ops = detail::IndexOps<T>;
@@ -87,21 +87,21 @@ T index_add_(const T& x, std::int64_t dim, const I& index, const Source& source,
 }
 
 /// `weight[ids]`, for integer ids of any shape.
-template <Tensor T, Tensor I>
+template <TensorLike T, TensorLike I>
 T embedding(const T& weight, const I& ids) {
   return detail::IndexOps<T>::read(detail::select_along("embedding", weight, 0, ids));
 }
 
 // The gradients follow view_grads.h. Those of repeated reads add up.
 
-template <Tensor T>
+template <TensorLike T>
 T index_get_grad(const T& x, const T& dout, const AdvancedIndices<T>& indices) {
   T grad = detail::zero_grad(x, dout);
   detail::add_grad(detail::IndexOps<T>::resolve("index_get_grad", grad, indices), dout);
   return grad;
 }
 
-template <Tensor T, Tensor I>
+template <TensorLike T, TensorLike I>
 T index_select_grad(const T& x, const T& dout, std::int64_t dim, const I& index) {
   T grad = detail::zero_grad(x, dout);
   detail::add_grad(detail::select_along("index_select_grad", grad, dim, index, 1), dout);
@@ -109,7 +109,7 @@ T index_select_grad(const T& x, const T& dout, std::int64_t dim, const I& index)
 }
 
 /// As large as the table. embedding_sparse_grad has only the rows that were read.
-template <Tensor T, Tensor I>
+template <TensorLike T, TensorLike I>
 T embedding_grad(const T& weight, const T& dout, const I& ids) {
   T grad = detail::zero_grad(weight, dout);
   detail::add_grad(detail::select_along("embedding_grad", grad, 0, ids), dout);
@@ -117,7 +117,7 @@ T embedding_grad(const T& weight, const T& dout, const I& ids) {
 }
 
 /// The gradients of x and of `values`. Without `accumulate`, only the write that won gets one.
-template <Tensor T>
+template <TensorLike T>
 std::pair<T, T> index_put_grad(const T& x, const T& dout, const AdvancedIndices<T>& indices,
                                const T& values, bool accumulate = false) {
   using Ops = detail::IndexOps<T>;
@@ -132,7 +132,7 @@ std::pair<T, T> index_put_grad(const T& x, const T& dout, const AdvancedIndices<
 }
 
 /// The gradients of x and of `source`.
-template <Tensor T, Tensor I>
+template <TensorLike T, TensorLike I>
 std::pair<T, T> index_add_grad(const T& x, const T& dout, std::int64_t dim, const I& index,
                                const T& source, const Scalar& alpha = 1) {
   using Ops = detail::IndexOps<T>;

@@ -47,7 +47,7 @@ Dims joined_dims(std::string_view op, Dims first, const Dims& rest, int from = 0
 Dims broadcast_items(std::string_view op, const Dims& a, const Dims& b);
 
 /// Applies the entries of an index in turn.
-template <Tensor T>
+template <TensorLike T>
 class SelectionBuilder {
  public:
   SelectionBuilder(std::string_view op, const T& x, std::span<const AdvancedIndex<T>> entries)
@@ -90,7 +90,7 @@ class SelectionBuilder {
  private:
   template <class Entry>
   static int dims_taken(const Entry& entry) {
-    if constexpr (Tensor<Entry>) {
+    if constexpr (TensorLike<Entry>) {
       return entry.dtype() == DType::bool_ ? entry.ndim() : 1;
     } else {
       return std::same_as<Entry, std::int64_t> || std::same_as<Entry, Slice> ? 1 : 0;
@@ -133,7 +133,7 @@ class SelectionBuilder {
   }
   void apply(Ellipsis /*entry*/) { pass(skipped_, skipped_); }
 
-  template <Tensor Entry>
+  template <TensorLike Entry>
   void apply(const Entry& entry) {
     enter_group();
     if (is_integer(entry.dtype())) return add_ids(entry);
@@ -156,7 +156,7 @@ class SelectionBuilder {
     for (const Entry& ids : unbind(nonzero(entry), 1)) add_ids(ids);
   }
 
-  template <Tensor Entry>
+  template <TensorLike Entry>
   void add_ids(const Entry& ids) {
     ids_.push_back({IndexOps<T>::operand(op_, view_, ids), axis_++});
     indexed_.push_back(dim_++);

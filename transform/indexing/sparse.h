@@ -8,7 +8,7 @@
 namespace stridemesh {
 namespace detail {
 
-template <Tensor T, class S>
+template <TensorLike T, class S>
 Selection<T> select_rows(std::string_view op, const T& table, const SelectedRowsOf<S>& sparse) {
   if (table.shape() != sparse.shape()) {
     fail<ValueError>(op, "the table has shape ", table.shape(), ", but the rows are of shape ",
@@ -22,14 +22,14 @@ Selection<T> select_rows(std::string_view op, const T& table, const SelectedRows
 }  // namespace detail
 
 /// Throws IndexError if an id is out of range.
-template <Tensor T>
+template <TensorLike T>
 void validate(const SelectedRowsOf<T>& sparse) {
   using Ops = detail::IndexOps<T>;
   Ops::check(detail::select_rows("validate", Ops::stand_in(sparse), sparse));
 }
 
 /// The same value with each id once, in increasing order.
-template <Tensor T>
+template <TensorLike T>
 SelectedRowsOf<T> merge_duplicates(const SelectedRowsOf<T>& sparse) {
   using Ops = detail::IndexOps<T>;
   return Ops::collect(detail::select_rows("merge_duplicates", Ops::stand_in(sparse), sparse),
@@ -37,7 +37,7 @@ SelectedRowsOf<T> merge_duplicates(const SelectedRowsOf<T>& sparse) {
 }
 
 /// The tensor that `sparse` stands for.
-template <Tensor T>
+template <TensorLike T>
 T to_dense(const SelectedRowsOf<T>& sparse) {
   using Ops = detail::IndexOps<T>;
   T result = detail::zero_grad(Ops::stand_in(sparse), sparse.values());
@@ -46,7 +46,7 @@ T to_dense(const SelectedRowsOf<T>& sparse) {
 }
 
 /// table += alpha * sparse. It touches only the rows that are named. Returns the table.
-template <Tensor T, Tensor S>
+template <TensorLike T, TensorLike S>
 T sparse_add_(const T& table, const SelectedRowsOf<S>& sparse, const Scalar& alpha = 1) {
   using Ops = detail::IndexOps<T>;
   constexpr std::string_view kOp = "sparse_add_";
@@ -58,7 +58,7 @@ T sparse_add_(const T& table, const SelectedRowsOf<S>& sparse, const Scalar& alp
 
 /// embedding_grad as the rows that were read, each once and in increasing order. Of a sharded
 /// table, each rank gets the rows that it owns.
-template <Tensor T, Tensor I>
+template <TensorLike T, TensorLike I>
 SelectedRowsOf<T> embedding_sparse_grad(const T& weight, const T& dout, const I& ids) {
   const detail::Selection<T> selection =
       detail::select_along("embedding_sparse_grad", weight, 0, ids);
@@ -68,7 +68,7 @@ SelectedRowsOf<T> embedding_sparse_grad(const T& weight, const T& dout, const I&
 
 /// The values meet `needs` and are contiguous whether it asks for that or not. The ids are
 /// contiguous too, and follow them to their device.
-template <Tensor T>
+template <TensorLike T>
 SelectedRowsOf<T> prepare_data(const SelectedRowsOf<T>& sparse, ArgNeeds needs,
                                TransformFlag flag = {}) {
   needs.contiguous = true;
