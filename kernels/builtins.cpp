@@ -30,10 +30,11 @@ std::vector<Kernel> builtin_kernels(DeviceType backend, const BuiltinFunctions& 
   const ArgNeeds out{.access = Access::out};
   const ArgNeeds block{.contiguous = true};
   const ArgNeeds sum{.access = Access::out, .dtype = DType::uint64};
-  std::vector<Kernel> kernels = unchecked({{"copy", backend, all, {out, in}, functions.copy},
-          {"cast", backend, all, {out, in}, functions.cast},
-          {"fill", backend, all, {out}, functions.fill},
-          {"combine", backend, all, {out, in, in}, functions.combine}});
+  std::vector<Kernel> kernels =
+      unchecked({{"copy", backend, all, {out, in}, functions.copy},
+                 {"cast", backend, all, {out, in}, functions.cast},
+                 {"fill", backend, all, {out}, functions.fill},
+                 {"combine", backend, all, {out, in, in}, functions.combine}});
   kernels.push_back({"checksum", backend, all, {block, sum}, functions.checksum, check_checksum});
   return kernels;
 }

@@ -4,7 +4,6 @@
 
 namespace stridemesh::detail {
 
-
 Footprint::Footprint(std::span<const DenseTensor> tensors) {
   for (const DenseTensor& x : tensors) {
     if (x.raw_data() != nullptr) ranges_.push_back(address_range(x));
