@@ -38,7 +38,7 @@ step_tests() {
   # Ranks that share a GPU take turns on it, so NCCL gets only the tests that are about it.
   for ranks in 2 3 4; do
     check "$bin/stridemesh" launch -n $ranks "$bin/dist_tests" --comm=nccl \
-      --gtest_filter='DeviceBuffers.*'
+      --gtest_filter='DeviceBuffers.*:RandomMoves.Bring*:RandomReductions.Reduce*:Partial.IsRight*:ReshardAsync.Keeps*'
   done
 }
 
