@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include <stridemesh/dist/comm/control.h>
@@ -39,6 +40,21 @@ Distribution layout_of_items(const ProcessMesh& mesh, const Dims& shape,
     if (split.dim != Split::kPinned && split.dim < shape.ndim()) as_values.splits.push_back(split);
   }
   return parts_of(as_values) > 1 ? as_values : *best;
+}
+
+/// The ranks of all the operands' meshes. One that missed an error would go on to send its data.
+std::vector<int> ranks_involved(const ProcessMesh& mesh, const std::vector<DistTensor>& ids,
+                                const DistTensor* values) {
+  std::vector<int> ranks = mesh.ranks();
+  const auto add = [&](const DistTensor& x) {
+    if (x.mesh() == mesh) return;
+    ranks.insert(ranks.end(), x.mesh().ranks().begin(), x.mesh().ranks().end());
+  };
+  std::for_each(ids.begin(), ids.end(), add);
+  if (values != nullptr) add(*values);
+  std::sort(ranks.begin(), ranks.end());
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  return ranks;
 }
 
 }  // namespace
@@ -86,8 +102,10 @@ Requests::Requests(const Selection<DistTensor>& selection, Distribution table_la
     if (!items.is_present(position)) return;
     keys = make_keys(op, own, items.local_shape(position), table.shape, check);
   };
-  if (check && position >= 0 && mesh().size() > 1) {
-    agree(mesh().context().state().comm(), op, make, mesh().ranks());
+  const std::vector<int> ranks = ranks_involved(mesh(), expanded, values);
+  if (check && ranks.size() > 1 &&
+      std::binary_search(ranks.begin(), ranks.end(), mesh().context().rank())) {
+    agree(mesh().context().state().comm(), op, make, ranks);
   } else {
     make();
   }

@@ -25,9 +25,9 @@ Axes operator|(Axes a, const Axes& b);
 
 class Requests {
  public:
-  /// Aligns the ids and makes their keys. With `check`, all ranks of the mesh throw if one has an
-  /// id out of range. Ids that every rank has are shared out like `values`, which have a row for
-  /// each item.
+  /// Aligns the ids and makes their keys. With `check`, the ranks of all the operands throw if one
+  /// has an id out of range. Ids that every rank has are shared out like `values`, which have a row
+  /// for each item.
   Requests(const Selection<DistTensor>& selection, Distribution table_layout,
            const DistTensor* values, bool check);
 

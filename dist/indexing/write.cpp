@@ -1,6 +1,10 @@
 // A rank first settles the repeats among its own items. It then sends one row for each key to
 // every rank that holds that row and does not have the same items itself.
 
+#include <exception>
+
+#include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/indexing/indexing.h>
 #include <stridemesh/dist/indexing/ragged.h>
@@ -88,6 +92,23 @@ Updates gather_updates(const Requests& requests, const DistTensor& values, DType
   return deliver(requests, own, device, accumulate);
 }
 
+/// Runs `work`, which throws on all ranks of `mesh` or on none, and lets the other ranks throw too.
+void share_refusal(std::string_view op, const ProcessMesh& mesh,
+                   const std::function<void()>& work) {
+  if (mesh.size() == mesh.context().world_size()) return work();
+  std::exception_ptr refusal;
+  try {
+    work();
+  } catch (const IndexError&) {
+    refusal = std::current_exception();
+  } catch (const ValueError&) {
+    refusal = std::current_exception();
+  }
+  agree(mesh.context().state().comm(), op, [&] {
+    if (refusal) std::rethrow_exception(refusal);
+  });
+}
+
 }  // namespace
 
 void IndexOps<DistTensor>::write(const Selection<T>& selection, const T& values, bool accumulate) {
@@ -119,8 +140,12 @@ DistSelectedRows IndexOps<DistTensor>::collect(const Selection<T>& selection, co
   const DType dtype = selection.table.dtype();
   const Distribution owners = in_intervals(DistAccess::layout(selection.table).reduced());
   const DistTensor rows = rows_of(selection, values);
-  const Requests requests(selection, owners, &rows, checks_indices());
-  const Updates updates = gather_updates(requests, rows, dtype, values.device(), true);
+  Updates updates{};
+  // Every rank of the context is about to wait for the number of rows.
+  share_refusal(selection.op, owners.mesh, [&] {
+    const Requests requests(selection, owners, &rows, checks_indices());
+    updates = gather_updates(requests, rows, dtype, values.device(), true);
+  });
 
   SelectedRows own(DenseTensor({}, DType::int64, {0}, {1}), DenseTensor({}, dtype, {0}, {1}), 0);
   if (const int position = owners.mesh.position(); owners.is_present(position)) {

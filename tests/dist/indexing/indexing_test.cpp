@@ -60,6 +60,22 @@ TEST(ShardedIndexing, IndicesWrapAndAreCheckedOnAllRanks) {
   });
 }
 
+TEST(ShardedIndexing, ABadIndexLeavesRanksOutsideTheTablesMeshInStep) {
+  on_ranks(2, [](const Context& ctx) {
+    const ProcessMesh here(ctx, {1}, {}, {{0}});
+    const ProcessMesh there(ctx, {1}, {}, {{1}});
+    const DistTensor w = cut(zeros({4, 1}), here);
+    EXPECT_REFUSED(IndexError, "index 9",
+                   index_put_(w, {list({1, 9})}, cut(full({2, 1}, 1), there)));
+    index_put_(w, {list({1, 2})}, cut(full({2, 1}, 2), there));
+    EXPECT_TRUE(has_value(w, {4, 1}, {0, 2, 2, 0}));
+
+    const DistTensor dout = cut(full({2, 1}, 1), here);
+    EXPECT_REFUSED(IndexError, "index 9", embedding_sparse_grad(w, dout, list({1, 9})));
+    EXPECT_TRUE(has_value(embedding_sparse_grad(w, dout, list({3, 3})).rows(), {1}, {3}));
+  });
+}
+
 TEST(ShardedIndexing, GradientsAddUpAndFollowTheWinner) {
   on_lines({2}, [](const ProcessMesh& mesh) {
     const DistTensor x = cut(counting({5}), mesh);
