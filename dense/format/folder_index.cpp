@@ -39,7 +39,7 @@ bool is_numbered_file_name(std::string_view name) {
     return true;
   };
   if (!take("model-") || !take("-of-")) return false;
-  take(".");
+  if (name.size() == 1 + kTagDigits + std::string_view(".safetensors").size()) take(".");
   return name == ".safetensors";
 }
 

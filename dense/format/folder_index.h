@@ -16,6 +16,8 @@ namespace stridemesh::detail {
 inline constexpr std::string_view kOnlyFileName = "model.safetensors";
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 
+inline constexpr std::size_t kTagDigits = 11;
+
 /// "model-00001-of-00006.safetensors" for file 0 of 6. A `tag` of digits goes before the ending.
 std::string numbered_file_name(std::size_t file, std::size_t count, std::string_view tag = {});
 bool is_numbered_file_name(std::string_view name);

@@ -2,6 +2,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <random>
+#include <set>
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -53,6 +54,33 @@ void check_replaceable(std::string_view op, const fs::path& target) {
   if (::access(target.c_str(), W_OK) != 0) fail_system(op, target, "replace the file");
 }
 
+/// Calls `visit` with the name of each numbered file in `folder`.
+template <class Visit>
+void for_each_numbered_file(const fs::path& folder, Visit visit) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (is_numbered_file_name(name)) visit(name);
+  }
+}
+
+/// Frees the room of tagged files that a killed save left and that the index does not list.
+void remove_strays(std::string_view op, const fs::path& folder) {
+  std::set<std::string> listed;
+  try {
+    for (const auto& entry : read_index(File(op, folder / kIndexName))) {
+      listed.insert(fs::path(entry.second).filename());
+    }
+  } catch (const IoError&) {
+    return;
+  }
+  for_each_numbered_file(folder, [&](const std::string& name) {
+    const bool is_tagged = std::count(name.begin(), name.end(), '.') == 2;
+    if (is_tagged && !listed.contains(name)) ::unlink((folder / name).c_str());
+  });
+}
+
 }  // namespace
 
 PendingSave::NewFolder::NewFolder(std::string_view op, fs::path path)
@@ -78,6 +106,7 @@ PendingSave::PendingSave(const SavePlan& plan)
   }
   drafts_.emplace(plan.op, folder_ / (plan.is_folder ? kOnlyFileName : names_.front()));
   prefix_ = fs::absolute(drafts_->path() / concat(tag_, "-"));
+  if (plan.is_folder) remove_strays(plan.op, folder_);
 
   for (std::size_t k = 0; k < plan.files.size(); ++k) {
     const SavePlan::Output& output = plan.files[k];
@@ -129,7 +158,6 @@ void PendingSave::publish_index(const std::vector<std::string>& names) const {
   create(draft, folder_ / kIndexName, make_index(plan_.tensors, names)).sync();
   sync_folder(plan_.op, folder_);  // The files reach the disk before the index that lists them.
   move(draft, folder_ / kIndexName);
-  sync_folder(plan_.op, folder_);
 }
 
 // Note [Replacing a folder]
@@ -141,11 +169,18 @@ std::vector<std::string> PendingSave::commit_numbered_files() const {
   const bool collides = std::any_of(names_.begin(), names_.end(),
                                     [&](const auto& name) { return is_taken(folder_ / name); });
   std::vector<std::string> entered = names_;
-  for (std::size_t k = 0; k < entered.size(); ++k) {
-    if (collides) entered[k] = numbered_file_name(k, entered.size(), tag_);
-    move(concat(prefix_, k), folder_ / entered[k]);
+  std::size_t moved = 0;
+  try {
+    for (; moved < entered.size(); ++moved) {
+      if (collides) entered[moved] = numbered_file_name(moved, entered.size(), tag_);
+      move(concat(prefix_, moved), folder_ / entered[moved]);
+    }
+    publish_index(entered);
+  } catch (const IoError&) {
+    for (std::size_t k = 0; k < moved; ++k) ::unlink((folder_ / entered[k]).c_str());
+    throw;
   }
-  publish_index(entered);
+  sync_folder(plan_.op, folder_);
   if (!collides) return entered;
 
   // The new checkpoint is in place, so from here on a failure costs only the plain names.
@@ -156,6 +191,7 @@ std::vector<std::string> PendingSave::commit_numbered_files() const {
   }
   try {
     publish_index(names_);
+    sync_folder(plan_.op, folder_);
     return names_;
   } catch (const IoError&) {
     // Either index may be the one that lasts.
@@ -169,12 +205,7 @@ void PendingSave::remove_previous(const std::vector<std::string>& kept) const {
     if (std::find(kept.begin(), kept.end(), name) == kept.end()) ::unlink((folder_ / name).c_str());
   };
   remove_unless_kept(std::string(kIndexName));
-  std::error_code error;
-  for (fs::directory_iterator entry(folder_, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (is_numbered_file_name(name)) remove_unless_kept(name);
-  }
+  for_each_numbered_file(folder_, remove_unless_kept);
 }
 
 File open_draft(const SavePlan& plan, const std::string& draft_prefix, std::size_t file) {

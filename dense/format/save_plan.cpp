@@ -80,6 +80,9 @@ SavePlan plan_save(std::string_view op, const std::filesystem::path& path, Forma
     plan.files.push_back({path, make_npy_header(op, tensor.dtype, tensor.shape)});
     tensor.offset = std::ssize(plan.files.front().header);
   } else {
+    if (!is_folder && path.extension() == ".json") {
+      fail_file(op, path, "a .json file would be read as an index; save to its folder instead");
+    }
     plan_safetensors(plan, options);
   }
   for (SavePlan::Output& file : plan.files) file.size = std::ssize(file.header);

@@ -15,7 +15,8 @@ namespace stridemesh::detail {
 FileJob::FileJob(std::string_view op, Context context) : op_(op), context_(std::move(context)) {}
 
 std::int64_t FileJob::block_bytes() const {
-  const auto quarter = static_cast<std::uint64_t>(context_.options().staging_bytes / 4);
+  const auto quarter = static_cast<std::uint64_t>(
+      std::max(context_.options().staging_bytes / 4, element_size(DType::complex128)));
   return std::min(static_cast<std::int64_t>(std::bit_floor(quarter)), kLargestBlockBytes);
 }
 

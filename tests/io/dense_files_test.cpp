@@ -167,6 +167,26 @@ TEST_F(Saving, AFolderIsSplitBySizeAndKeepsOtherFiles) {
                {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", index});
 }
 
+TEST_F(Saving, AFolderLosesStrayFilesAndNothingElse) {
+  const DenseTensorMap tensors{{"a", x}, {"b", x}};
+  const SaveOptions options{.max_file_bytes = 1};
+  save(folder.path(), tensors, options);
+  folder.put("model-00001-of-00002.20250101.safetensors", "a user's backup");
+  const std::set<std::string> before = names_in(folder.path());
+
+  // A killed save's file goes before the next one needs room, even if that one fails too.
+  folder.put("model-00001-of-00002.12345678901.safetensors", "stray");
+  SaveOptions failing = options;
+  failing.progress = [](std::int64_t, std::int64_t) { throw IoError("stop"); };
+  EXPECT_THROW(save(folder.path(), tensors, failing), IoError);
+  EXPECT_EQ(names_in(folder.path()), before);
+
+  save(folder.path(), tensors, options);
+  EXPECT_THROW(save(folder.path() / "model.safetensors.index.json", tensors), IoError);
+  EXPECT_EQ(names_in(folder.path()), before);
+  EXPECT_EQ(bytes_of(load(folder.path()).at("b")), bytes_of(x));
+}
+
 TEST_F(Saving, KeepsLinksAndPermissions) {
   const fs::path file = folder.put(std::string(255, 'n'), "old");
   const fs::perms mode = fs::perms::owner_read | fs::perms::owner_write;

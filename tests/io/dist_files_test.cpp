@@ -153,6 +153,15 @@ TEST(DistFiles, LargeColumnShardsStayUnderTheStagingLimit) {
            {.context = {.staging_bytes = kStaging}});
 }
 
+TEST(DistFiles, WorkWithAStagingLimitOfOneByte) {
+  on_ranks(2,
+           [](const Context& ctx) {
+             const DenseTensor whole = noise({4, 4}, DType::int64);
+             check_both_ways(distribute(whole, ProcessMesh(ctx, {2}), {Shard(1)}), whole, "<i8");
+           },
+           {.context = {.staging_bytes = 1}});
+}
+
 TEST(DistFiles, AnEmptyShardHidesNoRealOne) {
   on_ranks(4, [](const Context& ctx) {
     const fs::path path = scratch_folder() / "x.safetensors";
