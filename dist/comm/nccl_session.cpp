@@ -8,7 +8,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kWatchInterval{5};
 /// Queueing takes microseconds. What takes longer is waiting for a peer, and can sleep.
-constexpr std::chrono::milliseconds kSpinTime{1};
+constexpr std::chrono::milliseconds kNcclSpinTime{1};
 
 std::string describe(ncclResult_t result) {
   const char* detail = ncclGetLastError(nullptr);
@@ -52,7 +52,7 @@ NcclSession::~NcclSession() {
     ncclResult_t result = orderly ? ncclCommFinalize(comm) : ncclInternalError;
     if (!is_error(result)) result = state_of(comm);
     while (result == ncclInProgress && Clock::now() - start < timeout_) {
-      std::this_thread::sleep_for(kSpinTime);
+      std::this_thread::sleep_for(kNcclSpinTime);
       result = state_of(comm);
     }
     if (result == ncclSuccess) {
@@ -119,10 +119,10 @@ void NcclSession::settle(const Operation& operation, ncclComm_t comm, ncclResult
   while (result == ncclInProgress) {
     abort_if_late(operation);
     rethrow_failure();
-    if (Clock::now() - operation.start < kSpinTime) {
+    if (Clock::now() - operation.start < kNcclSpinTime) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(kSpinTime / 10.0);
+      std::this_thread::sleep_for(kNcclSpinTime / 10.0);
     }
     result = state_of(comm);
   }

@@ -14,18 +14,18 @@ using detail::Distribution;
 using detail::fail;
 using detail::TensorReport;
 
-constexpr std::string_view kOp = "distribute";
+constexpr std::string_view kDistribute = "distribute";
 
 /// The tensor that every rank of the mesh passed, once they agree that it is one.
 DistTensor passed_by_all(const DenseTensor& whole, const ProcessMesh& mesh,
                          const Placements& placements) {
   if (mesh.position() >= 0) {
     const std::vector<TensorReport> reports =
-        detail::exchange_reports(kOp, whole, mesh, placements, mesh.ranks());
+        detail::exchange_reports(kDistribute, whole, mesh, placements, mesh.ranks());
     for (const TensorReport& report : reports) {
-      check_agrees(kOp, reports.front(), report);
+      check_agrees(kDistribute, reports.front(), report);
       if (report.geometry.shape != reports.front().geometry.shape) {
-        fail<ValueError>(kOp, "rank ", reports.front().rank, " passed shape ",
+        fail<ValueError>(kDistribute, "rank ", reports.front().rank, " passed shape ",
                          reports.front().geometry.shape, ", but rank ", report.rank,
                          " passed shape ", report.geometry.shape);
       }
@@ -39,10 +39,11 @@ DistTensor passed_by_one(const DenseTensor& whole, const ProcessMesh& mesh,
                          const Placements& placements, int src) {
   const Context& context = mesh.context();
   if (src < 0 || src >= context.world_size()) {
-    fail<ValueError>(kOp, "src ", src, " is not among the job's ", context.world_size(), " ranks");
+    fail<ValueError>(kDistribute, "src ", src, " is not among the job's ", context.world_size(),
+                     " ranks");
   }
-  const TensorReport report = detail::exchange_reports(kOp, whole, mesh, placements)[src];
-  check_agrees(kOp, report, report);
+  const TensorReport report = detail::exchange_reports(kDistribute, whole, mesh, placements)[src];
+  check_agrees(kDistribute, report, report);
   const detail::Geometry& geometry = report.geometry;
   const DenseTensor stand_in({}, report.dtype, geometry.shape, geometry.strides);
   DistTensor result = detail::replicated(context.rank() == src ? whole : stand_in,
@@ -59,10 +60,10 @@ DistTensor distribute(const DenseTensor& whole, const ProcessMesh& mesh,
                       const Placements& placements, std::optional<int> src) {
   const DistTensor source =
       src ? passed_by_one(whole, mesh, placements, *src) : passed_by_all(whole, mesh, placements);
-  DistTensor result =
-      detail::allocate(kOp, Distribution::from(kOp, mesh, source.shape(), placements),
-                       source.dtype(), mesh.context().device(), source.memory_layout());
-  detail::move_into(kOp, result, source);
+  DistTensor result = detail::allocate(
+      kDistribute, Distribution::from(kDistribute, mesh, source.shape(), placements),
+      source.dtype(), mesh.context().device(), source.memory_layout());
+  detail::move_into(kDistribute, result, source);
   return result;
 }
 

@@ -17,7 +17,7 @@ using detail::ShardStrides;
 using detail::Split;
 using detail::TensorReport;
 
-constexpr std::string_view kOp = "from_local";
+constexpr std::string_view kFromLocal = "from_local";
 
 /// The size along `dim` of each part that `axes` tell apart. Ranks of one part must agree on it.
 std::vector<std::int64_t> part_sizes(const ProcessMesh& mesh, const detail::Axes& axes, int dim,
@@ -31,7 +31,7 @@ std::vector<std::int64_t> part_sizes(const ProcessMesh& mesh, const detail::Axes
       firsts[part] = &own;
       sizes[part] = own.geometry.shape[dim];
     } else if (sizes[part] != own.geometry.shape[dim]) {
-      fail<ValueError>(kOp, "ranks ", firsts[part]->rank, " and ", own.rank,
+      fail<ValueError>(kFromLocal, "ranks ", firsts[part]->rank, " and ", own.rank,
                        " hold the same part of dim ", dim, ", but their shards have shapes ",
                        firsts[part]->geometry.shape, " and ", own.geometry.shape);
     }
@@ -45,7 +45,7 @@ Distribution layout_of(const std::vector<TensorReport>& shards, const ProcessMes
   for (Placement& placement : plain) {
     if (auto* shard = std::get_if<Shard>(&placement)) shard->sizes.reset();
   }
-  Distribution layout = Distribution::from(kOp, mesh, shards.front().geometry.shape, plain);
+  Distribution layout = Distribution::from(kFromLocal, mesh, shards.front().geometry.shape, plain);
   for (int d = 0; d < layout.shape.ndim(); ++d) {
     const auto split = std::find_if(layout.splits.begin(), layout.splits.end(),
                                     [&](const Split& s) { return s.dim == d; });
@@ -55,14 +55,14 @@ Distribution layout_of(const std::vector<TensorReport>& shards, const ProcessMes
     layout.shape[d] = cuts.length();
     if (is_split) split->cuts = cuts;
   }
-  const Distribution asked = Distribution::from(kOp, mesh, layout.shape, placements);
+  const Distribution asked = Distribution::from(kFromLocal, mesh, layout.shape, placements);
   for (std::size_t k = 0; k < layout.splits.size(); ++k) {
     Split& split = layout.splits[k];
     const auto has_sizes = [&](int axis) { return placements[axis] != plain[axis]; };
     if (asked.splits[k].cuts == split.cuts) {
       split = asked.splits[k];
     } else if (std::any_of(split.axes.begin(), split.axes.end(), has_sizes)) {
-      fail<ValueError>(kOp, "the shards have sizes ",
+      fail<ValueError>(kFromLocal, "the shards have sizes ",
                        detail::join(split.part_sizes(layout.shape[split.dim]), ","), " on dim ",
                        split.dim, ", not those of '", placements, "'");
     }
@@ -152,16 +152,17 @@ void describe_strides(detail::DistParts& parts, const std::vector<TensorReport>&
 
 DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
                       const Placements& placements) {
-  const std::vector<TensorReport> by_rank = detail::exchange_reports(kOp, shard, mesh, placements);
+  const std::vector<TensorReport> by_rank =
+      detail::exchange_reports(kFromLocal, shard, mesh, placements);
   std::vector<TensorReport> shards;
   for (const int rank : mesh.ranks()) {
     shards.push_back(by_rank[rank]);
-    check_agrees(kOp, shards.front(), shards.back());
+    check_agrees(kFromLocal, shards.front(), shards.back());
   }
   const TensorReport& first = shards.front();
   const Distribution layout = layout_of(shards, mesh, placements);
-  detail::check_shape(kOp, layout.shape, element_size(first.dtype));
-  if (!layout.partial.empty()) detail::check_reducible(kOp, layout.reduce, first.dtype);
+  detail::check_shape(kFromLocal, layout.shape, element_size(first.dtype));
+  if (!layout.partial.empty()) detail::check_reducible(kFromLocal, layout.reduce, first.dtype);
 
   const bool is_member = mesh.position() >= 0;
   const Device outside = mesh.context().state().own_device(first.device);

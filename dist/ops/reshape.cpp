@@ -14,22 +14,22 @@ using detail::DistAccess;
 using detail::Distribution;
 using detail::Geometry;
 
-constexpr std::string_view kOp = "reshape";
+constexpr std::string_view kReshape = "reshape";
 
 /// x under `shape`, which only merges dims. A copy is made if need be, and moved as a last resort.
 DistTensor merged(const DistTensor& x, const Dims& shape) {
   if (std::optional<DistTensor> alias = detail::try_view(x, shape)) return *alias;
   const Distribution& layout = DistAccess::layout(x);
   const DistTensor copy = detail::allocate(
-      kOp, try_reshape(layout, shape) ? layout : layout.balanced(), x.dtype(), x.device());
-  detail::move_into(kOp, copy, x);
+      kReshape, try_reshape(layout, shape) ? layout : layout.balanced(), x.dtype(), x.device());
+  detail::move_into(kReshape, copy, x);
   return view(copy, shape);
 }
 
 DistTensor reshaped_copy(const DistTensor& x, const Dims& shape) {
   const Distribution& layout = DistAccess::layout(x);
   if (std::optional<Distribution> same_owners = try_reshape(layout, shape)) {
-    DistTensor result = detail::allocate(kOp, std::move(*same_owners), x.dtype(), x.device());
+    DistTensor result = detail::allocate(kReshape, std::move(*same_owners), x.dtype(), x.device());
     if (result.has_local()) {
       detail::copy_disjoint(view(result.local(), x.local().shape()), x.local());
     }
@@ -38,8 +38,9 @@ DistTensor reshaped_copy(const DistTensor& x, const Dims& shape) {
   // Both layouts can be seen in the shape that merges every group, and the move happens there.
   Dims common;
   for (const auto& group : detail::reshape_groups(x.shape(), shape)) common.push_back(group.size);
-  DistTensor result = detail::allocate(kOp, nearest_reshape(layout, shape), x.dtype(), x.device());
-  detail::move_into(kOp, view(result, common), merged(x, common));
+  DistTensor result =
+      detail::allocate(kReshape, nearest_reshape(layout, shape), x.dtype(), x.device());
+  detail::move_into(kReshape, view(result, common), merged(x, common));
   return result;
 }
 
@@ -71,7 +72,7 @@ DistTensor view(const DistTensor& x, const Dims& shape) {
 }
 
 DistTensor reshape(const DistTensor& x, const Dims& shape) {
-  const Dims wanted = detail::infer_shape(kOp, x.shape(), shape);
+  const Dims wanted = detail::infer_shape(kReshape, x.shape(), shape);
   if (std::optional<DistTensor> alias = detail::try_view(x, wanted)) return *alias;
   const std::optional<Geometry> one_rank_view = try_view(DistAccess::parts(x).model, wanted);
   DistTensor copy = reshaped_copy(x, wanted);

@@ -3,3 +3,6 @@ target_sources(stridemesh_kernels PRIVATE
   tiling.cpp)
 target_sources(stridemesh_kernels PRIVATE index_keys.cpp index_rows.cpp)
 target_link_libraries(stridemesh_kernels PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+# Highway includes it once for each instruction set.
+set_source_files_properties(simd.cpp TARGET_DIRECTORY stridemesh_kernels
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -10,7 +10,7 @@ namespace {
 
 using detail::concat;
 
-constexpr int kMostRanks = 32;
+constexpr int kMostDrawnRanks = 32;
 constexpr std::size_t kMostBlocks = 16;  // Along one dim.
 constexpr std::string_view kIndent = "    ";
 
@@ -75,7 +75,7 @@ std::string draw_list(const DistAttr& attr) {
 }  // namespace
 
 std::string draw_owners(const DistAttr& attr) {
-  if (attr.mesh().size() > kMostRanks || attr.shape().product() == 0) return "";
+  if (attr.mesh().size() > kMostDrawnRanks || attr.shape().product() == 0) return "";
   std::vector<Blocks> dims;
   dims.reserve(attr.shape().size());
   for (int dim = 0; dim < attr.shape().ndim(); ++dim) dims.push_back(find_blocks(attr, dim));

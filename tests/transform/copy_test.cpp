@@ -8,7 +8,7 @@
 namespace stridemesh::test {
 namespace {
 
-using Ints = std::vector<int>;
+using Int32s = std::vector<int>;
 
 class DenseCopy : public OnEachDevice {
  protected:
@@ -21,9 +21,9 @@ STRIDEMESH_ON_EACH_DEVICE(DenseCopy);
 TEST_P(DenseCopy, BroadcastsAndCasts) {
   const DenseTensor x = zeros({2, 3}, DType::float16, device());
   copy_(x, counting({1, 1, 3}));
-  EXPECT_EQ(to_vector<int>(x), (Ints{0, 1, 2, 0, 1, 2}));
+  EXPECT_EQ(to_vector<int>(x), (Int32s{0, 1, 2, 0, 1, 2}));
   copy_(x, counting({2, 1}));
-  EXPECT_EQ(to_vector<int>(x), (Ints{0, 0, 0, 1, 1, 1}));
+  EXPECT_EQ(to_vector<int>(x), (Int32s{0, 0, 0, 1, 1, 1}));
 }
 
 TEST_P(DenseCopy, ReadsAnOverlappingSourceFirst) {
@@ -73,9 +73,9 @@ TEST_P(DenseCopy, RefusedWritesChangeNothing) {
   EXPECT_REFUSED(ValueError, "(2, 4)", copy_(x, counting({2, 4})));
   EXPECT_REFUSED(ValueError, "no storage", copy_(x, DenseTensor()));
   EXPECT_REFUSED(ValueError, "does not fit", fill_(x, 1e10));
-  EXPECT_EQ(to_vector<int>(x), (Ints{0, 1, 2, 3}));
+  EXPECT_EQ(to_vector<int>(x), (Int32s{0, 1, 2, 3}));
   fill_(as_strided(x, {1, 2}, {0, 2}), 9);
-  EXPECT_EQ(to_vector<int>(x), (Ints{9, 1, 9, 3}));
+  EXPECT_EQ(to_vector<int>(x), (Int32s{9, 1, 9, 3}));
 }
 
 TEST_P(DenseCopy, CopiesOnlyWhereNeeded) {
@@ -86,14 +86,14 @@ TEST_P(DenseCopy, CopiesOnlyWhereNeeded) {
   }
   EXPECT_NE(clone(x).raw_data(), x.raw_data());
   EXPECT_FALSE(clone(x.as_read_only()).is_read_only());
-  EXPECT_EQ(to_vector<int>(reshape(transpose(x), {-1})), (Ints{0, 3, 1, 4, 2, 5}));
+  EXPECT_EQ(to_vector<int>(reshape(transpose(x), {-1})), (Int32s{0, 3, 1, 4, 2, 5}));
 }
 
 TEST_P(DenseCopy, KeepsTheMemoryLayout) {
   const DenseTensor x = contiguous(counting({1, 2, 3}), MemoryLayout::nhwc);
   for (const DenseTensor& y : {x, clone(x), to(x, DType::int8), to(x, test_device(1))}) {
     EXPECT_EQ(y.memory_layout(), MemoryLayout::nhwc);
-    EXPECT_EQ(to_vector<int>(as_strided(y, {6}, {1})), (Ints{0, 3, 1, 4, 2, 5}));
+    EXPECT_EQ(to_vector<int>(as_strided(y, {6}, {1})), (Int32s{0, 3, 1, 4, 2, 5}));
   }
 }
 
