@@ -8,7 +8,7 @@
 namespace stridemesh::test {
 namespace {
 
-using Ints = std::vector<int>;
+using Int32s = std::vector<int>;
 
 const ArgNeeds kBlock{.contiguous = true};
 
@@ -64,15 +64,15 @@ TEST_P(PrepareDense, ContiguizesWithTheOtherTransformsOff) {
   const DenseTensor y =
       prepare_data(transpose(counting({2, 3})), needs, TransformFlag::contiguous_only());
   EXPECT_EQ(y.dtype(), DType::int32);
-  EXPECT_EQ(to_vector<int>(memory_of(y)), (Ints{0, 3, 1, 4, 2, 5}));
+  EXPECT_EQ(to_vector<int>(memory_of(y)), (Int32s{0, 3, 1, 4, 2, 5}));
 }
 
 TEST_P(PrepareDense, ConvertsBetweenNchwAndNhwc) {
   const DenseTensor last = prepare_data(counting({1, 2, 1, 3}), {.layout = MemoryLayout::nhwc});
   EXPECT_EQ(last.shape(), (Dims{1, 2, 1, 3}));
-  EXPECT_EQ(to_vector<int>(memory_of(last)), (Ints{0, 3, 1, 4, 2, 5}));
+  EXPECT_EQ(to_vector<int>(memory_of(last)), (Int32s{0, 3, 1, 4, 2, 5}));
   for (const ArgNeeds& needs : {kBlock, ArgNeeds{.layout = MemoryLayout::nchw}}) {
-    EXPECT_EQ(to_vector<int>(memory_of(prepare_data(last, needs))), (Ints{0, 1, 2, 3, 4, 5}));
+    EXPECT_EQ(to_vector<int>(memory_of(prepare_data(last, needs))), (Int32s{0, 1, 2, 3, 4, 5}));
   }
 }
 
@@ -89,7 +89,7 @@ TEST_P(PrepareDense, TakesOptionalsAndListsAndPassesWhatHasNoStorage) {
   ASSERT_EQ(list.size(), 3);
   EXPECT_EQ(to_string(list[0]), to_string(meta));
   EXPECT_EQ(to_string(prepare_data(meta, needs)), to_string(meta));
-  EXPECT_EQ(to_vector<int>(memory_of(list[1])), (Ints{0, 2, 1, 3}));
+  EXPECT_EQ(to_vector<int>(memory_of(list[1])), (Int32s{0, 2, 1, 3}));
   EXPECT_EQ(list[2].raw_data(), fits.raw_data());
 }
 
@@ -100,7 +100,7 @@ TEST_P(PrepareDense, WriteBackReachesOnlyTheView) {
       prepare_data(odd, {Access::in_out, true, DType::float64, Device::cpu()});
   for (int i = 0; i < 3; ++i) prepared.data<double>()[i] *= 10;
   write_back(odd, prepared);
-  EXPECT_EQ(to_vector<int>(x), (Ints{0, 10, 2, 30, 4, 50}));
+  EXPECT_EQ(to_vector<int>(x), (Int32s{0, 10, 2, 30, 4, 50}));
   EXPECT_REFUSED(ValueError, "write_back", write_back(x, prepared));
 }
 
@@ -116,8 +116,8 @@ TEST_P(PrepareDense, CallKernelFitsEachArgumentAndWritesOutputsBack) {
   const DenseTensor x = counting({3, 3});
   const DenseTensor host = zeros({4});
   call_kernel(op, {diagonal(x), from_vector<double>({10, 20, 30}), host[Slice(1, {}, 2)]}, {7});
-  EXPECT_EQ(to_vector<int>(x), (Ints{10, 1, 2, 3, 24, 5, 6, 7, 38}));
-  EXPECT_EQ(to_vector<int>(host), (Ints{0, 7, 0, 7}));
+  EXPECT_EQ(to_vector<int>(x), (Int32s{10, 1, 2, 3, 24, 5, 6, 7, 38}));
+  EXPECT_EQ(to_vector<int>(host), (Int32s{0, 7, 0, 7}));
 }
 
 TEST_P(PrepareDense, AKernelReadsItsInputsAsTheyWereBeforeItWrote) {
@@ -129,7 +129,7 @@ TEST_P(PrepareDense, AKernelReadsItsInputsAsTheyWereBeforeItWrote) {
       });
   const DenseTensor x = to(from_vector<int>({1, 2, 4, 8, 16, 32, 64}), device());
   call_kernel(op, {x[Slice(1, {})], x[Slice({}, -1)]});
-  EXPECT_EQ(to_vector<int>(x), (Ints{1, 3, 6, 12, 24, 48, 96}));
+  EXPECT_EQ(to_vector<int>(x), (Int32s{1, 3, 6, 12, 24, 48, 96}));
 }
 
 TEST_P(PrepareDense, CallKernelRefusesBeforeItRuns) {
