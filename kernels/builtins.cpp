@@ -1,4 +1,5 @@
 #include <stridemesh/kernels/builtins.h>
+#include <stridemesh/kernels/compute_kernels.h>
 #include <stridemesh/kernels/index_ops.h>
 
 namespace stridemesh::detail {
@@ -20,6 +21,21 @@ void check_checksum(std::span<const DenseTensor> tensors, std::span<const Scalar
     fail<ValueError>("checksum", "the output must have one element, but its shape is ",
                      tensors[1].shape());
   }
+}
+
+std::vector<DType> dtypes_of_kinds(Kinds kinds) {
+  std::vector<DType> dtypes;
+  for (const DType dtype : kAllDTypes) {
+    if ((kind_of(dtype) & kinds) != 0) dtypes.push_back(dtype);
+  }
+  return dtypes;
+}
+
+template <class Op>
+KernelFunction member_of(FamilyFunction<Op> family, Op op) {
+  return [family, op](std::span<const DenseTensor> tensors, std::span<const Scalar> attributes) {
+    family(op, tensors, attributes);
+  };
 }
 
 }  // namespace
@@ -59,6 +75,37 @@ std::vector<Kernel> with_index_kernels(std::vector<Kernel> kernels, DeviceType b
        {"mask_counts", backend, int64, {new_list, mask}, functions.mask_counts},
        {"mask_positions", backend, int64, {new_list, mask, list}, functions.mask_positions}});
   kernels.insert(kernels.end(), added.begin(), added.end());
+  return kernels;
+}
+
+std::vector<Kernel> with_compute_kernels(std::vector<Kernel> kernels, DeviceType backend,
+                                         const ComputeFunctions& functions) {
+  std::vector<Kernel> added;
+  const auto add = [&](std::string_view op, Kinds kinds, std::vector<ArgNeeds> args,
+                       const KernelFunction& function) {
+    added.push_back({std::string(op), backend, dtypes_of_kinds(kinds), std::move(args), function});
+  };
+  for (std::size_t i = 0; i < kElementOps.size(); ++i) {
+    const auto op = static_cast<ElementOp>(i);
+    std::vector<ArgNeeds> args(1 + info_of(op).inputs);
+    args[0].access = Access::out;
+    if (op == ElementOp::where) args[1].dtype = DType::bool_;
+    add(info_of(op).name, info_of(op).kinds, args, member_of(functions.elementwise, op));
+  }
+  const ArgNeeds in{};
+  const ArgNeeds out{.access = Access::out, .contiguous = true};
+  const ArgNeeds indices{.access = Access::out, .contiguous = true, .dtype = DType::int64};
+  add("sum", kAllKinds, {out, in}, member_of(functions.reduce, ReduceOp::sum));
+  add("prod", kAllKinds, {out, in}, member_of(functions.reduce, ReduceOp::prod));
+  add("amax", kOrdered, {out, in}, member_of(functions.reduce, ReduceOp::max));
+  add("amin", kOrdered, {out, in}, member_of(functions.reduce, ReduceOp::min));
+  add("argmax", kOrdered, {out, indices, in}, member_of(functions.arg_reduce, ReduceOp::max));
+  add("argmin", kOrdered, {out, indices, in}, member_of(functions.arg_reduce, ReduceOp::min));
+  add("matmul", kNumbers, {out, in, in}, functions.matmul);
+  add("rand", kFloats, {out}, functions.rand);
+  add("randn", kFloats, {out}, functions.randn);
+  add("arange", kReals, {out}, functions.arange);
+  for (Kernel& kernel : unchecked(std::move(added))) kernels.push_back(std::move(kernel));
   return kernels;
 }
 
