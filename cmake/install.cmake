@@ -21,6 +21,8 @@ install(DIRECTORY ${STRIDEMESH_LAYERS} DESTINATION ${header_dir}
         PATTERN command EXCLUDE
         PATTERN cpu EXCLUDE
         PATTERN cuda EXCLUDE)
+install(DIRECTORY testing DESTINATION ${header_dir} FILES_MATCHING PATTERN *.h)
+install(DIRECTORY testing DESTINATION ${package_dir} PATTERN *.h EXCLUDE)
 
 configure_package_config_file(cmake/stridemesh-config.cmake.in package/stridemesh-config.cmake
                               INSTALL_DESTINATION ${package_dir})

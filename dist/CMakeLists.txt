@@ -44,3 +44,4 @@ target_link_libraries(stridemesh_dist PUBLIC stridemesh_transform PRIVATE Thread
 add_subdirectory(comm)
 add_subdirectory(io)
 add_subdirectory(indexing)
+add_subdirectory(check)

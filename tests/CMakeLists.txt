@@ -1,4 +1,3 @@
-find_package(GTest REQUIRED CONFIG)
 include(support/add_tests.cmake)
 
 add_subdirectory(support)
@@ -14,13 +13,14 @@ add_subdirectory(transform)
 add_test(NAME local COMMAND local_tests)
 
 # Its tests call on_ranks(), so each runs on threads and under mpirun.
-add_executable(dist_tests support/mpi_ranks.cpp)
-target_link_libraries(dist_tests PRIVATE test_support stridemesh_launch)
+add_executable(dist_tests support/dist_main.cpp)
+target_link_libraries(dist_tests PRIVATE test_support stridemesh::testing)
 target_compile_definitions(dist_tests PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
 stridemesh_enable_warnings(dist_tests)
 add_subdirectory(dist)
 add_subdirectory(io)
 add_subdirectory(launch)
+add_subdirectory(testing)
 if(STRIDEMESH_HAS_NCCL)
   add_subdirectory(mock_gpu)
 endif()
@@ -35,21 +35,16 @@ stridemesh_enable_warnings(embedding)
 stridemesh_favour_build_time(embedding)
 stridemesh_add_mpi_test(example.embedding 3 embedding)
 
-add_test(NAME dist.threads COMMAND dist_tests)
-add_test(NAME dist.threads.cuda COMMAND dist_tests --device=cuda)
-foreach(ranks RANGE 1 4)
-  stridemesh_add_mpi_test(dist.mpi.${ranks} ${ranks} dist_tests --comm=mpi)
-endforeach()
-stridemesh_add_mpi_test(dist.mpi.cuda 2 dist_tests --comm=mpi --device=cuda)
-foreach(ranks 2 4)
-  stridemesh_add_mpi_test(dist.nccl.${ranks} ${ranks} dist_tests --comm=nccl)
-endforeach()
-set_tests_properties(dist.threads.cuda dist.mpi.cuda dist.nccl.2 dist.nccl.4
-                     PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: there is no GPU" LABELS gpu)
+stridemesh_add_test(NAME dist TARGET dist_tests THREADS RANKS 1 2 3 4)
+stridemesh_add_test(NAME dist.cuda TARGET dist_tests THREADS RANKS 2 ARGS --device=cuda
+                    PROPERTIES LABELS gpu)
+stridemesh_add_test(NAME dist.nccl TARGET dist_tests RANKS 2 4 ARGS --comm=nccl
+                    PROPERTIES LABELS gpu)
 
 stridemesh_add_python_test(layers layers_test.py)
 stridemesh_add_python_test(package package_test.py)
 
-foreach(target test_support local_tests dist_tests)
+stridemesh_enable_warnings(stridemesh_testing)
+foreach(target stridemesh_testing test_support local_tests dist_tests)
   stridemesh_favour_build_time(${target})
 endforeach()

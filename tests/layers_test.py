@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from harness import SOURCE_DIR
 
-LAYERS = ["dense", "kernels", "transform", "dist", "launch"]
+LAYERS = ["dense", "kernels", "transform", "dist", "launch", "testing"]
 
 # The headers of each back end, and the files that may reach them, directly or not.
 BACK_ENDS = [

@@ -2,6 +2,7 @@
 
 import os
 import unittest
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from harness import BUILD_DIR, SOURCE_DIR, ProgramTest
 
 CMAKE = os.environ.get("STRIDEMESH_CMAKE", "cmake")
 QUICKSTART = SOURCE_DIR / "examples/quickstart"
+KIT_EXAMPLE = SOURCE_DIR / "examples/testing"
+WITHOUT_GTEST = "-DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON"
 
 
 class PackageTest(ProgramTest):
@@ -22,7 +25,8 @@ class PackageTest(ProgramTest):
         self.succeed(CMAKE, "--install", BUILD_DIR, "--prefix", self.folder / "first")
         prefix = (self.folder / "first").rename(self.folder / "moved")
         find_here = f"-DCMAKE_PREFIX_PATH={prefix}"
-        self.succeed(CMAKE, "-S", QUICKSTART, "-B", "build", find_here, *self.same_tools)
+        options = [find_here, WITHOUT_GTEST, *self.same_tools]
+        self.succeed(CMAKE, "-S", QUICKSTART, "-B", "build", *options)
         self.succeed(CMAKE, "--build", "build")
 
         matrix = np.arange(1, 36, dtype=np.int16).reshape(7, 5)
@@ -31,6 +35,20 @@ class PackageTest(ProgramTest):
         self.succeed(*launch, "build/quickstart", "in.npy", "out.npy")
         np.fill_diagonal(matrix[::-1][:5], 0)
         np.testing.assert_array_equal(np.load(self.folder / "out.npy"), matrix, strict=True)
+
+    def test_the_testing_kit_works_from_the_installed_package(self) -> None:
+        self.succeed(CMAKE, "--install", BUILD_DIR, "--prefix", self.folder / "prefix")
+        options = ["-S", KIT_EXAMPLE, f"-DCMAKE_PREFIX_PATH={self.folder}/prefix", *self.same_tools]
+        without = self.call(CMAKE, *options, "-B", "none", WITHOUT_GTEST)
+        self.assertIn("The component testing needs GoogleTest", without.stderr)
+        self.assertNotEqual(without.returncode, 0)
+
+        self.succeed(CMAKE, *options, "-B", "build")
+        self.succeed(CMAKE, "--build", "build")
+        output = self.succeed(Path(CMAKE).with_name("ctest"), "--test-dir", "build", "--verbose")
+        self.assertRegex(output, r"example.threads \.+ +Passed")
+        self.assertIn("1 passed, 0 failed, 1 skipped, on 2 ranks", output)
+        self.assertIn("2 passed, 0 failed, 0 skipped, on 4 ranks", output)
 
     def test_a_subdirectory_gives_the_library_and_nothing_else(self) -> None:
         (self.folder / "CMakeLists.txt").write_text(

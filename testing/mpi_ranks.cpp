@@ -1,7 +1,10 @@
-// on_ranks(), and the main() of the tests that use it.
+// on_ranks(), and run_tests(), which starts the job that it runs in.
 
+#include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <ctime>
 #include <map>
 #include <thread>
 #include <tuple>
@@ -16,8 +19,7 @@
 #include <stridemesh/dist/comm/mpi_world.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/launch/mpi_init.h>
-
-#include "support/ranks.h"
+#include <stridemesh/testing/ranks.h>
 
 namespace stridemesh::test {
 namespace {
@@ -28,10 +30,13 @@ constexpr int kThreadRanks = 8;
 
 struct Job {
   std::optional<CommChoice> comm;  // Unset on threads.
-  bool cuda = false;
+  Device device;
   int rank = 0;
   int size = kThreadRanks;
   std::filesystem::path scratch;
+  // What on_ranks() has done in the current test.
+  bool ran_a_body = false;
+  bool left_out_a_body = false;
   std::map<int, MPI_Comm> first_ranks;
   // NCCL takes half a second to start, so its contexts are used again.
   std::map<std::tuple<int, std::int64_t, double>, Context> nccl_contexts;
@@ -47,6 +52,15 @@ void wait_for_job(bool failed) {
     if (failed && std::chrono::steady_clock::now() > deadline) MPI_Abort(MPI_COMM_WORLD, 1);
     std::this_thread::sleep_for(100us);
   }
+}
+
+std::vector<int> failed_ranks(bool failed) {
+  wait_for_job(failed);
+  const int own = failed ? job.rank : -1;
+  std::vector<int> ranks(job.size);
+  MPI_Allgather(&own, 1, MPI_INT, ranks.data(), 1, MPI_INT, MPI_COMM_WORLD);
+  std::erase(ranks, -1);
+  return ranks;
 }
 
 MPI_Comm first_ranks(int count) {
@@ -73,6 +87,31 @@ Context context_on(MPI_Comm comm, int ranks, const ThreadOptions& options) {
   return job.nccl_contexts.at(key);
 }
 
+std::string name_rank(int rank, int ranks) {
+  return detail::concat("on rank ", rank, " of ", ranks);
+}
+
+void on_threads(int ranks, const std::function<void(const Context&)>& body,
+                const ThreadOptions& options) {
+  // The first exception ends the other ranks too, and theirs would only hide it.
+  std::atomic<bool> reported = false;
+  const auto reporting_body = [&](const Context& context) {
+    try {
+      body(context);
+    } catch (const std::exception& error) {
+      if (!reported.exchange(true)) {
+        ADD_FAILURE() << "exception " << name_rank(context.rank(), ranks) << ": " << error.what();
+      }
+      throw;
+    }
+  };
+  try {
+    run_threads(ranks, reporting_body, options);
+  } catch (const std::exception&) {
+    if (!reported) throw;
+  }
+}
+
 void on_processes(int ranks, const std::function<void(const Context&)>& body,
                   const ThreadOptions& options) {
   MPI_Comm comm = first_ranks(ranks);
@@ -80,51 +119,81 @@ void on_processes(int ranks, const std::function<void(const Context&)>& body,
     if (comm != MPI_COMM_NULL) body(context_on(comm, ranks, options));
   } catch (const std::exception& error) {
     // Throwing on would take this rank alone out of the test, and out of step.
-    ADD_FAILURE() << "exception: " << error.what();
+    ADD_FAILURE() << "exception " << name_rank(job.rank, ranks) << ": " << error.what();
   }
   wait_for_job(::testing::Test::HasFailure());
 }
 
-/// Keeps the ranks in step, tags failures, and lets rank 0 speak for the job.
+/// Keeps the ranks in step, tags failures, gives each test one verdict, and lets rank 0 speak.
 class JobPrinter : public ::testing::EmptyTestEventListener {
   void OnTestStart(const ::testing::TestInfo& test) override {
     name_ = detail::concat(test.test_suite_name(), ".", test.name());
+    job.ran_a_body = false;
+    job.left_out_a_body = false;
   }
 
   void OnTestPartResult(const ::testing::TestPartResult& result) override {
-    if (!result.failed()) return;
-    std::printf("[rank %d] %s failed at %s:%d\n%s\n", job.rank, name_.c_str(),
-                result.file_name() != nullptr ? result.file_name() : "?", result.line_number(),
-                result.message());
-    std::fflush(stdout);
+    if (!result.failed() || echoing_) return;
+    say(detail::concat("[rank ", job.rank, "] ", name_, " failed at ",
+                       result.file_name() != nullptr ? result.file_name() : "?", ":",
+                       result.line_number(), "\n", result.message()));
   }
 
   void OnTestEnd(const ::testing::TestInfo& test) override {
-    wait_for_job(test.result()->Failed());
-    int failed = test.result()->Failed() ? 1 : 0;
-    MPI_Allreduce(MPI_IN_PLACE, &failed, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    const ::testing::TestResult& result = *test.result();
+    const std::vector<int> failed = failed_ranks(result.Failed());
+    if (!failed.empty()) {
+      const std::string where =
+          detail::concat(failed.size() > 1 ? "on ranks " : "on rank ", detail::abbreviate(failed));
+      // So that rank 0's report file tells of the whole job.
+      echoing_ = true;
+      ADD_FAILURE() << "failed " << where;
+      echoing_ = false;
+      if (job.rank == 0) say(detail::concat("FAILED  ", name_, " ", where));
+      return;
+    }
+    if (job.left_out_a_body && !job.ran_a_body) skip();
     if (job.rank != 0) return;
-    const char* verdict = test.result()->Skipped() ? "skipped" : "ok";
-    std::printf("%-7s %s (%lld ms)\n", failed != 0 ? "FAILED" : verdict, name_.c_str(),
-                static_cast<long long>(test.result()->elapsed_time()));
+    say(detail::concat(result.Skipped() ? "skipped " : "ok      ", name_, " (",
+                       result.elapsed_time(), " ms)"));
+  }
+
+  void OnTestIterationEnd(const ::testing::UnitTest& tests, int /*iteration*/) override {
+    name_ = "the program";
+    if (job.rank != 0) return;
+    say(detail::concat(tests.successful_test_count(), " passed, ", tests.failed_test_count(),
+                       " failed, ", tests.skipped_test_count(), " skipped, on ", job.size,
+                       job.size > 1 ? " ranks" : " rank"));
+  }
+
+  static void skip() { GTEST_SKIP() << "it needs more ranks than the job has, or made-up hosts"; }
+
+  static void say(const std::string& line) {
+    std::printf("%s\n", line.c_str());
     std::fflush(stdout);
   }
 
-  std::string name_;
+  std::string name_ = "the program";
+  bool echoing_ = false;
 };
 
-bool parse_flags(std::span<char*> flags) {
+bool parse_flags(std::span<char*> flags, const std::function<Device()>& custom_device) {
+  if (detail::in_mpi_job()) job.comm = CommChoice::mpi;
   for (const std::string_view flag : flags) {
-    if (flag == "--comm=mpi" || flag == "--comm=nccl") {
-      job.comm = flag == "--comm=mpi" ? CommChoice::mpi : CommChoice::nccl;
-      job.cuda = job.cuda || job.comm == CommChoice::nccl;
-    } else if (flag == "--device=cuda") {
-      job.cuda = true;
+    if (flag == "--comm=mpi") {
+      job.comm = CommChoice::mpi;
+    } else if (flag == "--comm=nccl") {
+      job.comm = CommChoice::nccl;
+      job.device = Device::cuda();
+    } else if (flag == "--device=cpu" || flag == "--device=cuda") {
+      job.device = flag == "--device=cpu" ? Device::cpu() : Device::cuda();
+    } else if (flag == "--device=custom" && custom_device) {
+      job.device = custom_device();
     } else {
       return false;
     }
   }
-  return true;
+  return job.comm != CommChoice::nccl || job.device.type == DeviceType::cuda;
 }
 
 std::string make_scratch_folder() {
@@ -140,8 +209,16 @@ int run_as_job() {
   job.scratch =
       detail::broadcast_bytes(*world, "tests", 0, job.rank == 0 ? make_scratch_folder() : "");
 
+  // --gtest_shuffle must give every rank the same order.
+  int seed = ::testing::GTEST_FLAG(random_seed);
+  if (seed == 0) seed = 1 + static_cast<int>(std::time(nullptr) % 99999);
+  MPI_Bcast(&seed, 1, MPI_INT, 0, MPI_COMM_WORLD);
+  ::testing::GTEST_FLAG(random_seed) = seed;
+  if (job.rank == 0 && ::testing::GTEST_FLAG(shuffle)) std::printf("shuffled by seed %d\n", seed);
+
   ::testing::TestEventListeners& listeners = ::testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
+  if (job.rank != 0) delete listeners.Release(listeners.default_xml_generator());
   listeners.Append(new JobPrinter);
   int status = RUN_ALL_TESTS();
   job.nccl_contexts.clear();
@@ -149,13 +226,16 @@ int run_as_job() {
   return status;
 }
 
-int run_tests(int argc, char** argv) {
+}  // namespace
+
+int run_tests(int argc, char** argv, const std::function<Device()>& custom_device) {
   ::testing::InitGoogleMock(&argc, argv);
-  if (!parse_flags({argv + 1, argv + argc})) {
-    std::puts("usage: dist_tests [--comm=mpi|--comm=nccl] [--device=cuda] [GoogleTest's flags]");
-    return 2;
+  if (!parse_flags({argv + 1, argv + argc}, custom_device)) {
+    std::printf("usage: %s [--comm=mpi|nccl] [--device=cpu|cuda%s] [GoogleTest's flags]\n", argv[0],
+                custom_device ? "|custom" : "");
+    return std::find(argv, argv + argc, std::string_view("--help")) != argv + argc ? 0 : 2;
   }
-  if (job.cuda && device_count(DeviceType::cuda) == 0) {
+  if (job.device.type == DeviceType::cuda && device_count(DeviceType::cuda) == 0) {
     std::puts("skipped: there is no GPU");
     return 0;
   }
@@ -166,18 +246,20 @@ int run_tests(int argc, char** argv) {
   return status;
 }
 
-}  // namespace
-
 void on_ranks(int ranks, const std::function<void(const Context&)>& body, ThreadOptions options) {
-  if (job.cuda && options.device.is_cpu()) options.device = Device::cuda();
+  if (ranks < 1) detail::fail<ValueError>("on_ranks", "needs at least 1 rank, not ", ranks);
+  if (options.device.is_cpu()) options.device = job.device;
   const auto traced_body = [&](const Context& context) {
-    SCOPED_TRACE(detail::concat("on rank ", context.rank(), " of ", ranks));
+    SCOPED_TRACE(name_rank(context.rank(), ranks));
     body(context);
   };
   if (!under_mpirun()) {
-    run_threads(ranks, traced_body, options);
+    on_threads(ranks, traced_body, options);
   } else if (ranks <= job.size && options.hosts.empty()) {
+    job.ran_a_body = true;
     on_processes(ranks, traced_body, options);
+  } else {
+    job.left_out_a_body = true;
   }
 }
 
@@ -192,5 +274,3 @@ std::filesystem::path scratch_folder() {
 }
 
 }  // namespace stridemesh::test
-
-int main(int argc, char** argv) { return stridemesh::test::run_tests(argc, argv); }

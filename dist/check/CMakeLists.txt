@@ -1,0 +1,1 @@
+target_sources(stridemesh_dist PRIVATE differences.cpp)

@@ -1,0 +1,44 @@
+#pragma once
+
+// Runs one test source on threads and under mpirun:
+//
+//   TEST(Barrier, Returns) {
+//     on_ranks(3, [](const Context& ctx) { ctx.barrier(); });
+//   }
+//
+//   my_tests [--device=cuda]                                         ranks are threads
+//   stridemesh launch -n 4 my_tests [--device=cuda] [--comm=nccl]    ranks are processes
+
+#include <filesystem>
+#include <functional>
+
+#include <stridemesh/launch/run_threads.h>
+
+namespace stridemesh::test {
+
+/// Calls `body` on `ranks` ranks, with a new context, and returns once all are through. Failures
+/// are tagged by rank, and an exception that leaves `body` is one. Check inside `body`, since ranks
+/// may not share memory, and set traces there too, since they do not cross threads. --device
+/// replaces the CPU as the device.
+///
+/// Under mpirun every rank of the job makes the same calls, and the first `ranks` of them run
+/// `body`. None does if the job is too small, or if `options` has made-up hosts; a test in which
+/// no body ran is reported as skipped.
+void on_ranks(int ranks, const std::function<void(const Context&)>& body,
+              ThreadOptions options = {});
+
+/// The most ranks that on_ranks() should be asked for: 8 on threads, or else the job's size.
+int ranks_available();
+
+/// Whether ranks are processes.
+bool under_mpirun();
+
+/// A folder for the current test, the same on every rank. It is empty at first. It lies in
+/// rank 0's TMPDIR, which a job on several hosts must point at a shared file system.
+std::filesystem::path scratch_folder();
+
+/// The kit's main(), for a program that has its own. It returns the same exit code on every rank.
+/// With `custom_device`, which installs a back end and returns its device, --device=custom works.
+int run_tests(int argc, char** argv, const std::function<Device()>& custom_device = {});
+
+}  // namespace stridemesh::test
