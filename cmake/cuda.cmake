@@ -49,7 +49,6 @@ endif()
 enable_language(CUDA)
 set(STRIDEMESH_HAS_CUDA ON)
 
-list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})
 find_package(NCCL 2.18 QUIET)
 set(STRIDEMESH_HAS_NCCL ${NCCL_FOUND})
 message(STATUS "CUDA: ${CUDAToolkit_VERSION}, for architectures ${CMAKE_CUDA_ARCHITECTURES}")

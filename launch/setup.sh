@@ -36,6 +36,11 @@ has_safetensors() {
   PYTHONPATH=$root/build-python $python -c 'import safetensors'
 } 2>/dev/null
 
+has_dlpack() {
+  grep -qs '^#define DLPACK_MAJOR_VERSION 1$' "$(find_header dlpack/dlpack.h)" \
+    "$root/build-python/tvm_ffi/include/dlpack/dlpack.h"
+}
+
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }
 
 # need PACKAGE CHECK...: notes the Debian package as missing unless the check passes.
@@ -58,7 +63,7 @@ need_test_tools() {
   need libgtest-dev find_header gtest/gtest.h
   need libgmock-dev find_header gmock/gmock.h
   need python3-numpy has_numpy
-  has_safetensors || need python3-pip python3 -m pip --version
+  if ! has_safetensors || ! has_dlpack; then need python3-pip python3 -m pip --version; fi
 }
 
 # Debian has no package of it. It goes in a folder of the project, where the tests look.
@@ -67,6 +72,14 @@ install_safetensors() {
   say "installing the Python package safetensors in build-python/"
   PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check \
     --no-deps --upgrade --target "$root/build-python" safetensors==0.7.0 >&2
+}
+
+# Debian 12 has only DLPack 0.6. This wheel, by DLPack's makers, holds the 1.x header.
+install_dlpack() {
+  has_dlpack && return
+  say "installing the DLPack header in build-python/"
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check \
+    --no-deps --upgrade --target "$root/build-python" apache-tvm-ffi==0.1.16 >&2
 }
 
 install_missing() {

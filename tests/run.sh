@@ -9,6 +9,7 @@ need_build_tools
 need_test_tools
 install_missing
 install_safetensors
+install_dlpack
 
 configure "$root/build" -DSTRIDEMESH_BUILD_TESTS=ON -DSTRIDEMESH_CUDA="${STRIDEMESH_CUDA:-AUTO}"
 build "$root/build"

@@ -1,0 +1,188 @@
+#pragma once
+
+// Tensors from and to other libraries, with no copy. It needs the DLPack header, 1.1 or later, so
+// it is all inline and <stridemesh/stridemesh.h> leaves it out.
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/dense/device_backend.h>
+
+// A framework's own copy, such as <ATen/dlpack.h>, serves if it was included first.
+#ifndef DLPACK_DLPACK_H_
+#include <dlpack/dlpack.h>
+#endif
+
+#if !defined(DLPACK_MAJOR_VERSION) || DLPACK_MAJOR_VERSION != 1 || DLPACK_MINOR_VERSION < 1
+#error "<stridemesh/dense/dlpack.h> needs DLPack 1.1 or a later 1.x"
+#endif
+
+namespace stridemesh {
+
+// The structs name no stream. On a GPU the receiver works on the sender's stream, or waits for it.
+
+/// A tensor on the described memory. `owner` is kept until the last view dies.
+inline DenseTensor from_dlpack(const DLTensor& tensor, std::shared_ptr<void> owner = {});
+
+/// Takes `managed` over: its deleter runs once, when the last view dies or before this throws.
+/// The result is read-only if the flags say so.
+inline DenseTensor from_dlpack(DLManagedTensorVersioned* managed);
+inline DenseTensor from_dlpack(DLManagedTensor* managed);
+
+/// Shares x's memory until the receiver calls the deleter. Strides may be negative.
+inline DLManagedTensorVersioned* to_dlpack(const DenseTensor& x);
+
+/// The struct from before DLPack 1.0. It has no flags, so a read-only tensor is refused.
+inline DLManagedTensor* to_legacy_dlpack(const DenseTensor& x);
+
+namespace detail {
+
+inline std::uint8_t dlpack_code(DType dtype) {
+  switch (dtype) {
+    case DType::bool_:
+      return kDLBool;
+    case DType::float8_e4m3fn:
+      return kDLFloat8_e4m3fn;
+    case DType::float8_e5m2:
+      return kDLFloat8_e5m2;
+    case DType::bfloat16:
+      return kDLBfloat;
+    default:
+      break;
+  }
+  if (is_integer(dtype)) return dtype <= DType::uint64 ? kDLUInt : kDLInt;
+  return is_complex(dtype) ? kDLComplex : kDLFloat;
+}
+
+inline DType dtype_from_dlpack(DLDataType type) {
+  for (const DType dtype : kAllDTypes) {
+    if (type.code == dlpack_code(dtype) && type.bits == 8 * element_size(dtype) &&
+        type.lanes == 1) {
+      return dtype;
+    }
+  }
+  fail<TypeError>("from_dlpack", "no dtype has DLPack's type code ", type.code, " with ", type.bits,
+                  " bits", type.lanes == 1 ? "" : concat(" and ", type.lanes, " lanes"));
+}
+
+inline DLDevice device_to_dlpack(Device device) {
+  if (device.is_cpu()) return {kDLCPU, 0};
+  return {device.type == DeviceType::cuda ? kDLCUDA : kDLExtDev, device.index};
+}
+
+inline Device device_from_dlpack(std::string_view op, int type, int index) {
+  if (type == kDLCPU || type == kDLCUDAHost) return Device::cpu();
+  if (type != kDLCUDA && type != kDLCUDAManaged && type != kDLExtDev) {
+    fail<ValueError>(op, "DLPack's device type ", type, " is neither the CPU nor CUDA");
+  }
+  const Device device{type == kDLExtDev ? DeviceType::custom : DeviceType::cuda, index};
+  backend_of(op, device);
+  return device;
+}
+
+template <class Managed>
+void call_dlpack_deleter(Managed* managed) {
+  if (managed != nullptr && managed->deleter != nullptr) managed->deleter(managed);
+}
+
+inline DenseTensor adopt_dlpack(const std::shared_ptr<DLManagedTensor>& managed) {
+  if (!managed) fail<ValueError>("from_dlpack", "the pointer is null");
+  return from_dlpack(managed->dl_tensor, managed);
+}
+
+inline DenseTensor adopt_dlpack(const std::shared_ptr<DLManagedTensorVersioned>& managed) {
+  if (!managed) fail<ValueError>("from_dlpack", "the pointer is null");
+  if (managed->version.major != DLPACK_MAJOR_VERSION) {
+    fail<ValueError>("from_dlpack", "the tensor follows DLPack ", managed->version.major, ".",
+                     managed->version.minor, ", but only 1.x can be read");
+  }
+  const DenseTensor x = from_dlpack(managed->dl_tensor, managed);
+  return (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0 ? x.as_read_only() : x;
+}
+
+/// x's strides, with no minus sign on those that reach nothing: some receivers refuse any.
+inline Dims dlpack_strides(const DenseTensor& x) {
+  Dims strides = x.strides();
+  for (int d = 0; d < x.ndim(); ++d) {
+    if (x.shape()[d] == 1 || x.numel() == 0) strides[d] = std::abs(strides[d]);
+  }
+  return strides;
+}
+
+template <class Managed>
+Managed* export_dlpack(const DenseTensor& x) {
+  check_has_storage("to_dlpack", x);
+  struct Export {
+    Managed managed;
+    Storage storage;
+    Dims shape;
+    Dims strides;
+  };
+  auto* kept = new Export{{}, x.storage(), x.shape(), dlpack_strides(x)};
+  const auto bits = static_cast<std::uint8_t>(8 * element_size(x.dtype()));
+  // Receivers differ on byte_offset, so the pointer is to the first element.
+  kept->managed.dl_tensor = {.data = x.raw_data(),
+                             .device = device_to_dlpack(x.device()),
+                             .ndim = x.ndim(),
+                             .dtype = {dlpack_code(x.dtype()), bits, 1},
+                             .shape = kept->shape.data(),
+                             .strides = kept->strides.data(),
+                             .byte_offset = 0};
+  kept->managed.manager_ctx = kept;
+  kept->managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->manager_ctx); };
+  return &kept->managed;
+}
+
+}  // namespace detail
+
+inline DenseTensor from_dlpack(const DLTensor& tensor, std::shared_ptr<void> owner) {
+  constexpr std::string_view kOp = "from_dlpack";
+  const DType dtype = detail::dtype_from_dlpack(tensor.dtype);
+  const Device device =
+      detail::device_from_dlpack(kOp, tensor.device.device_type, tensor.device.device_id);
+  if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
+    detail::fail<ValueError>(kOp, "the tensor has ", tensor.ndim, " dims and no valid shape");
+  }
+  const auto ndim = static_cast<std::size_t>(tensor.ndim);
+  detail::check_ndim(kOp, ndim);
+  const Dims shape(std::span<const std::int64_t>(tensor.shape, ndim));
+  std::optional<Dims> strides;  // Before DLPack 1.2, null meant row-major.
+  if (tensor.strides != nullptr)
+    strides.emplace(std::span<const std::int64_t>(tensor.strides, ndim));
+  auto* first = static_cast<std::byte*>(tensor.data);
+  if (first != nullptr) first += tensor.byte_offset;
+  return from_blob(first, dtype, shape, strides, device, std::move(owner));
+}
+
+inline DenseTensor from_dlpack(DLManagedTensorVersioned* managed) {
+  return detail::adopt_dlpack(std::shared_ptr<DLManagedTensorVersioned>(
+      managed, detail::call_dlpack_deleter<DLManagedTensorVersioned>));
+}
+
+inline DenseTensor from_dlpack(DLManagedTensor* managed) {
+  return detail::adopt_dlpack(
+      std::shared_ptr<DLManagedTensor>(managed, detail::call_dlpack_deleter<DLManagedTensor>));
+}
+
+inline DLManagedTensorVersioned* to_dlpack(const DenseTensor& x) {
+  auto* managed = detail::export_dlpack<DLManagedTensorVersioned>(x);
+  managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+  managed->flags = x.is_read_only() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0;
+  return managed;
+}
+
+inline DLManagedTensor* to_legacy_dlpack(const DenseTensor& x) {
+  if (x.is_read_only()) {
+    detail::fail<ValueError>(
+        "to_legacy_dlpack", "the tensor of shape ", x.shape(),
+        " is read-only, which only DLPack 1.0 and later can say; call clone()");
+  }
+  return detail::export_dlpack<DLManagedTensor>(x);
+}
+
+}  // namespace stridemesh

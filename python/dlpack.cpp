@@ -1,0 +1,269 @@
+#include "dlpack.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+
+#include <stridemesh/dense/dlpack.h>
+#include <stridemesh/transform/copy.h>
+
+namespace nb = nanobind;
+
+namespace stridemesh::python {
+namespace {
+
+using IntPair = std::pair<int, int>;
+
+// The protocol's numbers for CUDA streams. Larger ones are handles.
+constexpr std::intptr_t kUnorderedStream = -1;
+constexpr std::intptr_t kLegacyStream = 1;
+
+template <class Managed>
+constexpr bool kVersioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
+template <class Managed>
+constexpr const char* kCapsuleName = kVersioned<Managed> ? "dltensor_versioned" : "dltensor";
+template <class Managed>
+constexpr const char* kUsedCapsuleName =
+    kVersioned<Managed> ? "used_dltensor_versioned" : "used_dltensor";
+
+/// Null unless the program has imported it.
+nb::handle loaded_torch() {
+  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  return torch && nb::hasattr(torch, "Tensor") ? torch : nb::handle();
+}
+
+std::intptr_t own_stream_number(Device device) {
+  detail::DeviceBackend& backend = detail::backend_of("from_dlpack", device);
+  void* stream = backend.exchange_stream(device.index, nullptr);
+  backend.exchange_stream(device.index, stream);
+  return stream == nullptr ? kLegacyStream : reinterpret_cast<std::intptr_t>(stream);
+}
+
+template <class... Parts>
+[[noreturn]] void refuse_import(nb::handle object, const Parts&... cause) {
+  detail::fail<TypeError>("from_dlpack", "cannot take this ", nb::inst_name(object).c_str(), ": ",
+                          cause...);
+}
+
+template <class Managed>
+DenseTensor consume_capsule(nb::handle capsule) {
+  auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName<Managed>));
+  PyCapsule_SetName(capsule.ptr(), kUsedCapsuleName<Managed>);
+  return detail::adopt_dlpack(std::shared_ptr<Managed>(managed, [](Managed* finished) {
+    // The deleter may take the GIL, which ends the thread once Python is shutting down.
+    if (Py_IsInitialized() != 0) detail::call_dlpack_deleter(finished);
+  }));
+}
+
+DenseTensor import_capsule(nb::handle capsule) {
+  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName<DLManagedTensorVersioned>) != 0) {
+    return consume_capsule<DLManagedTensorVersioned>(capsule);
+  }
+  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName<DLManagedTensor>) != 0) {
+    return consume_capsule<DLManagedTensor>(capsule);
+  }
+  refuse_import(capsule, nb::repr(capsule).c_str(), " is not an unused DLPack capsule");
+}
+
+DenseTensor import_array(nb::handle array) {
+  IntPair where;
+  if (!nb::try_cast(array.attr("__dlpack_device__")(), where)) {
+    refuse_import(array, "its __dlpack_device__() is not a pair of integers");
+  }
+  const Device device = detail::device_from_dlpack("from_dlpack", where.first, where.second);
+  // Always named for CUDA: left out, PyTorch would order nothing.
+  const nb::object stream =
+      device.type == DeviceType::cuda ? nb::cast(own_stream_number(device)) : nb::none();
+  const nb::object request = array.attr("__dlpack__");
+  try {
+    const nb::tuple version = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
+    return import_capsule(request(nb::arg("stream") = stream, nb::arg("max_version") = version,
+                                  nb::arg("copy") = false));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+  }
+  return import_capsule(request(nb::arg("stream") = stream));
+}
+
+DenseTensor import_torch(nb::handle torch, nb::handle original) {
+  nb::object tensor = nb::borrow(original);
+  // The result of a functional collective, which may still be on its way.
+  if (nb::hasattr(tensor, "trigger_wait")) tensor = tensor.attr("trigger_wait")();
+  const nb::object dispatch = tensor.type().attr("__torch_dispatch__");
+  if (!dispatch.is(torch.attr("Tensor").attr("__torch_dispatch__"))) {
+    refuse_import(original, nb::hasattr(tensor, "device_mesh")
+                                ? "pass it to stridemesh.torch.from_dtensor()"
+                                : "it only wraps other tensors");
+  }
+  tensor = tensor.attr("detach")();
+  // DLPack has no word for these lazy bits. Resolving one copies, so a write would be lost.
+  const bool copied = nb::cast<bool>(tensor.attr("is_neg")()) ||  //
+                      nb::cast<bool>(tensor.attr("is_conj")());
+  if (copied) tensor = tensor.attr("resolve_conj")().attr("resolve_neg")();
+
+  DenseTensor result;
+  if (nb::cast<bool>(tensor.attr("is_cuda"))) {
+    const nb::object cuda = torch.attr("cuda");
+    const int index = nb::cast<int>(tensor.attr("get_device")());
+    // PyTorch exports only from its current GPU, and reuses memory as soon as its own stream is
+    // done.
+    const std::intptr_t stream = own_stream_number(Device::cuda(index));
+    tensor.attr("record_stream")(stream == kLegacyStream
+                                     ? cuda.attr("default_stream")(index)
+                                     : cuda.attr("ExternalStream")(stream, index));
+    const nb::object on_device = cuda.attr("device")(index);
+    on_device.attr("__enter__")();
+    const auto leave = [&] { on_device.attr("__exit__")(nb::none(), nb::none(), nb::none()); };
+    try {
+      result = import_array(tensor);
+    } catch (...) {
+      leave();
+      throw;
+    }
+    leave();
+  } else {
+    result = import_array(tensor);
+  }
+  return copied ? result.as_read_only() : result;
+}
+
+template <class... Parts>
+[[noreturn]] void refuse_export(const DenseTensor& x, const Parts&... cause) {
+  throw nb::buffer_error(detail::concat("[__dlpack__] ", x, " ", cause...).c_str());
+}
+
+template <class Managed>
+nb::object make_capsule(Managed* managed) {
+  PyObject* capsule = PyCapsule_New(managed, kCapsuleName<Managed>, [](PyObject* self) {
+    if (PyCapsule_IsValid(self, kCapsuleName<Managed>) == 0) return;  // A consumer has it.
+    const nb::error_scope pending;
+    detail::call_dlpack_deleter(
+        static_cast<Managed*>(PyCapsule_GetPointer(self, kCapsuleName<Managed>)));
+  });
+  if (capsule == nullptr) {
+    detail::call_dlpack_deleter(managed);
+    throw nb::python_error();
+  }
+  return nb::steal(capsule);
+}
+
+void check_consumer_stream(Device device, std::optional<std::intptr_t> stream) {
+  if (!stream) return;
+  if (device.is_cpu() ? *stream != kUnorderedStream : *stream == 0 || *stream < kUnorderedStream) {
+    detail::fail<ValueError>("__dlpack__", *stream, " names no stream of ", device);
+  }
+}
+
+/// Makes the consumer's stream wait for the work that this thread has queued.
+void order_consumer_stream(Device device, std::intptr_t stream) {
+  if (device.is_cpu() || stream == kUnorderedStream) return;
+  detail::DeviceBackend& backend = detail::backend_of("__dlpack__", device);
+  const detail::Handle ready = backend.record_event(device.index);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the protocol passes handles as integers.
+  const StreamGuard consumer(device, reinterpret_cast<void*>(stream));
+  backend.wait_event(device.index, ready);
+}
+
+// Note [Exports to PyTorch]
+// PyTorch writes through read-only memory, and some versions abort the process on a negative
+// stride. A consumer does not give its name, but NumPy passes `dl_device=None` and PyTorch never
+// does. So while PyTorch is loaded, any other consumer gets a copy of a read-only tensor, and an
+// error for negative strides, where a copy would lose its writes.
+nb::object export_capsule(const DenseTensor& x, std::optional<std::intptr_t> stream,
+                          std::optional<IntPair> max_version, nb::handle dl_device,
+                          std::optional<bool> copy) {
+  Device device = x.device();
+  if (!dl_device.is_none() && !dl_device.is(nb::ellipsis())) {
+    IntPair where;
+    if (!nb::try_cast(dl_device, where)) {
+      detail::fail<TypeError>("__dlpack__", "dl_device must be a pair of integers, not ",
+                              nb::repr(dl_device).c_str());
+    }
+    try {
+      device = detail::device_from_dlpack("__dlpack__", where.first, where.second);
+    } catch (const Error& error) {
+      throw nb::buffer_error(error.what());
+    }
+  }
+  check_consumer_stream(device, stream);
+
+  const bool versioned = max_version && max_version->first >= DLPACK_MAJOR_VERSION;
+  const bool may_be_torch = !dl_device.is_none() && loaded_torch();
+  const bool unprotected = x.is_read_only() && (may_be_torch || !versioned);
+  const bool copies = copy.value_or(unprotected || device != x.device());
+  if (!copies) {
+    if (device != x.device()) refuse_export(x, "cannot reach ", device, " without a copy");
+    if (unprotected) refuse_export(x, "is read-only, which the consumer may ignore; call clone()");
+    const Dims strides = detail::dlpack_strides(x);
+    if (may_be_torch && std::any_of(strides.begin(), strides.end(), [](auto s) { return s < 0; })) {
+      refuse_export(x, "has a negative stride, which PyTorch cannot take; call contiguous()");
+    }
+  }
+
+  DenseTensor result = x;
+  if (copies) {
+    const nb::gil_scoped_release unlocked;
+    result = copy_(empty(x.shape(), x.dtype(), device), x);
+  }
+  order_consumer_stream(device, stream.value_or(kLegacyStream));
+  if (!versioned) return make_capsule(to_legacy_dlpack(result));
+  // A copy that nobody asked for stays read-only, for the consumers that heed it.
+  DLManagedTensorVersioned* managed =
+      to_dlpack(!copy && x.is_read_only() ? result.as_read_only() : result);
+  if (copies) managed->flags |= DLPACK_FLAG_BITMASK_IS_COPIED;
+  return make_capsule(managed);
+}
+
+}  // namespace
+
+bool speaks_dlpack(nb::handle object) {
+  return PyCapsule_CheckExact(object.ptr()) || nb::hasattr(object.type(), "__dlpack__");
+}
+
+DenseTensor from_dlpack(nb::handle object) {
+  if (nb::isinstance<DenseTensor>(object)) return nb::cast<DenseTensor>(object);
+  if (PyCapsule_CheckExact(object.ptr())) return import_capsule(object);
+  if (!nb::hasattr(object, "__dlpack__")) refuse_import(object, "it has no __dlpack__");
+  try {
+    const nb::handle torch = loaded_torch();
+    if (torch && nb::isinstance(object, torch.attr("Tensor"))) return import_torch(torch, object);
+    if (nb::hasattr(object.type(), "mask")) refuse_import(object, "its mask would be lost");
+    return import_array(object);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    const nb::object dtype = nb::getattr(object, "dtype", nb::str("unknown"));
+    refuse_import(object, nb::str(error.value()).c_str(), " (its dtype is ", nb::str(dtype).c_str(),
+                  ")");
+  }
+}
+
+void bind_dlpack(nb::module_& module, nb::class_<DenseTensor>& tensor) {
+  module.def(
+      "from_dlpack", [](nb::handle array) { return from_dlpack(array); }, nb::arg("array").none(),
+      "A DenseTensor on the memory of an array of NumPy, PyTorch or another DLPack library.\n\n"
+      "It keeps that memory alive, and is read-only if the array is. Autograd does not see it.");
+  tensor.def("__dlpack__", &export_capsule, nb::kw_only(), nb::arg("stream") = nb::none(),
+             nb::arg("max_version") = nb::none(), nb::arg("dl_device").none() = nb::ellipsis(),
+             nb::arg("copy") = nb::none(),
+             nb::sig("def __dlpack__(self, *, stream: int | None = None, "
+                     "max_version: tuple[int, int] | None = None, "
+                     "dl_device: tuple[int, int] | None = None, "
+                     "copy: bool | None = None) -> typing.Any"),
+             "A DLPack capsule on this tensor's memory. `stream` is the consumer's.");
+  tensor.def(
+      "__dlpack_device__",
+      [](const DenseTensor& x) {
+        const DLDevice device = detail::device_to_dlpack(x.device());
+        return IntPair(device.device_type, device.device_id);
+      },
+      "DLPack's device type and index.");
+}
+
+}  // namespace stridemesh::python
