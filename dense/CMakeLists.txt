@@ -11,6 +11,7 @@ stridemesh_add_layer(
   lod.cpp
   scalar.cpp
   storage.cpp
+  trace.cpp
   views.cpp)
 target_link_libraries(stridemesh_dense PUBLIC Boost::headers PRIVATE Threads::Threads)
 

@@ -32,6 +32,15 @@ std::int64_t default_staging_bytes() {
   return positive_from_environment("STRIDEMESH_STAGING_BYTES", std::int64_t{64} << 20);
 }
 
+bool default_fingerprints() {
+  const char* value = std::getenv("STRIDEMESH_FINGERPRINTS");
+  const std::string_view text = value == nullptr ? "" : value;
+  if (!text.empty() && text != "0" && text != "1") {
+    fail<ValueError>("init", "STRIDEMESH_FINGERPRINTS must be 0 or 1, but it is '", text, "'");
+  }
+  return text != "0";
+}
+
 Context make_context(std::unique_ptr<Communicator> communicator, Device device,
                      const ContextOptions& options) {
   if (options.staging_bytes <= 0) {

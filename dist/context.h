@@ -15,6 +15,8 @@ class ContextState;
 std::chrono::duration<double> default_timeout();
 /// STRIDEMESH_STAGING_BYTES, or 64 MiB.
 std::int64_t default_staging_bytes();
+/// False if STRIDEMESH_FINGERPRINTS is 0.
+bool default_fingerprints();
 }  // namespace detail
 
 /// Every rank of a context must give the same options.
@@ -23,6 +25,8 @@ struct ContextOptions {
   std::chrono::duration<double> timeout = detail::default_timeout();
   /// The most memory that a rank takes for packed messages, whatever the tensors' sizes.
   std::int64_t staging_bytes = detail::default_staging_bytes();
+  /// Whether ranks check that they are running the same op before data moves.
+  bool fingerprints = detail::default_fingerprints();
 };
 
 /// What this rank has moved to and from other ranks. Metadata is not counted.

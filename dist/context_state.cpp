@@ -1,4 +1,7 @@
 #include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/trace.h>
+#include <stridemesh/dist/comm/interrupt.h>
+#include <stridemesh/dist/comm/supervisor.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/move/background.h>
 #include <stridemesh/dist/move/rounds.h>
@@ -14,26 +17,49 @@ ContextState::ContextState(std::unique_ptr<Communicator> communicator, Device sh
       device(shard_device),
       options(own_options),
       hosts(communicator->hosts()),
-      comm_(std::move(communicator)),
+      comm_(std::make_unique<Supervisor>(std::move(communicator), options.timeout,
+                                         options.fingerprints)),
       plans_(std::make_unique<PlanCache>()),
       background_(std::make_unique<Background>()) {}
 
 ContextState::~ContextState() = default;
 
 Communicator& ContextState::comm() {
-  background_->drain();
+  await(background_->last());
   return *comm_;
 }
 
 Stats& ContextState::stats() {
-  background_->drain();
+  await(background_->last());
   return stats_;
 }
 
 Wire ContextState::wire() { return {comm(), hosts, stats_, options.staging_bytes}; }
 
+std::string ContextState::comm_name() const { return comm_->name(); }
+
+bool ContextState::offers(Collective kind, DeviceType type, DType dtype, ReduceOp reduce) const {
+  return comm_->offers(kind, type, dtype, reduce);
+}
+
+bool ContextState::allows_background() const { return comm_->allows_background_thread(); }
+
+void ContextState::await(const std::shared_future<void>& job) {
+  while (job.valid() && job.wait_for(kWaitSlice) != std::future_status::ready) {
+    try {
+      poll_interrupt();
+    } catch (...) {
+      comm_->cancel();
+      background_->last().wait();
+      comm_->abort(interrupt_cause(rank));
+      throw;
+    }
+  }
+}
+
 std::shared_future<void> ContextState::run_in_background(std::function<void(const Wire&)> job) {
-  return background_->submit([this, job = std::move(job)] {
+  return background_->submit([this, job = std::move(job), shown_as = traced_rank()] {
+    traced_rank() = shown_as;
     job({*comm_, hosts, stats_, options.staging_bytes});
   });
 }

@@ -15,6 +15,7 @@ namespace stridemesh::detail {
 
 class Background;
 class PlanCache;
+class Supervisor;
 struct MoveSpec;
 struct Plan;
 struct Traffic;
@@ -35,13 +36,15 @@ class ContextState {
   /// This rank's device of a type: the context's, or else the first.
   Device own_device(DeviceType type) const { return type == device.type ? device : Device{type}; }
 
-  std::string comm_name() const { return comm_->name(); }
-  bool offers(Collective kind, DeviceType type, DType dtype, ReduceOp reduce) const {
-    return comm_->offers(kind, type, dtype, reduce);
-  }
-  bool allows_background() const { return comm_->allows_background_thread(); }
+  std::string comm_name() const;
+  bool offers(Collective kind, DeviceType type, DType dtype, ReduceOp reduce) const;
+  bool allows_background() const;
+  /// The communicator, without the wait for work in the background.
+  Supervisor& supervisor() { return *comm_; }
 
   std::shared_future<void> run_in_background(std::function<void(const Wire&)> job);
+  /// Waits for a job. An interrupt ends all jobs and breaks the context.
+  void await(const std::shared_future<void>& job);
   /// The stream on which background work runs.
   void* side_stream(Device on);
 
@@ -58,7 +61,7 @@ class ContextState {
   std::unique_ptr<std::vector<Traffic>> dry_run;
 
  private:
-  std::unique_ptr<Communicator> comm_;
+  std::unique_ptr<Supervisor> comm_;
   Stats stats_;
   std::unique_ptr<PlanCache> plans_;
   std::map<std::pair<Dims, std::vector<int>>, int> mesh_ids_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <condition_variable>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -7,7 +8,9 @@
 
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/comm/host_staged.h>
+#include <stridemesh/dist/comm/interrupt.h>
 #include <stridemesh/dist/comm/thread_communicator.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/launch/run_threads.h>
@@ -28,33 +31,46 @@ void run_on_threads(int ranks, const std::function<void(const Context&)>& body,
   // The error is kept before the others wake, so that the errors it causes never come first.
   std::mutex mutex;
   std::exception_ptr first_error;
-  const auto keep_error = [&](int rank) {
+  const auto keep_error = [&](const std::string& cause) {
     const std::lock_guard lock(mutex);
     if (!first_error) first_error = std::current_exception();
-    group.abort(concat("rank ", rank, " has failed"));
+    group.abort(cause);
   };
 
+  int ended = 0;
+  std::condition_variable all_ended;
   const int kernel_threads = std::max(1, omp_get_max_threads() / ranks);
   const auto run_rank = [&](int rank) {
     try {
+      traced_rank() = rank;
       omp_set_num_threads(kernel_threads);
       std::unique_ptr<Communicator> communicator = group.communicator(rank);
       if (wrap) communicator = wrap(std::move(communicator));
       body(make_context(with_host_staging(std::move(communicator)), options.device,
                         options.context));
     } catch (...) {
-      keep_error(rank);
+      keep_error(concat("rank ", rank, " has failed"));
     }
     group.finish(rank);
+    const std::lock_guard lock(mutex);
+    if (++ended == ranks) all_ended.notify_one();
   };
 
   std::vector<std::thread> threads;
   try {
     for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(run_rank, rank);
+    std::unique_lock lock(mutex);
+    while (!all_ended.wait_for(lock, kWaitSlice, [&] { return ended == ranks; })) {
+      lock.unlock();
+      poll_interrupt();
+      lock.lock();
+    }
   } catch (...) {
-    keep_error(static_cast<int>(threads.size()));
+    keep_error(std::ssize(threads) < ranks ? concat("rank ", threads.size(), " could not start")
+                                           : "run_threads was interrupted");
   }
   for (std::thread& thread : threads) thread.join();
+  flush_trace();
   if (first_error) std::rethrow_exception(first_error);
 }
 

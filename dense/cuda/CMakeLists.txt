@@ -5,3 +5,13 @@ if(STRIDEMESH_HAS_CUDA)
 else()
   target_sources(stridemesh_dense PRIVATE stub.cpp)
 endif()
+
+# NVTX is a package of its own, which a small install of the toolkit lacks.
+if(STRIDEMESH_HAS_CUDA)
+  find_file(STRIDEMESH_NVTX_HEADER nvtx3/nvToolsExt.h PATHS ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+if(STRIDEMESH_HAS_CUDA AND STRIDEMESH_NVTX_HEADER)
+  target_sources(stridemesh_dense PRIVATE nvtx.cpp)
+else()
+  target_sources(stridemesh_dense PRIVATE nvtx_stub.cpp)
+endif()

@@ -8,7 +8,8 @@ set(sources
     pending_save.cpp
     safetensors_header.cpp
     save_plan.cpp
-    text.cpp)
+    text.cpp
+    trace_file.cpp)
 target_sources(stridemesh_dense PRIVATE ${sources})
 # No tensor data passes through this code, so a quick build is worth more than -O3.
 set_source_files_properties(${sources} TARGET_DIRECTORY stridemesh_dense

@@ -1,4 +1,5 @@
-target_sources(stridemesh_dist PRIVATE host_staged.cpp)
+target_sources(stridemesh_dist PRIVATE host_staged.cpp interrupt.cpp peer_news.cpp roster.cpp
+                                       supervisor.cpp)
 
 target_sources(stridemesh_dist PRIVATE control.cpp deadline.cpp mpi_communicator.cpp
                                        mpi_session.cpp thread_communicator.cpp)

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -32,6 +34,21 @@ class Request {
   /// On a device this may only order the current stream behind the exchange. Throws CommError,
   /// naming the op and the peers, once the timeout has passed.
   virtual void wait() = 0;
+
+  // With these two, a context keeps the deadline itself and lets an interrupt end the wait.
+  /// wait(), which returns false if the exchange is not over after about `limit`.
+  virtual bool wait_for(std::chrono::duration<double> /*limit*/) {
+    wait();
+    return true;
+  }
+  /// The peers of the messages that are not over.
+  virtual std::vector<int> missing() const { return {}; }
+};
+
+/// A few bytes to or from `peer` that pass the messages and need no receive to be started.
+struct Note {
+  int peer;
+  std::string text;
 };
 
 enum class Collective : std::uint8_t { all_gather, reduce_scatter, all_reduce, broadcast };
@@ -48,7 +65,8 @@ struct CollectiveCall {
   ReduceOp reduce = ReduceOp::sum;
 };
 
-/// Moves bytes between ranks. One thread uses it at a time.
+/// Moves bytes between ranks. One thread uses it at a time. A back end needs only the pure virtual
+/// functions, and must carry host memory. A context adds fingerprints, deadlines and tracing.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -78,6 +96,15 @@ class Communicator {
 
   /// Whether a second thread may use it while the program's own threads go on.
   virtual bool allows_background_thread() const { return true; }
+
+  // With notes, a timeout names the ranks that never came, and a failure reaches the others at
+  // once.
+  /// Does not wait. Returns whether the back end carries notes.
+  virtual bool post_note(const Note& /*note*/) { return false; }
+  virtual std::optional<Note> take_note() { return std::nullopt; }
+
+  /// The context has failed and may leave messages unmatched, so teardown must not wait for peers.
+  virtual void abort(const std::string& /*cause*/) {}
 };
 
 }  // namespace stridemesh::detail

@@ -4,6 +4,7 @@
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/scalar.h>
 #include <stridemesh/dist/comm/deadline.h>
+#include <stridemesh/dist/comm/interrupt.h>
 
 namespace stridemesh::detail {
 
@@ -22,13 +23,25 @@ std::string name_ranks(std::vector<int> ranks) {
                 named < ranks.size() ? concat(" and ", ranks.size() - named, " more") : "");
 }
 
-std::string timeout_cause(int rank, Seconds timeout, std::vector<int> peers) {
+std::string timeout_cause(int rank, Seconds timeout, std::vector<int> peers,
+                          std::string_view remark) {
   return concat("rank ", rank, " timed out after ", Scalar(timeout.count()), " s of waiting for ",
-                name_ranks(std::move(peers)), "; STRIDEMESH_TIMEOUT sets the limit");
+                name_ranks(std::move(peers)), remark, "; STRIDEMESH_TIMEOUT sets the limit");
 }
 
 std::string departure_cause(int rank, int peer) {
   return concat("rank ", rank, " is waiting for rank ", peer, ", which has already finished");
+}
+
+std::string interrupt_cause(int rank) { return concat("rank ", rank, " was interrupted"); }
+
+bool wait_in_slices(Request& request, Seconds timeout) {
+  const auto deadline = deadline_after(timeout);
+  while (!request.wait_for(std::min(kWaitSlice, timeout))) {
+    if (std::chrono::steady_clock::now() >= deadline) return false;
+    poll_interrupt();
+  }
+  return true;
 }
 
 }  // namespace stridemesh::detail

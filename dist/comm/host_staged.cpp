@@ -41,6 +41,20 @@ class StagedRequest final : public Request {
   void wait() override {
     if (!transfer_) return;
     transfer_->wait();
+    deliver();
+  }
+
+  bool wait_for(std::chrono::duration<double> limit) override {
+    if (transfer_ && transfer_->wait_for(limit)) deliver();
+    return !transfer_;
+  }
+
+  std::vector<int> missing() const override {
+    return transfer_ ? transfer_->missing() : std::vector<int>();
+  }
+
+ private:
+  void deliver() {
     std::size_t offset = 0;
     for (const Receive& target : targets_) {
       backend_.copy_from_host(index_, target.data, staged(offset), target.bytes);
@@ -50,7 +64,6 @@ class StagedRequest final : public Request {
     pinned_.reset();
   }
 
- private:
   std::byte* staged(std::size_t offset) const {
     return static_cast<std::byte*>(pinned_.get()) + offset;
   }
@@ -71,6 +84,9 @@ class HostStaged final : public Communicator {
   int size() const override { return host_->size(); }
   const std::vector<int>& hosts() const override { return host_->hosts(); }
   bool allows_background_thread() const override { return host_->allows_background_thread(); }
+  bool post_note(const Note& note) override { return host_->post_note(note); }
+  std::optional<Note> take_note() override { return host_->take_note(); }
+  void abort(const std::string& cause) override { host_->abort(cause); }
 
   std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
                                           std::span<const Send> sends,

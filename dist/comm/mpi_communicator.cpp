@@ -91,27 +91,39 @@ class MpiRequest final : public Request {
   }
 
   void wait() override {
-    if (pending_ == 0) return;
+    if (wait_in_slices(*this, channel_->timeout)) return;
+    give_up(timeout_cause(channel_->rank, channel_->timeout, missing()));
+  }
+
+  bool wait_for(Seconds limit) override {
+    if (pending_ == 0) return true;
     channel_->check_usable(op_);
     finished_.resize(requests_.size());
     statuses_.resize(requests_.size());
-    if (poll()) return;
+    if (poll()) return true;
 
     const Clock::time_point begin = Clock::now();
-    const Clock::time_point deadline = deadline_after(channel_->timeout);
-    Clock::time_point next_check = begin + kDepartureCheck;
-    std::optional<int> departed;
+    if (!next_check_) next_check_ = begin + kDepartureCheck;
     while (!poll()) {
       const Clock::time_point now = Clock::now();
-      if (now >= deadline) give_up(timeout_cause(channel_->rank, channel_->timeout, missing()));
-      if (now >= next_check) {
+      if (now >= *next_check_) {
         // A peer's last message can arrive after its notice, so it gets one more interval.
-        const std::optional<int> before = std::exchange(departed, find_departed());
-        if (departed && departed == before) give_up(departure_cause(channel_->rank, *departed));
-        next_check = now + kDepartureCheck;
+        const std::optional<int> before = std::exchange(departed_, find_departed());
+        if (departed_ && departed_ == before) give_up(departure_cause(channel_->rank, *departed_));
+        next_check_ = now + kDepartureCheck;
       }
+      if (now - begin >= limit) return false;
       if (now - begin >= channel_->spin_time) std::this_thread::yield();
     }
+    return true;
+  }
+
+  std::vector<int> missing() const override {
+    std::vector<int> peers;
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      if (requests_[i] != MPI_REQUEST_NULL) peers.push_back(chunks_[i].peer);
+    }
+    return peers;
   }
 
  private:
@@ -157,14 +169,6 @@ class MpiRequest final : public Request {
     }
   }
 
-  std::vector<int> missing() const {
-    std::vector<int> peers;
-    for (std::size_t i = 0; i < requests_.size(); ++i) {
-      if (requests_[i] != MPI_REQUEST_NULL) peers.push_back(chunks_[i].peer);
-    }
-    return peers;
-  }
-
   std::optional<int> find_departed() const {
     if (!channel_->is_world) return std::nullopt;
     const std::vector<int> peers = missing();
@@ -184,6 +188,8 @@ class MpiRequest final : public Request {
   std::size_t pending_ = 0;
   std::vector<int> finished_;  // These two are scratch space for poll().
   std::vector<MPI_Status> statuses_;
+  std::optional<Clock::time_point> next_check_;
+  std::optional<int> departed_;
 };
 
 std::vector<int> find_hosts(MPI_Comm comm, int rank) {

@@ -139,6 +139,8 @@ class NcclCommunicator final : public Communicator {
   int size() const override { return host_->size(); }
   const std::vector<int>& hosts() const override { return host_->hosts(); }
   bool allows_background_thread() const override { return host_->allows_background_thread(); }
+  bool post_note(const Note& note) override { return host_->post_note(note); }
+  std::optional<Note> take_note() override { return host_->take_note(); }
 
   std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
                                           std::span<const Send> sends,

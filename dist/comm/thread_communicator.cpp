@@ -40,7 +40,10 @@ bool any_in_state(std::span<const Post> posts, Post::State state) {
 class Mailroom {
  public:
   Mailroom(const std::vector<std::string>& host_names, Seconds timeout)
-      : timeout_(timeout), wake_(host_names.size()), finished_(host_names.size()) {
+      : timeout_(timeout),
+        wake_(host_names.size()),
+        finished_(host_names.size()),
+        notes_(host_names.size()) {
     std::map<std::string, int> lowest_rank;
     for (const std::string& name : host_names) {
       const auto rank = static_cast<int>(hosts_.size());
@@ -49,6 +52,7 @@ class Mailroom {
   }
 
   const std::vector<int>& hosts() const { return hosts_; }
+  Seconds timeout() const { return timeout_; }
 
   void start(std::string_view op, std::span<Post> posts) {
     std::vector<std::pair<Post*, Post*>> matches;  // Send, receive.
@@ -73,22 +77,43 @@ class Mailroom {
     if (failure_ && any_in_state(posts, Post::State::unmatched)) fail<CommError>(op, *failure_);
   }
 
-  void wait(std::string_view op, int rank, std::span<const Post> posts) {
-    const auto deadline = deadline_after(timeout_);
+  bool wait_for(std::string_view op, int rank, std::span<const Post> posts, Seconds limit) {
+    const auto deadline = deadline_after(limit);
     std::unique_lock lock(mutex_);
-    for (bool late = false;;) {
-      std::vector<int> missing;
+    for (bool late = false; any_in_state(posts, Post::State::unmatched);) {
       for (const Post& post : posts) {
-        if (post.state != Post::State::unmatched) continue;
-        missing.push_back(post.peer());
-        if (finished_[post.peer()]) set_failure(departure_cause(rank, post.peer()));
+        if (post.state == Post::State::unmatched && finished_[post.peer()]) {
+          set_failure(departure_cause(rank, post.peer()));
+        }
       }
-      if (missing.empty()) break;
-      if (late) set_failure(timeout_cause(rank, timeout_, missing));
       if (failure_) fail<CommError>(op, *failure_);
+      if (late) return false;
       late = wake_[rank].wait_until(lock, deadline) == std::cv_status::timeout;
     }
     wake_[rank].wait(lock, [&] { return !any_in_state(posts, Post::State::copying); });
+    return true;
+  }
+
+  std::vector<int> missing(std::span<const Post> posts) {
+    const std::lock_guard lock(mutex_);
+    std::vector<int> peers;
+    for (const Post& post : posts) {
+      if (post.state == Post::State::unmatched) peers.push_back(post.peer());
+    }
+    return peers;
+  }
+
+  void post_note(int from, const Note& note) {
+    const std::lock_guard lock(mutex_);
+    notes_[note.peer].push_back({from, note.text});
+  }
+
+  std::optional<Note> take_note(int rank) {
+    const std::lock_guard lock(mutex_);
+    if (notes_[rank].empty()) return std::nullopt;
+    Note note = std::move(notes_[rank].front());
+    notes_[rank].pop_front();
+    return note;
   }
 
   /// Returns once no other thread will touch the posts or their buffers.
@@ -148,6 +173,7 @@ class Mailroom {
   std::mutex mutex_;
   std::vector<std::condition_variable> wake_;  // By rank.
   std::vector<bool> finished_;
+  std::vector<std::deque<Note>> notes_;
   std::optional<std::string> failure_;
   // By sender and receiver. A queue holds only sends or only receives.
   std::map<std::pair<int, int>, std::deque<Post*>> queues_;
@@ -169,9 +195,18 @@ class ThreadRequest final : public Request {
   void start() { mailroom_->start(op_, posts_); }
 
   void wait() override {
-    mailroom_->wait(op_, rank_, posts_);
-    posts_.clear();
+    if (wait_in_slices(*this, mailroom_->timeout())) return;
+    const std::string cause = timeout_cause(rank_, mailroom_->timeout(), missing());
+    mailroom_->abort(cause);
+    fail<CommError>(op_, cause);
   }
+
+  bool wait_for(Seconds limit) override {
+    if (mailroom_->wait_for(op_, rank_, posts_, limit)) posts_.clear();
+    return posts_.empty();
+  }
+
+  std::vector<int> missing() const override { return mailroom_->missing(posts_); }
 
  private:
   std::shared_ptr<Mailroom> mailroom_;
@@ -211,6 +246,13 @@ class ThreadCommunicator final : public Communicator {
     request->start();
     return request;
   }
+
+  bool post_note(const Note& note) override {
+    mailroom_->post_note(rank_, note);
+    return true;
+  }
+  std::optional<Note> take_note() override { return mailroom_->take_note(rank_); }
+  void abort(const std::string& cause) override { mailroom_->abort(cause); }
 
  private:
   std::shared_ptr<Mailroom> mailroom_;

@@ -1,3 +1,4 @@
+#include <stridemesh/dist/comm/interrupt.h>
 #include <stridemesh/dist/move/background.h>
 
 namespace stridemesh::detail {
@@ -23,11 +24,8 @@ std::shared_future<void> Background::submit(std::function<void()> job) {
   return last_;
 }
 
-void Background::drain() const {
-  if (last_.valid()) last_.wait();
-}
-
 void Background::work() {
+  ignore_interrupts_on_this_thread();
   while (true) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });

@@ -18,8 +18,8 @@ class Background {
   ~Background();
 
   std::shared_future<void> submit(std::function<void()> job);
-  /// Waits for every job so far. Their errors stay with their futures.
-  void drain() const;
+  /// Of the job that ends last. It is not valid before the first.
+  const std::shared_future<void>& last() const { return last_; }
 
  private:
   void work();

@@ -212,7 +212,8 @@ CopyHandle start_moves(std::string_view op, const Context& context,
         job.run(wire);
         for (Handover& handover : handovers) handover.record();
       });
-  return CopyHandle(MoveWaiter{[job, handovers, done] {
+  return CopyHandle(MoveWaiter{[context, job, handovers, done] {
+    context.state().await(done);
     done.get();
     for (const Handover& handover : *handovers) handover.await();
   }});

@@ -1,0 +1,70 @@
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include <boost/container_hash/hash.hpp>
+
+#include <stridemesh/dist/comm/roster.h>
+
+namespace stridemesh::detail {
+
+Roster::Roster(std::vector<int> sorted_ranks, int own_rank)
+    : ranks_(std::move(sorted_ranks)), digest_(boost::hash_value(ranks_)) {
+  const auto own = std::find(ranks_.begin(), ranks_.end(), own_rank);
+  place_ = own == ranks_.end() ? -1 : static_cast<int>(own - ranks_.begin());
+}
+
+std::uint64_t& Roster::local_count(std::string_view op) {
+  const std::size_t name = std::hash<std::string_view>()(op);
+  for (auto& [known, count] : local_counts_) {
+    if (known == name) return count;
+  }
+  return local_counts_.emplace_back(name, 0).second;
+}
+
+void Roster::count_local(std::string_view op) {
+  if (size() > 1) ++local_count(op);
+}
+
+Roster::Turn Roster::take_turn(std::string_view op) {
+  const Turn turn{++turns_, local_counts_.empty() ? 0 : local_count(op)};
+  local_counts_.clear();
+  return turn;
+}
+
+Roster& Rosters::of(std::span<const int> ranks) {
+  if (ranks.empty() && world_ != nullptr) return *world_;
+  std::vector<int> sorted(ranks.begin(), ranks.end());
+  if (ranks.empty()) {
+    sorted.resize(world_size_);
+    std::iota(sorted.begin(), sorted.end(), 0);
+  }
+  std::sort(sorted.begin(), sorted.end());
+  sorted.erase(std::unique(sorted.begin(), sorted.end()), sorted.end());
+  Roster& roster = by_ranks_.try_emplace(sorted, sorted, own_rank_).first->second;
+  if (ranks.empty()) world_ = &roster;
+  return roster;
+}
+
+Roster& Rosters::union_of(Roster& a, Roster& b) {
+  if (&a == &b) return a;
+  Roster*& both = unions_[{&a, &b}];
+  if (both == nullptr) {
+    std::vector<int> ranks = a.ranks();
+    ranks.insert(ranks.end(), b.ranks().begin(), b.ranks().end());
+    both = &of(ranks);
+  }
+  return *both;
+}
+
+Rosters::Mesh Rosters::of_mesh(int id, const Dims& shape, const std::vector<int>& ranks) {
+  if (id >= std::ssize(meshes_)) meshes_.resize(id + 1);
+  if (meshes_[id].roster == nullptr) {
+    std::size_t digest = boost::hash_value(ranks);
+    boost::hash_range(digest, shape.begin(), shape.end());
+    meshes_[id] = {&of(ranks), digest};
+  }
+  return meshes_[id];
+}
+
+}  // namespace stridemesh::detail

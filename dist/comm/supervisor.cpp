@@ -1,0 +1,230 @@
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include <boost/container/small_vector.hpp>
+
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dense/trace.h>
+#include <stridemesh/dist/comm/interrupt.h>
+#include <stridemesh/dist/comm/supervisor.h>
+
+namespace stridemesh::detail {
+namespace {
+
+/// How long before its deadline a meeting asks who has come.
+constexpr Seconds kRollCallTime{2};
+
+/// In a catch block: the error as the cause that other ranks will be told.
+std::string cause_of_error(int rank, std::string_view op) {
+  const std::string prefix = concat("[", op, "] ");
+  const auto text_of = [&](const std::exception& error) {
+    const std::string_view text = error.what();
+    return std::string(text.substr(text.starts_with(prefix) ? prefix.size() : 0));
+  };
+  try {
+    throw;
+  } catch (const CommError& error) {
+    return text_of(error);
+  } catch (const std::bad_alloc&) {
+    return concat("rank ", rank, " ran out of memory in ", op);
+  } catch (const std::exception& error) {
+    return concat("rank ", rank, " failed in ", op, ": ", text_of(error));
+  } catch (...) {
+    return concat("rank ", rank, " failed in ", op);
+  }
+}
+
+template <class Message>
+void trace_messages(std::string_view name, std::string_view direction,
+                    std::span<const Message> messages) {
+  for (const Message& message : messages) {
+    trace_instant(TraceKind::message, name,
+                  concat(message.bytes, " bytes ", direction, " rank ", message.peer));
+  }
+}
+
+}  // namespace
+
+class Supervisor::Watched final : public Request {
+ public:
+  Watched(Supervisor& supervisor, std::string_view op, Device device, std::span<const Send> sends,
+          std::span<const Receive> receives)
+      : supervisor_(supervisor), op_(op) {
+    for (const Send& send : sends) targets_.push_back(send.peer);
+    for (const Receive& receive : receives) sources_.push_back(receive.peer);
+    request_ = supervisor.back_end_->start_exchange(op, device, sends, receives);
+  }
+
+  void wait() override {
+    if (!request_) return;
+    const TraceScope span(TraceKind::message, "wait");
+    supervisor_.finish({op_}, *request_, {targets_.data(), targets_.size()},
+                       {sources_.data(), sources_.size()});
+    request_.reset();
+  }
+
+ private:
+  Supervisor& supervisor_;
+  std::string op_;
+  boost::container::small_vector<int, 8> targets_;
+  boost::container::small_vector<int, 8> sources_;
+  std::unique_ptr<Request> request_;
+};
+
+Supervisor::Supervisor(std::unique_ptr<Communicator> back_end, Seconds timeout, bool fingerprints)
+    : back_end_(std::move(back_end)),
+      rank_(back_end_->rank()),
+      timeout_(timeout),
+      slice_(std::min(kWaitSlice, timeout / 10)),
+      fingerprints_(fingerprints),
+      rosters_(rank_, back_end_->size()),
+      news_(*back_end_),
+      tallies_(back_end_->size()) {}
+
+std::unique_ptr<Request> Supervisor::start_exchange(std::string_view op, Device device,
+                                                    std::span<const Send> sends,
+                                                    std::span<const Receive> receives) {
+  check_usable(op);
+  if (is_tracing()) {
+    trace_messages("send", "to", sends);
+    trace_messages("receive", "from", receives);
+  }
+  try {
+    return std::make_unique<Watched>(*this, op, device, sends, receives);
+  } catch (const CommError&) {
+    abort(cause_of_error(rank_, op));
+    throw;
+  }
+}
+
+void Supervisor::run_collective(std::string_view op, const CollectiveCall& call) {
+  check_usable(op);
+  const TraceScope span(TraceKind::message, "collective", [&] {
+    return concat(call.count, " elements of ", call.dtype, " on ", name_ranks(call.ranks));
+  });
+  try {
+    back_end_->run_collective(op, call);
+  } catch (const CommError&) {
+    abort(cause_of_error(rank_, op));
+    throw;
+  }
+}
+
+void Supervisor::swap(const Occasion& occasion, Send send, Receive receive) {
+  check_usable(occasion.op);
+  std::unique_ptr<Request> request;
+  try {
+    request = back_end_->start_exchange(occasion.op, Device::cpu(), {&send, 1}, {&receive, 1});
+  } catch (...) {
+    abort(cause_of_error(rank_, occasion.op));
+    throw;
+  }
+  finish(occasion, *request, {&send.peer, 1}, {&receive.peer, 1});
+}
+
+void Supervisor::finish(const Occasion& occasion, Request& request, std::span<const int> targets,
+                        std::span<const int> sources) {
+  check_usable(occasion.op);
+  try {
+    if (!request.wait_for(slice_)) wait_long(occasion, request);
+    for (const int peer : targets) ++tallies_[peer].delivered;
+    for (const int peer : sources) ++tallies_[peer].received;
+    check_senders(occasion, sources);
+  } catch (...) {
+    if (!broken_) {  // A peer that the back end reports as gone may have said why.
+      news_.read(occasion.op, occasion.meeting);
+      adopt_failure(occasion.op, request);
+    }
+    abort(cause_of_error(rank_, occasion.op));
+    throw;
+  }
+}
+
+// The peer that a meeting waits for may itself be held up by another, hence the roll call.
+void Supervisor::wait_long(const Occasion& occasion, Request& request) {
+  const auto deadline = deadline_after(timeout_ - slice_);
+  const auto roll_call = deadline_after(std::max(timeout_ / 2, timeout_ - kRollCallTime) - slice_);
+  bool has_called = occasion.ranks.empty();
+  do {
+    try {
+      poll_interrupt();
+    } catch (...) {
+      abort(interrupt_cause(rank_));
+      throw;
+    }
+    if (cancelled_) give_up(occasion.op, interrupt_cause(rank_));
+
+    news_.read(occasion.op, occasion.meeting);
+    // What a peer sent before its note has arrived by now.
+    if (!news_.failures().empty() && request.wait_for(slice_)) return;
+    adopt_failure(occasion.op, request);
+
+    const auto now = std::chrono::steady_clock::now();
+    if (now >= deadline) {
+      const std::vector<int> absent = news_.absent_from(occasion.meeting);
+      give_up(occasion.op,
+              timeout_cause(rank_, timeout_, absent.empty() ? request.missing() : absent,
+                            news_.whereabouts(occasion.meeting)));
+    }
+    if (now >= roll_call && !std::exchange(has_called, true)) {
+      news_.call_roll(occasion.meeting, occasion.ranks);
+    }
+  } while (!request.wait_for(slice_));
+}
+
+void Supervisor::adopt_failure(std::string_view op, const Request& request) {
+  for (const int peer : request.missing()) {
+    const auto failed = news_.failures().find(peer);
+    if (failed != news_.failures().end()) give_up(op, failed->second.cause);
+  }
+}
+
+// A late rank can be handed a message whose sender has given up, and perhaps reused the memory.
+void Supervisor::check_senders(const Occasion& occasion, std::span<const int> sources) {
+  if (std::chrono::steady_clock::now() >= next_reading_) {
+    news_.read(occasion.op, occasion.meeting);
+    next_reading_ = deadline_after(slice_);
+  }
+  for (const auto& [peer, failure] : news_.failures()) {
+    if (tallies_[peer].received > failure.delivered &&
+        std::find(sources.begin(), sources.end(), peer) != sources.end()) {
+      give_up(occasion.op, failure.cause);
+    }
+  }
+}
+
+void Supervisor::close(const std::string& cause, std::span<const int> aware) {
+  if (broken_) return;
+  cause_ = cause;
+  broken_ = true;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank_ || std::binary_search(aware.begin(), aware.end(), peer)) continue;
+    news_.report_failure(peer, {tallies_[peer].delivered, cause});
+  }
+  if (!is_tracing()) return;
+  trace_instant(TraceKind::op, "CommError", cause);
+  flush_trace();
+}
+
+void Supervisor::abort(const std::string& cause) {
+  if (broken_) return;
+  close(cause, {});
+  back_end_->abort(cause);
+}
+
+void Supervisor::fail_inside(std::string_view op) {
+  if (broken_) throw;
+  give_up(op, cause_of_error(rank_, op));
+}
+
+void Supervisor::give_up(std::string_view op, const std::string& cause) {
+  abort(cause);
+  fail<CommError>(op, cause);
+}
+
+void Supervisor::refuse(std::string_view op) const {
+  fail<CommError>(op, "the context has failed earlier: ", cause_);
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <stridemesh/dist/comm/communicator.h>
+#include <stridemesh/dist/comm/deadline.h>
+#include <stridemesh/dist/comm/peer_news.h>
+#include <stridemesh/dist/comm/roster.h>
+
+namespace stridemesh::detail {
+
+/// The communicator of a context. To any back end it adds deadlines, interrupts, tracing, and one
+/// lasting failure, which it passes on to the ranks that would wait for this one.
+class Supervisor final : public Communicator {
+ public:
+  /// What a wait is for.
+  struct Occasion {
+    std::string_view op;
+    std::uint64_t meeting = 0;        ///< Names a meeting alike on all its ranks; 0 for data.
+    std::span<const int> ranks = {};  ///< Of the meeting.
+  };
+
+  Supervisor(std::unique_ptr<Communicator> back_end, Seconds timeout, bool fingerprints);
+
+  std::string name() const override { return back_end_->name(); }
+  int rank() const override { return rank_; }
+  int size() const override { return back_end_->size(); }
+  const std::vector<int>& hosts() const override { return back_end_->hosts(); }
+  bool allows_background_thread() const override { return back_end_->allows_background_thread(); }
+  bool offers(Collective kind, DeviceType device, DType dtype, ReduceOp reduce) const override {
+    return back_end_->offers(kind, device, dtype, reduce);
+  }
+
+  std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
+                                          std::span<const Send> sends,
+                                          std::span<const Receive> receives) override;
+  void run_collective(std::string_view op, const CollectiveCall& call) override;
+
+  /// One round of a meeting, in host memory.
+  void swap(const Occasion& occasion, Send send, Receive receive);
+
+  /// Breaks the context in the middle of an op. Only the first cause counts.
+  void abort(const std::string& cause) override;
+  /// Breaks the context with no message left over. The sorted ranks `aware` know the cause.
+  void close(const std::string& cause, std::span<const int> aware);
+  /// In a catch block, for an error of this rank alone that its peers would wait out. Aborts, and
+  /// throws CommError. If the context was broken before, it throws the error as it is.
+  [[noreturn]] void fail_inside(std::string_view op);
+
+  // Any thread may call these two.
+  /// Throws CommError if the context is broken.
+  void check_usable(std::string_view op) const {
+    if (broken_) refuse(op);
+  }
+  /// Ends the waits that drag on, now and from now on.
+  void cancel() { cancelled_ = true; }
+
+  bool checks_fingerprints() const { return fingerprints_; }
+  Rosters& rosters() { return rosters_; }
+
+ private:
+  class Watched;
+
+  /// Of the messages to or from one peer.
+  struct Tally {
+    std::uint64_t delivered = 0;
+    std::uint64_t received = 0;
+  };
+
+  [[noreturn]] void refuse(std::string_view op) const;
+  [[noreturn]] void give_up(std::string_view op, const std::string& cause);
+  void finish(const Occasion& occasion, Request& request, std::span<const int> targets,
+              std::span<const int> sources);
+  void wait_long(const Occasion& occasion, Request& request);
+  void adopt_failure(std::string_view op, const Request& request);
+  void check_senders(const Occasion& occasion, std::span<const int> sources);
+
+  const std::unique_ptr<Communicator> back_end_;
+  const int rank_;
+  const Seconds timeout_;
+  const Seconds slice_;
+  const bool fingerprints_;
+  Rosters rosters_;
+  PeerNews news_;
+  std::chrono::steady_clock::time_point next_reading_;
+  std::vector<Tally> tallies_;  // By rank.
+
+  std::string cause_;  // Written once, before broken_ is set.
+  std::atomic<bool> broken_ = false;
+  std::atomic<bool> cancelled_ = false;
+};
+
+}  // namespace stridemesh::detail
