@@ -2,6 +2,7 @@
 
 // The whole public interface.
 
+#include <stridemesh/dense/allocator.h>
 #include <stridemesh/dense/dense_tensor.h>
 #include <stridemesh/dense/lod.h>
 #include <stridemesh/dense/views.h>
@@ -18,6 +19,7 @@
 #include <stridemesh/dist/ops/views.h>
 #include <stridemesh/dist/prepare_data.h>
 #include <stridemesh/dist/reshard.h>
+#include <stridemesh/kernels/backend.h>
 #include <stridemesh/kernels/registry.h>
 #include <stridemesh/launch/init.h>
 #include <stridemesh/launch/run_threads.h>

@@ -1,5 +1,6 @@
 stridemesh_add_layer(
   dense
+  allocator.cpp
   dense_tensor.cpp
   device.cpp
   dims.cpp

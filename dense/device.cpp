@@ -6,20 +6,30 @@
 namespace stridemesh {
 namespace {
 
-std::atomic<detail::DeviceBackend*> custom_backend{nullptr};
+std::atomic<DeviceBackend*> registered_backend{nullptr};
 
-detail::DeviceBackend* find_backend(DeviceType type) {
+DeviceBackend* find_backend(DeviceType type) {
   if (type == DeviceType::cpu) return &detail::host_backend();
-  return type == DeviceType::cuda ? &detail::cuda_backend() : custom_backend.load();
+  return type == DeviceType::cuda ? &detail::cuda_backend() : detail::custom_backend();
 }
 
 }  // namespace
 
-void detail::install_custom_backend(DeviceBackend& backend) { custom_backend = &backend; }
+DeviceBackend::Handle DeviceBackend::allocate_pinned(std::size_t bytes) {
+  return detail::host_backend().allocate(0, bytes);
+}
 
-detail::DeviceBackend& detail::backend_of(std::string_view op, Device device) {
+DeviceBackend* detail::custom_backend() { return registered_backend; }
+
+void detail::set_custom_backend(std::unique_ptr<DeviceBackend> backend) {
+  registered_backend = backend.release();
+}
+
+DeviceBackend& detail::backend_of(std::string_view op, Device device) {
   DeviceBackend* backend = find_backend(device.type);
-  if (backend == nullptr) fail<DeviceError>(op, "cannot use ", device, ": it has no back end");
+  if (backend == nullptr) {
+    fail<DeviceError>(op, "cannot use ", device, ": it has no back end; call register_backend()");
+  }
   const int count = backend->device_count();
   if (count == 0) fail<DeviceError>(op, "cannot use ", device, ": ", backend->why_unavailable());
   if (device.index < 0 || device.index >= count) {
@@ -31,7 +41,8 @@ detail::DeviceBackend& detail::backend_of(std::string_view op, Device device) {
 
 std::string to_string(DeviceType type) {
   if (type == DeviceType::cpu) return "cpu";
-  return type == DeviceType::cuda ? "cuda" : "custom";
+  if (type == DeviceType::cuda) return "cuda";  // Asking its back end would wake the driver.
+  return detail::custom_backend() != nullptr ? detail::custom_backend()->name() : "custom";
 }
 
 std::string to_string(Device device) {
@@ -39,8 +50,12 @@ std::string to_string(Device device) {
 }
 
 int device_count(DeviceType type) {
-  detail::DeviceBackend* backend = find_backend(type);
+  DeviceBackend* backend = find_backend(type);
   return backend == nullptr ? 0 : backend->device_count();
+}
+
+void* current_stream(Device device) {
+  return detail::backend_of("current_stream", device).current_stream(device.index);
 }
 
 void synchronize(Device device) {

@@ -5,7 +5,7 @@
 
 namespace stridemesh {
 
-/// `custom` is a back end that the program installs itself.
+/// `custom` is a back end that the program adds with register_backend().
 enum class DeviceType : std::uint8_t { cpu, cuda, custom };
 
 struct Device {
@@ -14,17 +14,23 @@ struct Device {
 
   static constexpr Device cpu() { return {}; }
   static constexpr Device cuda(int index = 0) { return {DeviceType::cuda, index}; }
+  static constexpr Device custom(int index = 0) { return {DeviceType::custom, index}; }
 
   constexpr bool is_cpu() const { return type == DeviceType::cpu; }
   friend bool operator==(const Device&, const Device&) = default;
 };
 
+/// "cpu", "cuda", or the name of the custom back end.
 std::string to_string(DeviceType type);
 /// "cpu" or "cuda:1".
 std::string to_string(Device device);
 
 /// How many devices of this type can be used: 0 without the back end, the driver or the hardware.
 int device_count(DeviceType type);
+
+/// Where a kernel queues this thread's work on `device` (a cudaStream_t). Null is the default
+/// stream.
+void* current_stream(Device device);
 
 /// Waits for the work on this thread's current stream of `device`.
 void synchronize(Device device);

@@ -29,6 +29,7 @@ std::size_t size_class(std::size_t bytes) {
 
 class HostBackend final : public DeviceBackend {
  public:
+  std::string name() override { return "cpu"; }
   int device_count() override { return 1; }
 
   Handle allocate(int /*index*/, std::size_t bytes) override {
@@ -38,8 +39,6 @@ class HostBackend final : public DeviceBackend {
     if (data == nullptr) data = allocate_fresh(size);
     return {data, [this, size](void* block) { give_back({block, size}); }};
   }
-
-  Handle allocate_pinned(std::size_t bytes) override { return allocate(0, bytes); }
 
   void release_cached(int /*index*/) override {
     const std::lock_guard lock(mutex_);

@@ -1,4 +1,4 @@
-#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/allocator.h>
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/storage.h>
 
@@ -6,7 +6,7 @@ namespace stridemesh {
 
 Storage Storage::allocate(std::int64_t bytes, Device device) {
   if (bytes < 0) detail::fail<ValueError>("Storage", "the size ", bytes, " is negative");
-  detail::Handle block = detail::backend_of("allocate", device).allocate(device.index, bytes);
+  std::shared_ptr<void> block = detail::allocate_block(device, bytes);
   void* data = block.get();
   return borrow(data, bytes, device, std::move(block));
 }

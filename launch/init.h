@@ -6,8 +6,8 @@
 
 namespace stridemesh {
 
-/// `automatic` is cuda if every rank has a GPU.
-enum class DeviceChoice : std::uint8_t { automatic, cpu, cuda };
+/// `automatic` is cuda if every rank has a GPU. `custom` is the device of register_backend().
+enum class DeviceChoice : std::uint8_t { automatic, cpu, cuda, custom };
 
 /// `automatic` is nccl if the build has it and every rank has a GPU to itself. Asked for by name,
 /// nccl also runs where ranks share a GPU, in a slow way that is meant for tests.

@@ -18,7 +18,7 @@ namespace detail {
 namespace {
 
 std::string describe(const InitOptions& options) {
-  constexpr std::array kDevices{"auto", "cpu", "cuda"};
+  constexpr std::array kDevices{"auto", "cpu", "cuda", "custom"};
   constexpr std::array kComms{"auto", "mpi", "nccl"};
   return concat("(device ", kDevices.at(static_cast<std::size_t>(options.device)), ", comm ",
                 kComms.at(static_cast<std::size_t>(options.comm)), ", timeout ",
@@ -37,20 +37,21 @@ void check_same_options(Communicator& host, const InitOptions& options) {
   });
 }
 
-/// The GPU that this rank takes, if its host has any.
-Device own_gpu(const Communicator& host) {
+/// The device that this rank takes, if its host has any.
+Device own_device(const Communicator& host, DeviceType type) {
   const std::vector<int>& hosts = host.hosts();
   const auto local_rank =
       std::count(hosts.begin(), hosts.begin() + host.rank(), hosts[host.rank()]);
-  return Device::cuda(static_cast<int>(local_rank % std::max(1, device_count(DeviceType::cuda))));
+  return {type, static_cast<int>(local_rank % std::max(1, device_count(type)))};
 }
 
 std::vector<GpuReport> gather_gpu_reports(Communicator& host) {
   std::string own;  // A sign for found or not, then the identity or the reason.
   agree(host, "init", [&] {
     DeviceBackend& cuda = cuda_backend();
-    own = cuda.device_count() > 0 ? concat("+", cuda.identity(own_gpu(host).index))
-                                  : concat("-", cuda.why_unavailable());
+    own = cuda.device_count() > 0
+              ? concat("+", cuda.identity(own_device(host, DeviceType::cuda).index))
+              : concat("-", cuda.why_unavailable());
   });
   std::vector<GpuReport> reports;
   for (const std::string& text : all_gather_bytes(host, "init", own)) {
@@ -67,8 +68,9 @@ std::vector<GpuReport> gather_gpu_reports(Communicator& host) {
 Setup choose_setup(DeviceChoice device, CommChoice comm, std::span<const GpuReport> reports,
                    bool nccl_is_built) {
   const bool wants_nccl = comm == CommChoice::nccl;
-  if (device == DeviceChoice::cpu) {
-    if (wants_nccl) fail<ValueError>("init", "nccl needs the device cuda, not cpu");
+  if (device == DeviceChoice::cpu || device == DeviceChoice::custom) {
+    const DeviceType type = device == DeviceChoice::cpu ? DeviceType::cpu : DeviceType::custom;
+    if (wants_nccl) fail<ValueError>("init", "nccl needs the device cuda, not ", type);
     return {};
   }
   std::set<std::pair<int, std::string>> gpus;
@@ -94,11 +96,19 @@ Seconds startup_timeout(const InitOptions& options) {
 
 Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options) {
   check_same_options(*host, options);
-  // A job that asks for the CPU never wakes the CUDA driver.
-  const std::vector<GpuReport> reports =
-      options.device == DeviceChoice::cpu ? std::vector<GpuReport>() : gather_gpu_reports(*host);
+  const bool custom = options.device == DeviceChoice::custom;
+  // A job that asks for another device never wakes the CUDA driver.
+  const std::vector<GpuReport> reports = custom || options.device == DeviceChoice::cpu
+                                             ? std::vector<GpuReport>()
+                                             : gather_gpu_reports(*host);
   const Setup setup = choose_setup(options.device, options.comm, reports, has_nccl());
-  const Device device = setup.cuda ? own_gpu(*host) : Device::cpu();
+  Device device = setup.cuda ? own_device(*host, DeviceType::cuda) : Device::cpu();
+  if (custom) {
+    agree(*host, "init", [&] {
+      device = own_device(*host, DeviceType::custom);
+      backend_of("init", device);
+    });
+  }
   auto communicator =
       setup.nccl ? make_nccl_communicator(std::move(host), device, startup_timeout(options),
                                           setup.ranks_share_a_gpu)

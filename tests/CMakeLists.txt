@@ -36,6 +36,7 @@ stridemesh_favour_build_time(embedding)
 stridemesh_add_mpi_test(example.embedding 3 embedding)
 
 stridemesh_add_test(NAME dist TARGET dist_tests THREADS RANKS 1 2 3 4)
+stridemesh_add_test(NAME dist.custom TARGET dist_tests THREADS RANKS 3 ARGS --device=custom)
 stridemesh_add_test(NAME dist.cuda TARGET dist_tests THREADS RANKS 2 ARGS --device=cuda
                     PROPERTIES LABELS gpu)
 stridemesh_add_test(NAME dist.nccl TARGET dist_tests RANKS 2 4 ARGS --comm=nccl

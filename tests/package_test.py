@@ -12,6 +12,7 @@ CMAKE = os.environ.get("STRIDEMESH_CMAKE", "cmake")
 QUICKSTART = SOURCE_DIR / "examples/quickstart"
 KIT_EXAMPLE = SOURCE_DIR / "examples/testing"
 WITHOUT_GTEST = "-DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON"
+VENDOR = SOURCE_DIR / "tests/vendor"
 
 
 class PackageTest(ProgramTest):
@@ -21,14 +22,17 @@ class PackageTest(ProgramTest):
         wanted = ("CMAKE_GENERATOR:", "CMAKE_MAKE_PROGRAM:", "Boost_DIR:", "hwy_DIR:")
         self.same_tools = [f"-D{line}" for line in cache if line.startswith(wanted)]
 
-    def test_the_quickstart_runs_against_the_installed_package(self) -> None:
+    def build_against_the_installed_package(self, project: Path) -> Path:
         self.succeed(CMAKE, "--install", BUILD_DIR, "--prefix", self.folder / "first")
         prefix = (self.folder / "first").rename(self.folder / "moved")
         find_here = f"-DCMAKE_PREFIX_PATH={prefix}"
         options = [find_here, WITHOUT_GTEST, *self.same_tools]
-        self.succeed(CMAKE, "-S", QUICKSTART, "-B", "build", *options)
+        self.succeed(CMAKE, "-S", project, "-B", "build", *options)
         self.succeed(CMAKE, "--build", "build")
+        return prefix
 
+    def test_the_quickstart_runs_against_the_installed_package(self) -> None:
+        prefix = self.build_against_the_installed_package(QUICKSTART)
         matrix = np.arange(1, 36, dtype=np.int16).reshape(7, 5)
         np.save(self.folder / "in.npy", matrix)
         launch = [prefix / "bin/stridemesh", "launch", "-n", 4]
@@ -49,6 +53,18 @@ class PackageTest(ProgramTest):
         self.assertRegex(output, r"example.threads \.+ +Passed")
         self.assertIn("1 passed, 0 failed, 1 skipped, on 2 ranks", output)
         self.assertIn("2 passed, 0 failed, 0 skipped, on 4 ranks", output)
+
+    def test_a_vendor_adds_a_device_with_public_names_alone(self) -> None:
+        for source in (VENDOR / "main.cpp", SOURCE_DIR / "tests/support/test_device.cpp"):
+            self.assertNotIn("detail", source.read_text())
+        prefix = self.build_against_the_installed_package(VENDOR)
+
+        matrix = np.arange(35, dtype=np.float32).reshape(7, 5)
+        np.save(self.folder / "in.npy", matrix)
+        launch = [prefix / "bin/stridemesh", "launch", "-n", 3]
+        printed = self.succeed(*launch, "build/vendor", "in.npy", "out.npy")
+        self.assertCountEqual(printed.split(), ["testdev:0", "testdev:1", "testdev:2"])
+        np.testing.assert_array_equal(np.load(self.folder / "out.npy"), matrix.T, strict=True)
 
     def test_a_subdirectory_gives_the_library_and_nothing_else(self) -> None:
         (self.folder / "CMakeLists.txt").write_text(

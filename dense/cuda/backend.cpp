@@ -97,6 +97,7 @@ class CudaBackend final : public DeviceBackend {
     count_ = status_ == cudaSuccess ? std::min(count_, kMaxDevices) : 0;
   }
 
+  std::string name() override { return "cuda"; }
   int device_count() override { return count_; }
 
   std::string why_unavailable() override {
@@ -118,19 +119,24 @@ class CudaBackend final : public DeviceBackend {
   Handle allocate(int index, std::size_t bytes) override {
     const DeviceScope scope(index);
     DevicePool& from = pool(index);
-    return {from.allocate(bytes, current_stream(index)), [&from, index](void* address) {
-              const DeviceScope freeing(index);
-              from.free(address, current_stream(index));
-            }};
+    return handle_of(from.allocate(bytes, current_streams[index]), from, index);
   }
 
   Handle allocate_pinned(std::size_t bytes) override {
     return pinned_.allocate(bytes, device_in_use_);
   }
 
+  Handle adopt(int index, Handle block, std::size_t bytes) override {
+    const DeviceScope scope(index);
+    DevicePool& into = pool(index);
+    void* data = block.get();
+    into.adopt(std::move(block), bytes, current_streams[index]);
+    return handle_of(data, into, index);
+  }
+
   void release_cached(int index) override {
     const DeviceScope scope(index);
-    pool(index).release_cached(current_stream(index));
+    pool(index).release_cached(current_streams[index]);
     pinned_.trim_to(0);
   }
 
@@ -159,6 +165,8 @@ class CudaBackend final : public DeviceBackend {
             }};
   }
 
+  void* current_stream(int index) noexcept override { return current_streams[index]; }
+
   void* exchange_stream(int index, void* stream) noexcept override {
     auto* next = static_cast<cudaStream_t>(stream);
     // The per-thread stream cannot be named from another thread. The default one is ordered with
@@ -179,7 +187,7 @@ class CudaBackend final : public DeviceBackend {
     cudaEvent_t event = nullptr;
     check("record_event", cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     Handle handle(event, cudaEventDestroy);
-    check("record_event", cudaEventRecord(event, current_stream(index)));
+    check("record_event", cudaEventRecord(event, current_streams[index]));
     return handle;
   }
 
@@ -187,7 +195,7 @@ class CudaBackend final : public DeviceBackend {
     if (!event) return;
     const DeviceScope scope(index);
     check("wait_event",
-          cudaStreamWaitEvent(current_stream(index), static_cast<cudaEvent_t>(event.get()), 0));
+          cudaStreamWaitEvent(current_streams[index], static_cast<cudaEvent_t>(event.get()), 0));
   }
 
   /// Made on first use, so that a rank touches no GPU but its own.
@@ -208,15 +216,22 @@ class CudaBackend final : public DeviceBackend {
   }
 
  private:
+  static Handle handle_of(void* block, DevicePool& owner, int index) {
+    return {block, [&owner, index](void* address) {
+              const DeviceScope freeing(index);
+              owner.free(address, current_streams[index]);
+            }};
+  }
+
   void copy(int index, void* target, const void* source, std::size_t bytes, cudaMemcpyKind kind) {
     if (bytes == 0) return;
     const DeviceScope scope(index);
-    check("copy_", cudaMemcpyAsync(target, source, bytes, kind, current_stream(index)));
+    check("copy_", cudaMemcpyAsync(target, source, bytes, kind, current_streams[index]));
     wait_for_stream("copy_", index);
   }
 
   void wait_for_stream(std::string_view op, int index) {
-    const cudaError_t status = cudaStreamSynchronize(current_stream(index));
+    const cudaError_t status = cudaStreamSynchronize(current_streams[index]);
     if (const auto error = exchange_pending_error(index, nullptr)) std::rethrow_exception(error);
     check(op, status);
   }

@@ -34,6 +34,7 @@ void DevicePool::Block::add_user(cudaStream_t stream) {
 
 DevicePool::DevicePool(int index) : index_(index) {
   streams_[nullptr].threads = 1;  // The default stream is never left for good.
+  check(kOp, cudaStreamCreateWithFlags(&reclaimer_, cudaStreamNonBlocking));
   int has_pools = 0;
   check(kOp, cudaDeviceGetAttribute(&has_pools, cudaDevAttrMemoryPoolsSupported, index));
   if (has_pools == 0) return;
@@ -47,7 +48,6 @@ DevicePool::DevicePool(int index) : index_(index) {
   properties.location.type = cudaMemLocationTypeDevice;
   properties.location.id = index;
   check(kOp, cudaMemPoolCreate(&pool_, &properties));
-  check(kOp, cudaStreamCreateWithFlags(&reclaimer_, cudaStreamNonBlocking));
   move_threshold();
 }
 
@@ -71,6 +71,22 @@ void* DevicePool::allocate(std::size_t bytes, cudaStream_t stream) {
   return address;
 }
 
+void DevicePool::adopt(std::shared_ptr<void> block, std::size_t bytes, cudaStream_t stream) {
+  return_loans();
+  const std::uintptr_t key = key_of(block.get());
+  const std::lock_guard lock(mutex_);
+  blocks_.emplace(key, Block{bytes, {stream}, std::move(block)});
+}
+
+void DevicePool::return_loans() {
+  std::list<Loan> due;  // Dropped after the lock, since that runs the program's code.
+  const std::lock_guard lock(mutex_);
+  while (!loans_.empty() && has_passed(loans_.front().unused)) {
+    cudaEventDestroy(loans_.front().unused);
+    due.splice(due.end(), loans_, loans_.begin());
+  }
+}
+
 cudaError_t DevicePool::try_allocate(void** address, std::size_t bytes, cudaStream_t stream) {
   const cudaError_t status = pool_ != nullptr
                                  ? cudaMallocFromPoolAsync(address, bytes, pool_, stream)
@@ -92,17 +108,28 @@ void DevicePool::free(void* address, cudaStream_t stream) noexcept {
   std::unique_lock lock(mutex_);
   auto node = blocks_.extract(key_of(address));
   Block& block = node.mapped();
+  block.add_user(stream);
+  const auto reclaim = [&] {
+    return std::all_of(block.users.begin(), block.users.end(),
+                       [&](cudaStream_t user) { return reclaim_after(user); });
+  };
+  if (block.lent) {
+    cudaEvent_t unused = nullptr;
+    if (block.users.size() > 1 && reclaim() && record(unused, reclaimer_)) {
+      loans_.push_back({std::move(block.lent), unused});
+    }
+    lock.unlock();
+    return return_loans();
+  }
   live_bytes_ -= block.bytes;
   if (pool_ == nullptr) {
     lock.unlock();
     cudaFree(address);  // Waits for the whole device.
     return;
   }
-  block.add_user(stream);
   if (block.users.size() == 1) {
     cudaFreeAsync(address, stream);
-  } else if (std::all_of(block.users.begin(), block.users.end(),
-                         [&](cudaStream_t user) { return reclaim_after(user); })) {
+  } else if (reclaim()) {
     cudaFreeAsync(address, reclaimer_);
   }
   move_threshold();
@@ -139,11 +166,11 @@ void DevicePool::retire_stream(cudaStream_t stream) noexcept {
 }
 
 void DevicePool::release_cached(cudaStream_t stream) {
-  if (pool_ == nullptr) return;
   // The pool gives back only what the host has seen being freed.
   check(kOp, cudaStreamSynchronize(stream));
   check(kOp, cudaStreamSynchronize(reclaimer_));
-  check(kOp, cudaMemPoolTrimTo(pool_, 0));
+  return_loans();
+  if (pool_ != nullptr) check(kOp, cudaMemPoolTrimTo(pool_, 0));
 }
 
 // The pool's threshold counts live blocks too. It follows them, so that it caps unused ones alone.

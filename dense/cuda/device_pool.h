@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <list>
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include <boost/container/small_vector.hpp>
@@ -19,6 +21,8 @@ class DevicePool {
   explicit DevicePool(int index);
 
   void* allocate(std::size_t bytes, cudaStream_t stream);
+  /// Tracks a block of a lent allocator, which may reuse it in the order of `stream` alone.
+  void adopt(std::shared_ptr<void> block, std::size_t bytes, cudaStream_t stream);
   void note_use(const void* address, cudaStream_t stream);
   /// `stream` is the current one, where the program may have queued work of its own on the block.
   void free(void* address, cudaStream_t stream) noexcept;
@@ -33,6 +37,7 @@ class DevicePool {
   struct Block {
     std::size_t bytes;
     boost::container::small_vector<cudaStream_t, 2> users;
+    std::shared_ptr<void> lent = nullptr;
 
     void add_user(cudaStream_t stream);
   };
@@ -42,6 +47,13 @@ class DevicePool {
     cudaEvent_t mark = nullptr;  ///< Once no thread is on it, the end of our work there.
   };
 
+  /// A lent block that has been freed, and goes back once `unused` has passed.
+  struct Loan {
+    std::shared_ptr<void> block;
+    cudaEvent_t unused = nullptr;
+  };
+
+  void return_loans();
   cudaError_t try_allocate(void** address, std::size_t bytes, cudaStream_t stream);
   bool reclaim_after(cudaStream_t user) noexcept;
   void move_threshold() noexcept;
@@ -54,6 +66,7 @@ class DevicePool {
   std::mutex mutex_;
   std::map<std::uintptr_t, Block> blocks_;
   std::map<cudaStream_t, Stream> streams_;
+  std::list<Loan> loans_;  // In the order of their events.
   std::uint64_t live_bytes_ = 0;
   std::uint64_t threshold_ = 0;
 };

@@ -8,6 +8,7 @@ namespace {
 
 class MissingCuda final : public DeviceBackend {
  public:
+  std::string name() override { return "cuda"; }
   int device_count() override { return 0; }
   std::string why_unavailable() override {
     return "this build has no CUDA; configure with -DSTRIDEMESH_CUDA=ON on a machine with a GPU";

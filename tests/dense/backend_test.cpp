@@ -1,10 +1,14 @@
+#include <atomic>
+#include <memory>
 #include <thread>
 
 #include <gmock/gmock.h>
 
-#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/allocator.h>
+#include <stridemesh/kernels/backend.h>
 #include <stridemesh/transform/creation.h>
 
+#include "support/refusals.h"
 #include "support/test_devices.h"
 
 namespace stridemesh::test {
@@ -15,7 +19,7 @@ using ::testing::Each;
 
 class Backend : public OnEachDevice {
  protected:
-  static detail::DeviceBackend& backend() { return detail::backend_of("test", device()); }
+  static DeviceBackend& backend() { return detail::backend_of("test", device()); }
 };
 STRIDEMESH_ON_EACH_DEVICE(Backend);
 
@@ -49,6 +53,68 @@ TEST_P(Backend, ABlockDroppedOnAnotherThreadIsNotReusedUnderQueuedWork) {
   }
   release_cached_memory(device());
   EXPECT_THAT(to_vector<int>(next), Each(2));
+}
+
+TEST_P(Backend, TensorsLiveInTheMemoryOfALentAllocator) {
+  std::atomic<int> live = 0;
+  void* last = nullptr;
+  set_allocator(GetParam(), [&](Device on, std::size_t bytes) {
+    EXPECT_EQ(on, device());
+    EXPECT_EQ(bytes, 32U);
+    ++live;
+    Handle block = backend().allocate(on.index, bytes);
+    last = block.get();
+    return Handle(last, [&live, block](void*) { --live; });
+  });
+  DenseTensor lent = full({5}, 3, DType::int32, device());
+  EXPECT_TRUE(set_allocator(GetParam(), nullptr));
+  const DenseTensor pooled = clone(lent);
+  EXPECT_EQ(lent.raw_data(), last);
+  EXPECT_EQ(live, 1);
+  lent = {};
+  EXPECT_EQ(live, 0);
+  EXPECT_THAT(to_vector<int>(pooled), Each(3));
+}
+
+TEST(LentAllocator, MustGiveAnAlignedBlock) {
+  set_allocator(DeviceType::cpu, [](Device, std::size_t) { return nullptr; });
+  EXPECT_REFUSED(DeviceError, "out of memory on cpu for 12 bytes", empty({3}));
+  alignas(16) char bytes[32];
+  set_allocator(DeviceType::cpu, [&](Device, std::size_t) { return Handle(Handle(), bytes + 4); });
+  EXPECT_REFUSED(DeviceError, "not aligned to 16", empty({3}));
+  set_allocator(DeviceType::cpu, nullptr);
+}
+
+class IdleBackend final : public DeviceBackend {
+ public:
+  explicit IdleBackend(std::string name) : name_(std::move(name)) {}
+  std::string name() override { return name_; }
+  int device_count() override { return 0; }
+  Handle allocate(int, std::size_t) override { return {}; }
+  void copy_to_host(int, void*, const void*, std::size_t) override {}
+  void copy_from_host(int, void*, const void*, std::size_t) override {}
+
+ private:
+  std::string name_;
+};
+
+TEST(RegisterBackend, RefusesASecondOneAndOneThatIsNotWhole) {
+  EXPECT_EQ(to_string(test_device(2)), "testdev:2");
+  const auto add = [](const char* name, const std::vector<Kernel>& kernels) {
+    register_backend(std::make_unique<IdleBackend>(name), kernels);
+  };
+  std::vector<Kernel> kernels = reference_kernels();
+  EXPECT_REFUSED(ValueError, "testdev is already registered", add("npu", kernels));
+  EXPECT_REFUSED(ValueError, "a name of its own", add("cuda", kernels));
+  EXPECT_REFUSED(ValueError, "is null", register_backend(nullptr, kernels));
+  std::erase_if(kernels, [](const Kernel& kernel) { return kernel.op == "index_put"; });
+  for (Kernel& kernel : kernels) {
+    if (kernel.op == "fill") std::erase(kernel.dtypes, DType::int8);
+  }
+  EXPECT_REFUSED(ValueError, "needs: fill (int8), index_put", add("npu", kernels));
+  kernels.push_back(kernels.front());
+  EXPECT_REFUSED(ValueError, "npu has two", add("npu", kernels));
+  EXPECT_THAT(to_vector<int>(full({2}, 1, DType::int32, test_device())), Each(1));
 }
 
 TEST(TestDevice, FaultsWhenTheHostTouchesItsMemory) {

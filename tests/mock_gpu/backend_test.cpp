@@ -1,7 +1,9 @@
+#include <atomic>
 #include <thread>
 
 #include <gmock/gmock.h>
 
+#include <stridemesh/dense/allocator.h>
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/views.h>
 #include <stridemesh/transform/creation.h>
@@ -101,6 +103,38 @@ TEST(CudaBackend, KeepsABlockOfTheDefaultStreamThatIsDroppedOnAnother) {
   const StreamGuard guard(kGpu, stream.get());
   x = {};
   expect_freed_only_after(gate, block);
+}
+
+TEST(CudaBackend, ReturnsALentBlockOnlyOnceOtherStreamsAreThrough) {
+  std::atomic<int> live = 0;
+  set_allocator(DeviceType::cuda, [&](Device device, std::size_t bytes) {
+    EXPECT_EQ(current_stream(device), nullptr);
+    void* block = nullptr;
+    cudaMalloc(&block, bytes);
+    ++live;
+    return Handle(block, [&](void* address) {
+      cudaFree(address);
+      --live;
+    });
+  });
+  DenseTensor x = empty({100}, DType::int32, kGpu);
+  empty({100}, DType::int32, kGpu);
+  set_allocator(DeviceType::cuda, nullptr);
+  EXPECT_EQ(live, 1);
+
+  const Handle stream = cuda_backend().create_stream(0);
+  mock::Gate gate(stream.get());
+  {
+    const StreamGuard guard(kGpu, stream.get());
+    EXPECT_EQ(current_stream(kGpu), stream.get());
+    fill_(x, 1);
+  }
+  x = {};
+  let_streams_run();
+  EXPECT_EQ(live, 1);
+  gate.open();
+  release_cached_memory(kGpu);
+  EXPECT_EQ(live, 0);
 }
 
 TEST(CudaBackend, CapsUnusedMemoryWhateverIsLive) {

@@ -125,6 +125,10 @@ std::vector<stridemesh::Kernel> stridemesh::detail::cuda_kernels() {
       const cuda::DeviceScope scope(index);
       std::vector<DenseTensor> borrowed;
       for (const DenseTensor& x : tensors) {
+        if (!x.has_storage()) {
+          borrowed.push_back(x);
+          continue;
+        }
         cuda::note_use(index, x.raw_data());
         borrowed.emplace_back(Storage::borrow(x.storage().data(), x.storage().nbytes()), x.dtype(),
                               x.shape(), x.strides(), x.offset());

@@ -7,20 +7,24 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <mutex>
+#include <string>
 #include <vector>
 
-#include <stridemesh/dense/device_backend.h>
-#include <stridemesh/kernels/builtins.h>
+#include <stridemesh/kernels/backend.h>
 
 namespace stridemesh::test {
 namespace {
 
-using detail::fail;
-using detail::Handle;
+using Handle = DeviceBackend::Handle;
 
 constexpr int kAddressBits = 48;
 constexpr std::size_t kAlignment = 64;
+
+[[noreturn]] void refuse(const std::string& cause) {
+  throw DeviceError(std::string("[test device] ").append(cause));
+}
 
 constexpr std::uintptr_t tag_of(int index) { return 0x80U | static_cast<unsigned>(index); }
 std::uintptr_t tag_in(const void* pointer) {
@@ -35,18 +39,19 @@ std::byte* flip_tag(int index, const void* pointer) {
 Handle poisoned_block(std::size_t bytes) {
   void* data = nullptr;
   if (posix_memalign(&data, kAlignment, std::max<std::size_t>(bytes, 1)) != 0) {
-    fail<DeviceError>("allocate", "the test device is out of memory for ", bytes, " bytes");
+    refuse(std::to_string(bytes).append(" bytes do not fit: out of memory"));
   }
   std::memset(data, static_cast<int>(kPoison), bytes);
   return {data, std::free};
 }
 
 void check_on_host(const void* pointer) {
-  if (tag_in(pointer) != 0) fail<DeviceError>("test device", "got a device pointer for the host");
+  if (tag_in(pointer) != 0) refuse("got a device pointer for the host");
 }
 
-class TestBackend final : public detail::DeviceBackend {
+class TestBackend final : public DeviceBackend {
  public:
+  std::string name() override { return "testdev"; }
   int device_count() override { return kTestDeviceCount; }
 
   Handle allocate(int index, std::size_t bytes) override {
@@ -55,7 +60,6 @@ class TestBackend final : public detail::DeviceBackend {
   }
 
   Handle allocate_pinned(std::size_t bytes) override { return poisoned_block(bytes); }
-  void release_cached(int /*index*/) override {}
 
   void copy_to_host(int index, void* host, const void* source, std::size_t bytes) override {
     check_on_host(host);
@@ -69,8 +73,9 @@ class TestBackend final : public detail::DeviceBackend {
 };
 
 DenseTensor on_host(const DenseTensor& x, Device device) {
+  if (!x.has_storage()) return x;
   if (x.device() != device) {
-    fail<DeviceError>("test device", "a kernel on ", device, " got a tensor on ", x.device());
+    refuse(to_string(device).append(" was given a tensor on ").append(to_string(x.device())));
   }
   const Storage& storage = x.storage();
   std::byte* data = storage.nbytes() > 0 ? host_address(device.index, storage.data()) : nullptr;
@@ -83,10 +88,8 @@ DenseTensor on_host(const DenseTensor& x, Device device) {
 }
 
 void install() {
-  static auto* const backend = new TestBackend;  // Never destroyed: static tensors may die later.
-  detail::install_custom_backend(*backend);
-  for (Kernel& kernel : detail::cpu_kernels()) {
-    kernel.backend = DeviceType::custom;
+  std::vector<Kernel> kernels = reference_kernels();
+  for (Kernel& kernel : kernels) {
     kernel.function = [run = std::move(kernel.function)](std::span<const DenseTensor> tensors,
                                                          std::span<const Scalar> attributes) {
       std::vector<DenseTensor> mapped;
@@ -94,8 +97,8 @@ void install() {
       for (const DenseTensor& x : tensors) mapped.push_back(on_host(x, tensors.front().device()));
       run(mapped, attributes);
     };
-    register_kernel(std::move(kernel));
   }
+  register_backend(std::make_unique<TestBackend>(), std::move(kernels));
 }
 
 }  // namespace
@@ -103,12 +106,12 @@ void install() {
 Device test_device(int index) {
   static std::once_flag installed;
   std::call_once(installed, install);
-  return {DeviceType::custom, index};
+  return Device::custom(index);
 }
 
 std::byte* host_address(int index, const void* pointer) {
   if (tag_in(pointer) != tag_of(index)) {
-    fail<DeviceError>("test device", "got a pointer that is not on custom:", index);
+    refuse(to_string(Device::custom(index)).append(" was given a pointer that is not its own"));
   }
   return flip_tag(index, pointer);
 }

@@ -1,7 +1,8 @@
 #pragma once
 
 // A device that needs no hardware. As on a GPU, its pointers fault when host code touches them,
-// its kernels and copies refuse other pointers, and fresh memory holds rubbish.
+// its kernels and copies refuse other pointers, and fresh memory holds rubbish. It is written
+// as a vendor would write it, with public names alone.
 
 #include <cstddef>
 

@@ -31,7 +31,7 @@ namespace stridemesh::test {
 class OnEachDevice : public ::testing::TestWithParam<DeviceType> {
  public:
   static std::string name_of(const ::testing::TestParamInfo<DeviceType>& case_info) {
-    return to_string(case_info.param);
+    return case_info.param == DeviceType::custom ? "custom" : to_string(case_info.param);
   }
 
  protected:

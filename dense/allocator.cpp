@@ -1,0 +1,71 @@
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <utility>
+
+#include <stridemesh/dense/allocator.h>
+#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/error.h>
+
+namespace stridemesh {
+namespace {
+
+/// The widest element, and the word that GPU kernels read whole.
+constexpr std::size_t kLentAlignment = 16;
+constexpr std::size_t kDeviceTypes = static_cast<std::size_t>(DeviceType::custom) + 1;
+
+class LentAllocator {
+ public:
+  std::shared_ptr<const Allocator> get() {
+    if (!is_set_) return nullptr;
+    const std::lock_guard lock(mutex_);
+    return allocator_;
+  }
+
+  std::shared_ptr<const Allocator> exchange(std::shared_ptr<const Allocator> allocator) {
+    const std::lock_guard lock(mutex_);
+    is_set_ = allocator != nullptr;
+    return std::exchange(allocator_, std::move(allocator));
+  }
+
+ private:
+  std::atomic<bool> is_set_ = false;  // Spares most programs the lock.
+  std::mutex mutex_;
+  std::shared_ptr<const Allocator> allocator_;
+};
+
+LentAllocator& lent_allocator(DeviceType type) {
+  // Never destroyed: static objects may allocate later.
+  static auto* const by_type = new std::array<LentAllocator, kDeviceTypes>;
+  return by_type->at(static_cast<std::size_t>(type));
+}
+
+}  // namespace
+
+Allocator set_allocator(DeviceType type, Allocator allocator) {
+  const auto previous = lent_allocator(type).exchange(
+      allocator ? std::make_shared<const Allocator>(std::move(allocator)) : nullptr);
+  return previous ? *previous : nullptr;
+}
+
+std::shared_ptr<void> detail::allocate_block(Device device, std::size_t bytes) {
+  DeviceBackend& backend = backend_of("allocate", device);
+  const auto lent = lent_allocator(device.type).get();
+  if (!lent) return backend.allocate(device.index, bytes);
+
+  const std::size_t size = (std::max<std::size_t>(bytes, 1) + kLentAlignment - 1) & -kLentAlignment;
+  Handle block = (*lent)(device, size);
+  if (!block) {
+    fail<DeviceError>("allocate", "the lent allocator is out of memory on ", device, " for ", bytes,
+                      " bytes");
+  }
+  if (reinterpret_cast<std::uintptr_t>(block.get()) % kLentAlignment != 0) {
+    fail<DeviceError>("allocate", "the lent allocator gave a block on ", device,
+                      " that is not aligned to ", kLentAlignment, " bytes");
+  }
+  return backend.adopt(device.index, std::move(block), size);
+}
+
+}  // namespace stridemesh

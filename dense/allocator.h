@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+#include <stridemesh/dense/device.h>
+
+namespace stridemesh {
+
+/// Returns `bytes` (never 0) on `device`, aligned to 16 and ready for use on
+/// current_stream(device), or null if there is no room. Any thread may call it, and any may drop
+/// the block. Work on the block may then still be queued on that same stream, but on no other.
+using Allocator = std::function<std::shared_ptr<void>(Device device, std::size_t bytes)>;
+
+/// From now on, all threads take the memory of tensors on this type of device from `allocator`, in
+/// place of the library's pool. Null brings the pool back. Returns the allocator lent before.
+Allocator set_allocator(DeviceType type, Allocator allocator);
+
+namespace detail {
+
+/// From the lent allocator, or else from the back end.
+std::shared_ptr<void> allocate_block(Device device, std::size_t bytes);
+
+}  // namespace detail
+}  // namespace stridemesh

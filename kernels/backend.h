@@ -1,0 +1,23 @@
+#pragma once
+
+// Adds a type of device from outside the library. docs/backends.md has each kernel's contract.
+
+#include <memory>
+#include <vector>
+
+#include <stridemesh/dense/device_backend.h>
+#include <stridemesh/kernels/reduce_op.h>
+#include <stridemesh/kernels/registry.h>
+
+namespace stridemesh {
+
+/// The CPU's built-in kernels. They list the ops, dtypes and needs that a back end can serve, and
+/// their functions, which take CPU tensors, are the reference for its own.
+std::vector<Kernel> reference_kernels();
+
+/// Makes `backend` serve DeviceType::custom, with these kernels, for the rest of the process. It
+/// refuses a second back end, and one that lacks a kernel that moves or indexes data. The others
+/// may be left out, or added later with register_kernel(); an op that lacks one throws TypeError.
+void register_backend(std::unique_ptr<DeviceBackend> backend, std::vector<Kernel> kernels);
+
+}  // namespace stridemesh
