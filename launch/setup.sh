@@ -27,6 +27,15 @@ has_boost() {
   (($(awk '/^#define BOOST_VERSION / {print $3}' "$header") >= 108100))
 }
 
+has_openblas() {
+  local prefix prefixes
+  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
+  for prefix in "${prefixes[@]}" /usr/local /usr; do
+    compgen -G "$prefix/lib*/libopenblas.so*" || compgen -G "$prefix/lib/*/libopenblas.so*" && return
+  done
+  return 1
+}
+
 has_numpy() { python3 -c 'import numpy' || /usr/bin/python3 -c 'import numpy'; }
 
 # Asks the Python that the tests will use: the first that has NumPy.
@@ -56,6 +65,7 @@ need_build_tools() {
   need libopenmpi-dev mpicxx -E -x c++ -DOMPI_SKIP_MPICXX -include mpi.h /dev/null
   need libboost-dev has_boost
   need libhwy-dev find_header hwy/highway.h
+  need libopenblas0 has_openblas
   need libcli11-dev find_header CLI/CLI.hpp
 }
 

@@ -6,3 +6,5 @@ target_link_libraries(stridemesh_kernels PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
 # Highway includes it once for each instruction set.
 set_source_files_properties(simd.cpp TARGET_DIRECTORY stridemesh_kernels
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+add_subdirectory(compute)

@@ -1,6 +1,8 @@
 #include <stridemesh/kernels/builtins.h>
 #include <stridemesh/kernels/checksum.h>
+#include <stridemesh/kernels/compute_kernels.h>
 #include <stridemesh/kernels/cpu/arithmetic.h>
+#include <stridemesh/kernels/cpu/compute/kernels.h>
 #include <stridemesh/kernels/cpu/copy.h>
 #include <stridemesh/kernels/cpu/tiling.h>
 #include <stridemesh/kernels/index_ops.h>
@@ -46,9 +48,13 @@ void checksum_kernel(Tensors tensors, Attributes /*attributes*/) {
 }  // namespace
 
 std::vector<Kernel> cpu_kernels() {
-  return with_index_kernels(builtin_kernels(DeviceType::cpu, {copy_kernel, cast_kernel, fill_kernel,
-                                                              combine_kernel, checksum_kernel}),
-                            DeviceType::cpu, cpu_index_functions());
+  std::vector<Kernel> kernels = builtin_kernels(
+      DeviceType::cpu, {copy_kernel, cast_kernel, fill_kernel, combine_kernel, checksum_kernel});
+  kernels = with_index_kernels(std::move(kernels), DeviceType::cpu, cpu_index_functions());
+  return with_compute_kernels(
+      std::move(kernels), DeviceType::cpu,
+      {cpu::elementwise_kernel, cpu::reduce_kernel, cpu::arg_reduce_kernel, cpu::matmul_kernel,
+       cpu::rand_kernel, cpu::randn_kernel, cpu::arange_kernel});
 }
 
 }  // namespace stridemesh::detail

@@ -1,0 +1,112 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <functional>
+
+#include <stridemesh/kernels/cpu/compute/kernels.h>
+#include <stridemesh/kernels/cpu/compute/loops.h>
+#include <stridemesh/kernels/cpu/elementwise.h>
+#include <stridemesh/kernels/cpu/tiling.h>
+
+namespace stridemesh::detail::cpu {
+namespace {
+
+/// A row function on the operands that are tensors. Numbers are repeated to rows, and narrow floats
+/// go through float32, a batch at a time, so that one loop serves all these cases.
+class ElementRows {
+ public:
+  ElementRows(ElementOp op, Tensors tensors, Attributes numbers)
+      : operands_(static_cast<int>(tensors.size())) {
+    const DType dtype = tensors.back().dtype();
+    const DType wide = op == ElementOp::where ? dtype : accumulator_of(dtype);
+    if (op == ElementOp::pow && is_floating_point(wide) && !tensors[2].has_storage()) {
+      row_ = vector_loops().power(numbers.back().to<double>(), wide);
+      if (row_ != nullptr) operands_ = 2;
+    }
+    if (row_ == nullptr) row_ = vector_loops().row(op, wide);
+    if (wide != dtype) {
+      widen_ = simd().widen(dtype);
+      narrow_ = simd().narrow(dtype);
+    }
+    for (int k = 0; k < operands_; ++k) {
+      const DenseTensor& x = tensors[k];
+      const bool is_narrow = x.dtype() == dtype && wide != dtype;
+      sizes_[k] = element_size(x.dtype());
+      sources_[k] = !x.has_storage() ? Source::number : is_narrow ? Source::narrow : Source::direct;
+      is_direct_ = is_direct_ && sources_[k] == Source::direct;
+      if (x.has_storage()) continue;
+      repeat(k, numbers.front(), is_narrow ? wide : x.dtype(), tensors[0].numel());
+      numbers = numbers.subspan(1);
+    }
+  }
+
+  void operator()(const Pointers& rows, std::int64_t count) const {
+    if (is_direct_) return row_(rows, count);
+    alignas(kCacheLine) std::array<std::array<std::byte, kBatch * sizeof(float)>, kMaxOperands>
+        wide;
+    for (std::int64_t i = 0; i < count; i += kBatch) {
+      const std::int64_t n = std::min(kBatch, count - i);
+      Pointers at{};
+      for (int k = 0, next = 0; k < operands_; ++k) {
+        at[k] =
+            sources_[k] == Source::number ? numbers_[k - 1].data() : rows[next++] + i * sizes_[k];
+        if (sources_[k] != Source::narrow) continue;
+        if (k > 0) widen_({wide[k].data(), at[k]}, n);
+        at[k] = wide[k].data();
+      }
+      row_(at, n);
+      if (sources_[0] == Source::narrow) narrow_({rows[0] + i * sizes_[0], at[0]}, n);
+    }
+  }
+
+ private:
+  enum class Source : std::uint8_t { direct, narrow, number };
+  static constexpr std::int64_t kBatch = 512;
+  using Batch = std::array<std::byte, kBatch * element_size(DType::complex128)>;
+
+  void repeat(int operand, const Scalar& number, DType dtype, std::int64_t count) {
+    const Scalar value = number.dtype() == dtype ? number : number.to(dtype);
+    const Moves& moves = simd().moves[std::countr_zero<std::uint64_t>(element_size(dtype))];
+    moves.repeat(numbers_[operand - 1].data(), value.data(), std::min(count, kBatch));
+  }
+
+  int operands_;
+  bool is_direct_ = true;
+  RowFunction row_ = nullptr;
+  RowFunction widen_ = nullptr;
+  RowFunction narrow_ = nullptr;
+  std::array<Source, kMaxOperands> sources_{};
+  std::array<std::int64_t, kMaxOperands> sizes_{};
+  /// Only read after the constructor, but Pointers are not const.
+  alignas(kCacheLine) mutable std::array<Batch, kMaxOperands - 1> numbers_;
+};
+
+/// Whether the work is one row, too short for threads or for writes that bypass the cache.
+bool is_one_short_row(Tensors tensors) {
+  const std::int64_t bytes = tensors[0].numel() * element_size(tensors.back().dtype());
+  return bytes < thresholds().stream && (bytes <= thresholds().tile || threads_for(bytes) == 1) &&
+         std::all_of(tensors.begin(), tensors.end(),
+                     [](const DenseTensor& x) { return !x.has_storage() || x.is_contiguous(); });
+}
+
+}  // namespace
+
+void elementwise_kernel(ElementOp op, Tensors tensors, Attributes attributes) {
+  const ElementRows rows(op, tensors, attributes);
+  if (is_one_short_row(tensors)) {
+    Pointers at{};
+    std::size_t next = 0;
+    for (const DenseTensor& x : tensors) {
+      if (x.has_storage()) at[next++] = x.raw_data();
+    }
+    return rows(at, tensors[0].numel());
+  }
+  if (attributes.empty()) return map_rows(plan_loops(tensors), std::cref(rows));
+  boost::container::static_vector<DenseTensor, kMaxOperands> stored;
+  for (const DenseTensor& x : tensors) {
+    if (x.has_storage()) stored.push_back(x);
+  }
+  map_rows(plan_loops({stored.data(), stored.size()}), std::cref(rows));
+}
+
+}  // namespace stridemesh::detail::cpu

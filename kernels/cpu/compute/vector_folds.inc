@@ -1,0 +1,63 @@
+// Part of vector_loops.cpp: reductions of float32 and float64.
+
+HWY_BEFORE_NAMESPACE();
+namespace stridemesh::detail::cpu::HWY_NAMESPACE::folds {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <ReduceOp kOp, class Vector>
+HWY_INLINE Vector join(Vector a, Vector b) {
+  if constexpr (kOp == ReduceOp::sum || kOp == ReduceOp::prod) {
+    return kOp == ReduceOp::sum ? hn::Add(a, b) : hn::Mul(a, b);
+  } else {
+    const auto b_wins = kOp == ReduceOp::max ? hn::Gt(b, a) : hn::Lt(b, a);
+    return hn::IfThenElse(hn::Or(b_wins, hn::IsNaN(b)), b, a);
+  }
+}
+
+template <ReduceOp kOp, class Tag>
+HWY_INLINE hn::TFromD<Tag> join_lanes(Tag tag, hn::Vec<Tag> x) {
+  if constexpr (hn::MaxLanes(Tag()) == 1) {
+    return hn::GetLane(x);
+  } else {
+    const hn::Half<decltype(tag)> half;
+    return join_lanes<kOp>(half, join<kOp>(hn::LowerHalf(half, x), hn::UpperHalf(half, x)));
+  }
+}
+
+template <ReduceOp kOp, class T>
+HWY_INLINE T fold_row(const std::byte* row, std::int64_t length) {
+  const hn::ScalableTag<T> d;
+  constexpr std::int64_t kLanes = hn::MaxLanes(d);
+  const T* const in = reinterpret_cast<const T*>(row);
+  T result = element<T>(row, 0);
+  std::int64_t i = 1;
+  if (length >= kLanes) {
+    auto total = hn::LoadU(d, in);
+    for (i = kLanes; i + 4 * kLanes <= length; i += 4 * kLanes) {
+      const auto a = join<kOp>(hn::LoadU(d, in + i), hn::LoadU(d, in + i + kLanes));
+      const auto b =
+          join<kOp>(hn::LoadU(d, in + i + 2 * kLanes), hn::LoadU(d, in + i + 3 * kLanes));
+      total = join<kOp>(total, join<kOp>(a, b));
+    }
+    for (; i + kLanes <= length; i += kLanes) total = join<kOp>(total, hn::LoadU(d, in + i));
+    result = join_lanes<kOp>(d, total);
+  }
+  for (; i < length; ++i) result = combine<kOp>(result, element<T>(row, i));
+  return result;
+}
+
+template <ReduceOp kOp, class T>
+void each_row(std::byte* out, const Rows& rows) {
+  for (std::int64_t r = 0; r < rows.count; ++r) {
+    set_element(out, r, fold_row<kOp, T>(rows.data + r * rows.stride, rows.length));
+  }
+}
+
+template <ReduceOp kOp, class T>
+HWY_FLATTEN void each_column(std::byte* out, const Rows& rows) {
+  fold_columns<kOp, T>(out, rows);
+}
+
+}  // namespace stridemesh::detail::cpu::HWY_NAMESPACE::folds
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,162 @@
+// Highway includes this file again for each instruction set.
+
+#include <array>
+#include <limits>
+
+#include <stridemesh/kernels/cpu/compute/row_templates.h>
+
+// Vectors of a fixed size with fused multiply-add, or else the plain loops.
+#define HWY_DISABLED_TARGETS                                                                 \
+  ((HWY_AVX2 - 1) | HWY_SSE4 | HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | \
+   HWY_RVV)
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "stridemesh/kernels/cpu/compute/vector_loops.cpp"
+#include <hwy/foreach_target.h>
+// The rest must follow foreach_target.h.
+#include <hwy/highway.h>
+
+#undef STRIDEMESH_HAS_VECTORS
+#define STRIDEMESH_HAS_VECTORS (HWY_NATIVE_FMA && HWY_HAVE_FLOAT64)
+
+#if STRIDEMESH_HAS_VECTORS
+#include <stridemesh/kernels/cpu/compute/vector_folds.inc>
+#include <stridemesh/kernels/cpu/compute/vector_math.inc>
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace stridemesh::detail::cpu::HWY_NAMESPACE {
+
+#if STRIDEMESH_HAS_VECTORS
+template <ElementOp kOp>
+HWY_FLATTEN void simple_row(const Pointers& rows, std::int64_t count) {
+  element_row<kOp, float>(rows, count);
+}
+
+template <ElementOp kOp>
+constexpr RowFunction float_row() {
+  if constexpr (!kServes<kOp, float> || (kOp >= ElementOp::floor_divide && kOp <= ElementOp::pow)) {
+    return nullptr;
+  } else if constexpr (is_simple(kOp)) {
+    return simple_row<kOp>;
+  } else {
+    return math::row<kOp>;
+  }
+}
+
+template <std::size_t... kOps>
+constexpr auto float_rows(std::index_sequence<kOps...> /*ops*/) {
+  return std::array{float_row<static_cast<ElementOp>(kOps)>()...};
+}
+
+RowFunction find_row(ElementOp op, DType dtype) {
+  static constexpr auto kRows = float_rows(std::make_index_sequence<kElementOps.size()>());
+  const RowFunction row = dtype == DType::float32 ? kRows[static_cast<std::size_t>(op)] : nullptr;
+  return row != nullptr ? row : plain_row(op, dtype);
+}
+
+template <ReduceOp kOp, class T>
+Folds float_folds() {
+  return {folds::each_row<kOp, T>, folds::each_column<kOp, T>,
+          find_row(kCombiningOp<kOp>, kElementDType<T>)};
+}
+
+Folds find_folds(ReduceOp op, DType dtype) {
+  if (!is_floating_point(dtype)) return plain_folds(op, dtype);
+  return visit_op<4>(op, [&]<ReduceOp kOp>(std::integral_constant<ReduceOp, kOp>) {
+    return dtype == DType::float32 ? float_folds<kOp, float>() : float_folds<kOp, double>();
+  });
+}
+#else
+RowFunction find_row(ElementOp op, DType dtype) { return plain_row(op, dtype); }
+Folds find_folds(ReduceOp op, DType dtype) { return plain_folds(op, dtype); }
+#endif
+
+template <int kHalves, class T>
+HWY_FLATTEN void power_row(const Pointers& rows, std::int64_t count) {
+  const Pointers at = rows;
+  STRIDEMESH_INDEPENDENT_STEPS
+  for (std::int64_t i = 0; i < count; ++i) {
+    set_element(at[0], i, fixed_power<kHalves>(element<T>(at[1], i)));
+  }
+}
+
+template <int... kHalves>
+RowFunction find_power(double exponent, DType dtype) {
+  constexpr std::array kExponents{kHalves / 2.0 ...};
+  constexpr std::array kFloatRows{power_row<kHalves, float>...};
+  constexpr std::array kDoubleRows{power_row<kHalves, double>...};
+  for (std::size_t i = 0; i < kExponents.size(); ++i) {
+    if (exponent == kExponents[i]) return dtype == DType::float32 ? kFloatRows[i] : kDoubleRows[i];
+  }
+  return nullptr;
+}
+
+/// Two short loops, which vectorise where one long one would not.
+template <Distribution kDistribution, class T>
+HWY_FLATTEN void random_blocks(std::byte* out, std::uint64_t seed, std::uint64_t first,
+                               std::int64_t count) {
+  using Bits = random_stream::Bits<T>;
+  constexpr std::int64_t kPairs = sizeof(PhiloxWords) / sizeof(T) / 2;
+  std::array<Bits, kRandomBlocks * kPairs> even;
+  std::array<Bits, kRandomBlocks * kPairs> odd;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const PhiloxWords x = random_block(kDistribution, seed, first + i);
+    if constexpr (kPairs == 1) {
+      even[i] = Bits{x.w1} << 32 | x.w0;
+      odd[i] = Bits{x.w3} << 32 | x.w2;
+    } else {
+      even[2 * i] = x.w0;
+      odd[2 * i] = x.w1;
+      even[2 * i + 1] = x.w2;
+      odd[2 * i + 1] = x.w3;
+    }
+  }
+  for (std::int64_t i = 0; i < count * kPairs; ++i) {
+    const RandomPair<T> pair = random_pair<kDistribution, T>(even[i], odd[i]);
+    set_element(out, 2 * i, pair.even);
+    set_element(out, 2 * i + 1, pair.odd);
+  }
+}
+
+template <Distribution kDistribution, class T>
+HWY_FLATTEN void random_elements(std::byte* out, std::uint64_t seed, std::uint64_t first,
+                                 std::uint64_t step, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    set_element(out, i, random_value<kDistribution, T>(seed, first + i * step));
+  }
+}
+
+template <Distribution kDistribution, class T>
+constexpr RandomLoops kRandomLoops{random_blocks<kDistribution, T>,
+                                   random_elements<kDistribution, T>};
+
+RandomLoops find_random(Distribution distribution, DType dtype) {
+  using enum Distribution;
+  if (dtype == DType::float32) {
+    return distribution == uniform ? kRandomLoops<uniform, float> : kRandomLoops<normal, float>;
+  }
+  return distribution == uniform ? kRandomLoops<uniform, double> : kRandomLoops<normal, double>;
+}
+
+constexpr VectorLoops kVectorLoops{find_row, find_power<-4, -2, -1, 1, 2, 4, 6>, find_folds,
+                                   find_random};
+
+void get_vector_loops(const VectorLoops** loops) { *loops = &kVectorLoops; }
+
+}  // namespace stridemesh::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace stridemesh::detail::cpu {
+
+HWY_EXPORT(get_vector_loops);
+
+const VectorLoops& vector_loops() {
+  const VectorLoops* loops = nullptr;
+  HWY_DYNAMIC_DISPATCH(get_vector_loops)(&loops);
+  return *loops;
+}
+
+}  // namespace stridemesh::detail::cpu
+#endif
