@@ -17,8 +17,10 @@ void check_geometry(std::string_view op, const Geometry& geometry, DType dtype) 
   // Strides that reach nothing are never checked against the storage, yet views multiply them.
   constexpr std::int64_t kLargest = std::int64_t{1} << 58;
   for (int d = 0; d < geometry.ndim(); ++d) {
-    const std::int64_t limit = kLargest / std::max<std::int64_t>(geometry.shape[d], 1);
-    if (geometry.strides[d] > limit || geometry.strides[d] < -limit) {
+    std::int64_t span = 0;
+    if (__builtin_mul_overflow(geometry.strides[d], std::max<std::int64_t>(geometry.shape[d], 1),
+                               &span) ||
+        span > kLargest || span < -kLargest) {
       fail<ValueError>(op, "shape ", geometry.shape, " with strides ", geometry.strides,
                        " overflows");
     }

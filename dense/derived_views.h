@@ -33,10 +33,10 @@ T narrow(const T& x, std::int64_t dim, std::int64_t start, std::int64_t length) 
 /// Reverses `dims`. Unlike PyTorch's, it is a view.
 template <TensorLike T>
 T flip(const T& x, const Dims& dims) {
-  T result = x;
-  for (const std::int64_t d : detail::wrap_dims("flip", dims, x.ndim())) {
-    result = slice(result, d, Slice({}, {}, -1));
-  }
+  const Dims wrapped = detail::wrap_dims("flip", dims, x.ndim());
+  const Slice backwards({}, {}, -1);
+  T result = wrapped.empty() ? x : slice(x, wrapped[0], backwards);
+  for (int k = 1; k < wrapped.ndim(); ++k) result = slice(result, wrapped[k], backwards);
   return result;
 }
 
@@ -132,27 +132,29 @@ T imag(const T& x) {
 
 namespace detail {
 
-template <TensorLike T>
-T apply_index(const T& x, IndexList entries) {
-  const int skipped = ellipsis_dims(entries, x.ndim());
-  T result = x;
-  int dim = 0;   // In the result so far.
-  int axis = 0;  // In x, for errors.
+/// Takes a basic index into a tensor of `shape` apart, into calls of `on_select(dim, index)`,
+/// `on_slice(dim, range)` and `on_unsqueeze(dim)`. Each dim is one of the result so far.
+template <class OnSelect, class OnSlice, class OnUnsqueeze>
+void for_each_index_step(const Dims& shape, IndexList entries, OnSelect on_select, OnSlice on_slice,
+                         OnUnsqueeze on_unsqueeze) {
+  const int skipped = ellipsis_dims(entries, shape.ndim());
+  int dim = 0;
+  int axis = 0;  // In `shape`, for errors.
   for (const Index& entry : entries) {
     if (const auto* index = std::get_if<std::int64_t>(&entry)) {
-      result = select(result, dim, wrap_index("index", *index, axis, x.shape()[axis]));
+      on_select(dim, wrap_index("index", *index, axis, shape[axis]));
       ++axis;
     } else if (const auto* range = std::get_if<Slice>(&entry)) {
-      result = slice(result, dim++, *range);
+      if (range->start || range->stop || range->step != 1) on_slice(dim, *range);
+      ++dim;
       ++axis;
     } else if (std::holds_alternative<NewAxis>(entry)) {
-      result = unsqueeze(result, dim++);
+      on_unsqueeze(dim++);
     } else {
       dim += skipped;
       axis += skipped;
     }
   }
-  return result;
 }
 
 }  // namespace detail

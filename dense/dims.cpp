@@ -18,15 +18,12 @@ std::string to_string(const Dims& dims) {
 
 namespace detail {
 
-void check_ndim(std::string_view op, std::size_t count) {
-  if (count > kMaxDims) fail<ValueError>(op, count, " dims are too many; the limit is ", kMaxDims);
+void refuse_ndim(std::string_view op, std::size_t count) {
+  fail<ValueError>(op, count, " dims are too many; the limit is ", kMaxDims);
 }
 
-int wrap_dim(std::string_view op, std::int64_t dim, int ndim) {
-  if (dim < -ndim || dim >= ndim) {
-    fail<IndexError>(op, "dim ", dim, " is out of range for a tensor with ", ndim, " dims");
-  }
-  return static_cast<int>(dim < 0 ? dim + ndim : dim);
+void refuse_dim(std::string_view op, std::int64_t dim, int ndim) {
+  fail<IndexError>(op, "dim ", dim, " is out of range for a tensor with ", ndim, " dims");
 }
 
 Dims wrap_dims(std::string_view op, const Dims& dims, int ndim) {
@@ -59,15 +56,17 @@ void check_shape(std::string_view op, const Dims& shape, std::int64_t element_by
   }
 }
 
-Dims infer_shape(std::string_view op, const Dims& from, Dims shape) {
-  const Dims asked = shape;
-  if (std::count(shape.begin(), shape.end(), -1) > 1) {
-    fail<ValueError>(op, "shape ", asked, " has more than one -1");
+Dims infer_shape(std::string_view op, const Dims& from, const Dims& asked) {
+  Dims shape = asked;
+  std::int64_t* unknown = nullptr;
+  for (std::int64_t& size : shape) {
+    if (size != -1) continue;
+    if (unknown != nullptr) fail<ValueError>(op, "shape ", asked, " has more than one -1");
+    unknown = &size;
+    size = 1;
   }
-  const auto unknown = std::find(shape.begin(), shape.end(), -1);
-  if (unknown != shape.end()) *unknown = 1;
   check_shape(op, shape);
-  if (unknown != shape.end()) {
+  if (unknown != nullptr) {
     const std::int64_t known = shape.product();
     if (known == 0) fail<ValueError>(op, "the -1 in shape ", asked, " could be any size");
     *unknown = from.product() / known;

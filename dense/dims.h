@@ -7,19 +7,24 @@
 #include <string_view>
 #include <vector>
 
-#include <boost/container/static_vector.hpp>
+#include <stridemesh/dense/inline_vector.h>
 
 namespace stridemesh {
 
 inline constexpr int kMaxDims = 12;
 
 namespace detail {
+[[noreturn]] void refuse_ndim(std::string_view op, std::size_t count);
+[[noreturn]] void refuse_dim(std::string_view op, std::int64_t dim, int ndim);
+
 /// Throws unless a tensor can have `count` dims.
-void check_ndim(std::string_view op, std::size_t count);
+inline void check_ndim(std::string_view op, std::size_t count) {
+  if (count > kMaxDims) refuse_ndim(op, count);
+}
 }  // namespace detail
 
 /// A shape, strides or a list of dims, held without the heap.
-class Dims : public boost::container::static_vector<std::int64_t, kMaxDims> {
+class Dims : public detail::InlineVector<std::int64_t, kMaxDims> {
  public:
   Dims() = default;
   Dims(std::initializer_list<std::int64_t> values)
@@ -46,7 +51,10 @@ std::string to_string(const Dims& dims);
 namespace detail {
 
 /// Maps a dim in [-ndim, ndim) to [0, ndim), or throws IndexError.
-int wrap_dim(std::string_view op, std::int64_t dim, int ndim);
+inline int wrap_dim(std::string_view op, std::int64_t dim, int ndim) {
+  if (dim < -ndim || dim >= ndim) refuse_dim(op, dim, ndim);
+  return static_cast<int>(dim < 0 ? dim + ndim : dim);
+}
 
 /// wrap_dim on each entry; also refuses a dim that is named twice.
 Dims wrap_dims(std::string_view op, const Dims& dims, int ndim);
@@ -57,8 +65,8 @@ std::int64_t wrap_index(std::string_view op, std::int64_t index, int dim, std::i
 /// Refuses negative sizes, and shapes whose bytes would not fit in 63 bits.
 void check_shape(std::string_view op, const Dims& shape, std::int64_t element_bytes = 1);
 
-/// Replaces the one -1 that `shape` may hold, and checks that it has as many elements as `from`.
-Dims infer_shape(std::string_view op, const Dims& from, Dims shape);
+/// Replaces the one -1 that `asked` may hold, and checks that it has as many elements as `from`.
+Dims infer_shape(std::string_view op, const Dims& from, const Dims& asked);
 
 /// `shape` with the dims from `start_dim` to `end_dim` merged.
 Dims flattened_shape(const Dims& shape, std::int64_t start_dim, std::int64_t end_dim);

@@ -14,6 +14,12 @@ std::string to_string(MemoryLayout layout) {
 namespace detail {
 namespace {
 
+/// The dim at `place`, counted from the outermost.
+int dim_in_memory(int place, int ndim, MemoryLayout layout) {
+  if (layout == MemoryLayout::nchw || place == 0) return place;
+  return place == ndim - 1 ? 1 : place + 1;
+}
+
 /// Walks the elements of `dims`, and reports whether a position comes up twice.
 bool repeats_a_position(const Geometry& geometry, const Dims& dims, std::int64_t span) {
   std::vector<bool> seen(span);
@@ -40,10 +46,7 @@ bool repeats_a_position(const Geometry& geometry, const Dims& dims, std::int64_t
 
 Dims memory_order(int ndim, MemoryLayout layout) {
   Dims order;
-  for (int d = 0; d < ndim; ++d) order.push_back(d);
-  if (layout == MemoryLayout::nhwc && ndim >= 3) {
-    std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-  }
+  for (int place = 0; place < ndim; ++place) order.push_back(dim_in_memory(place, ndim, layout));
   return order;
 }
 
@@ -61,20 +64,22 @@ Dims dims_by_stride(const Geometry& geometry) {
 
 Geometry Geometry::dense(const Dims& shape, MemoryLayout layout) {
   Geometry geometry{shape, shape, 0, shape.ndim() < 3 ? MemoryLayout::nchw : layout};
-  const Dims order = memory_order(shape.ndim(), layout);
   std::int64_t stride = 1;
-  for (int k = shape.ndim() - 1; k >= 0; --k) {
-    geometry.strides[order[k]] = stride;
-    stride *= std::max<std::int64_t>(shape[order[k]], 1);
+  for (int place = shape.ndim() - 1; place >= 0; --place) {
+    const int d = dim_in_memory(place, shape.ndim(), layout);
+    geometry.strides[d] = stride;
+    stride *= std::max<std::int64_t>(shape[d], 1);
   }
   return geometry;
 }
 
 bool Geometry::is_contiguous(MemoryLayout order) const {
   if (numel() == 0) return true;
-  const Dims wanted = dense(shape, order).strides;
-  for (int d = 0; d < ndim(); ++d) {
-    if (shape[d] > 1 && strides[d] != wanted[d]) return false;
+  std::int64_t stride = 1;
+  for (int place = ndim() - 1; place >= 0; --place) {
+    const int d = dim_in_memory(place, ndim(), order);
+    if (shape[d] > 1 && strides[d] != stride) return false;
+    stride *= shape[d];
   }
   return true;
 }

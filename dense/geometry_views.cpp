@@ -7,8 +7,8 @@ namespace stridemesh::detail {
 namespace {
 
 void erase_dim(Geometry& geometry, int dim) {
-  geometry.shape.erase(geometry.shape.begin() + dim);
-  geometry.strides.erase(geometry.strides.begin() + dim);
+  geometry.shape.erase_at(dim);
+  geometry.strides.erase_at(dim);
   geometry.layout = MemoryLayout::nchw;
 }
 
@@ -52,6 +52,28 @@ void scale_positions(Geometry& geometry, std::int64_t factor) {
   geometry.offset *= factor;
 }
 
+/// From the innermost dim out, each new dim takes its size from a run of evenly spaced elements.
+bool find_view_strides(const Geometry& geometry, const Dims& shape, Dims& strides) {
+  std::int64_t taken = 1;  // The product of the new dims so far.
+  std::int64_t given = 1;  // And of the old ones.
+  std::int64_t stride = 1;
+  std::int64_t run_end = 1;  // The stride that would continue the run.
+  int next = geometry.ndim() - 1;
+  for (int d = shape.ndim() - 1; d >= 0; --d) {
+    for (; given < taken * shape[d]; --next) {
+      if (geometry.shape[next] == 1) continue;
+      if (given == taken) stride = run_end = geometry.strides[next];
+      if (geometry.strides[next] != run_end) return false;
+      run_end *= geometry.shape[next];
+      given *= geometry.shape[next];
+    }
+    strides[d] = stride;
+    stride *= shape[d];
+    taken *= shape[d];
+  }
+  return true;
+}
+
 }  // namespace
 
 void slice_dim(Geometry& geometry, int dim, const Progression& indices) {
@@ -69,8 +91,8 @@ void insert_dim(Geometry& geometry, int dim) {
   check_ndim("unsqueeze", geometry.shape.size() + 1);
   const std::int64_t stride =
       dim < geometry.ndim() ? geometry.shape[dim] * geometry.strides[dim] : 1;
-  geometry.shape.insert(geometry.shape.begin() + dim, 1);
-  geometry.strides.insert(geometry.strides.begin() + dim, stride);
+  geometry.shape.insert_at(dim, 1);
+  geometry.strides.insert_at(dim, stride);
   geometry.layout = MemoryLayout::nchw;
 }
 
@@ -140,37 +162,31 @@ void expand_to(std::string_view op, Geometry& geometry, const Dims& shape) {
   geometry = result;
 }
 
-std::optional<Geometry> try_view(const Geometry& geometry, const Dims& shape) {
-  if (shape == geometry.shape) return geometry;
-  Geometry result = Geometry::dense(shape);
-  result.offset = geometry.offset;
-  if (geometry.numel() == 0) return result;
-
-  // From the innermost dim out, each new dim takes its size from a run of evenly spaced elements.
-  std::int64_t run = 1;
-  std::int64_t stride = 1;
-  int next = geometry.ndim() - 1;
-  for (int d = shape.ndim() - 1; d >= 0; --d) {
-    for (; run % shape[d] != 0; --next) {
-      if (geometry.shape[next] == 1) continue;
-      if (run == 1) stride = geometry.strides[next];
-      if (geometry.strides[next] != stride * run) return std::nullopt;
-      run *= geometry.shape[next];
-    }
-    result.strides[d] = stride;
-    stride *= shape[d];
-    run /= shape[d];
+bool try_view_in_place(Geometry& geometry, const Dims& shape) {
+  if (shape == geometry.shape) return true;
+  Dims strides = shape;
+  if (geometry.numel() == 0) {
+    strides = Geometry::dense(shape).strides;
+  } else if (!find_view_strides(geometry, shape, strides)) {
+    return false;
   }
-  return result;
+  geometry.shape = shape;
+  geometry.strides = strides;
+  geometry.layout = MemoryLayout::nchw;
+  return true;
 }
 
-Geometry view_or_fail(const Geometry& geometry, const Dims& shape) {
-  std::optional<Geometry> result = try_view(geometry, shape);
-  if (!result) {
+void view_in_place(Geometry& geometry, const Dims& shape) {
+  if (!try_view_in_place(geometry, shape)) {
     fail<ValueError>("view", "shape ", geometry.shape, " with strides ", geometry.strides,
                      " has no view of shape ", shape, "; call reshape(), which copies");
   }
-  return *result;
+}
+
+std::optional<Geometry> try_view(const Geometry& geometry, const Dims& shape) {
+  std::optional<Geometry> result = geometry;
+  if (!try_view_in_place(*result, shape)) result.reset();
+  return result;
 }
 
 void retype(Geometry& geometry, DType from, DType to) {

@@ -39,8 +39,10 @@ void expand_to(std::string_view op, Geometry& geometry, const Dims& shape);
 
 /// The same elements in row-major order under `shape`, if strides can say so.
 std::optional<Geometry> try_view(const Geometry& geometry, const Dims& shape);
-/// try_view, or an error that names reshape.
-Geometry view_or_fail(const Geometry& geometry, const Dims& shape);
+/// The same as an edit, which changes nothing if it fails.
+bool try_view_in_place(Geometry& geometry, const Dims& shape);
+/// try_view_in_place, or an error that names reshape.
+void view_in_place(Geometry& geometry, const Dims& shape);
 
 /// Rescales the last dim for elements of another size.
 void retype(Geometry& geometry, DType from, DType to);

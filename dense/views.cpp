@@ -34,7 +34,12 @@ DenseTensor checked_view(const DenseTensor& x, DType dtype, const Geometry& geom
 }  // namespace
 
 DenseTensor DenseTensor::operator[](IndexList entries) const {
-  return detail::apply_index(*this, entries);
+  DenseTensor result = *this;
+  detail::for_each_index_step(
+      shape(), entries, [&](int dim, std::int64_t index) { result = select(result, dim, index); },
+      [&](int dim, const Slice& range) { result = slice(result, dim, range); },
+      [&](int dim) { result = unsqueeze(result, dim); });
+  return result;
 }
 
 DenseTensor slice(const DenseTensor& x, std::int64_t dim, const Slice& range) {
@@ -85,9 +90,8 @@ DenseTensor expand(const DenseTensor& x, const Dims& shape) {
 }
 
 DenseTensor view(const DenseTensor& x, const Dims& shape) {
-  return edited(x, true, [&](Geometry& g) {
-    g = view_or_fail(g, detail::infer_shape("view", g.shape, shape));
-  });
+  return edited(
+      x, true, [&](Geometry& g) { view_in_place(g, detail::infer_shape("view", g.shape, shape)); });
 }
 
 DenseTensor view(const DenseTensor& x, DType dtype) {

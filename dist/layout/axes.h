@@ -8,7 +8,7 @@
 namespace stridemesh::detail {
 
 /// Some axes of a mesh, outermost first. Their coordinates count like the digits of one index.
-class Axes : public boost::container::static_vector<std::uint8_t, kMaxMeshAxes> {
+class Axes : public InlineVector<std::uint8_t, kMaxMeshAxes> {
  public:
   bool contains(int axis) const { return std::find(begin(), end(), axis) != end(); }
 

@@ -70,6 +70,10 @@ int Cuts::part_of(std::int64_t index) const {
 
 Range Cuts::range_of(int part) const {
   if (!data_->bounds.empty()) return {data_->bounds[part], data_->bounds[part + 1]};
+  if (data_->factors.size() == 1) {
+    return {std::min(length(), part * largest_part()),
+            std::min(length(), (part + 1) * largest_part())};
+  }
   Range range{0, length()};
   int parts_below = parts();
   for (const std::int64_t factor : data_->factors) {

@@ -51,11 +51,16 @@ Distribution without_single_ranks(Distribution layout) {
 
 }  // namespace
 
+// Every view runs the functions from here to grain(). Over so few Splits, plain loops take half the
+// time of the standard algorithms, which unroll.
 bool Distribution::is_present(int position) const {
-  return position >= 0 && std::all_of(splits.begin(), splits.end(), [&](const Split& split) {
-           return split.dim != Split::kPinned ||
-                  split.owner(0) == split.axes.index_at(mesh, position);
-         });
+  if (position < 0) return false;
+  for (const Split& split : splits) {
+    if (split.dim == Split::kPinned && split.owner(0) != split.axes.index_at(mesh, position)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 IndexSet Distribution::held(int position, int dim) const {
@@ -75,20 +80,20 @@ Dims Distribution::local_shape(int position) const {
 }
 
 bool Distribution::is_cut(int dim) const {
-  return std::any_of(splits.begin(), splits.end(), [&](const Split& split) {
-    return split.dim == dim && split.cuts.alignment() != 0;
-  });
+  for (const Split& split : splits) {
+    if (split.dim == dim && split.cuts.alignment() != 0) return true;
+  }
+  return false;
 }
 
 std::int64_t Distribution::grain(int dim, bool exact) const {
   constexpr std::int64_t kWidestElement = 16;  // No view asks for more.
-  if (!is_cut(dim)) return 0;
-  std::int64_t bits = shape[dim] | kWidestElement;
+  std::int64_t bits = 0;
   for (const Split& split : splits) {
-    if (split.dim != dim) continue;
-    const bool is_sliced = split.offset != 0 || split.step != 1;
-    bits |=
-        exact && is_sliced ? split.tabulated(shape[dim]).boundary_bits() : split.boundary_bits();
+    if (split.dim != dim || split.cuts.alignment() == 0) continue;
+    const bool tabulates = exact && (split.offset != 0 || split.step != 1);
+    bits |= shape[dim] | kWidestElement |
+            (tabulates ? split.tabulated(shape[dim]).boundary_bits() : split.boundary_bits());
   }
   return bits & -bits;
 }

@@ -25,14 +25,15 @@ void IndexSet::intersect(const Window& window) {
 
 std::int64_t IndexSet::running_count(std::size_t level, std::int64_t index) const {
   if (level == windows_.size()) return index;
-  // The later windows repeat within this one's period, so every period counts alike.
   const Window& window = windows_[level];
+  const std::int64_t periods = floor_div(index - window.start, window.period);
+  const std::int64_t phase =
+      std::min(index - window.start - periods * window.period, window.length);
+  if (level + 1 == windows_.size()) return periods * window.length + phase;
+  // The later windows repeat within this one's period, so every period counts alike.
   const std::int64_t before = running_count(level + 1, window.start);
   const std::int64_t per_period = running_count(level + 1, window.start + window.length) - before;
-  const std::int64_t phase =
-      std::min(floor_mod(index - window.start, window.period), window.length);
-  return floor_div(index - window.start, window.period) * per_period +
-         running_count(level + 1, window.start + phase) - before;
+  return periods * per_period + running_count(level + 1, window.start + phase) - before;
 }
 
 IndexSet::Range IndexSet::next_run(std::int64_t from) const {

@@ -18,7 +18,7 @@ class IndexSet {
  public:
   using Range = detail::Range;
 
-  IndexSet() = default;
+  IndexSet() : bounds_() {}
   explicit IndexSet(Range range) : bounds_(range.empty() ? Range{} : range) {}
 
   std::int64_t size() const { return count_below(bounds_.end); }

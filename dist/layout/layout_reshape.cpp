@@ -53,7 +53,7 @@ bool rows_in_phase(const Split& split, std::int64_t row) {
 }
 
 bool rows_have_one_owner(const Split& split, std::int64_t row) {
-  return split.cuts.alignment() == 0 ||
+  return row == 1 || split.cuts.alignment() == 0 ||
          (rows_in_phase(split, row) && cuts_divide_by(split, std::abs(split.step) * row));
 }
 
@@ -98,8 +98,9 @@ bool peel_group(Split& split, const Dims& shape, const ReshapeGroup& group, bool
       split.simplify(length);
       continue;
     }
-    if (!rows_have_one_owner(split, row)) split = split.tabulated(length);
-    if (!rows_have_one_owner(split, row)) {
+    const bool fits = rows_have_one_owner(split, row);
+    if (!fits) split = split.tabulated(length);
+    if (!fits && !rows_have_one_owner(split, row)) {
       if (!may_round || !rows_in_phase(split, row)) return false;
       const Cuts rounded = rounded_to_rows(split.cuts, row);
       // A few long rows would pile the tensor up on as few ranks.
@@ -113,30 +114,28 @@ bool peel_group(Split& split, const Dims& shape, const ReshapeGroup& group, bool
   return false;
 }
 
-std::optional<Distribution> reshaped(const Distribution& layout, const Dims& shape,
-                                     bool may_round) {
-  Distribution result = layout;
-  if (shape == layout.shape) return result;
+bool reshape_splits(Distribution& layout, const Dims& shape, bool may_round) {
+  if (shape == layout.shape) return true;
   if (shape.product() == 0) {
     const auto has_dim = [](const Split& split) { return split.dim != Split::kPinned; };
-    result.splits.erase(std::remove_if(result.splits.begin(), result.splits.end(), has_dim),
-                        result.splits.end());
-    result.shape = shape;
-    return result;
+    layout.splits.erase(std::remove_if(layout.splits.begin(), layout.splits.end(), has_dim),
+                        layout.splits.end());
+    layout.shape = shape;
+    return true;
   }
   for (int d = 0; d < layout.shape.ndim(); ++d) {
-    if (layout.shape[d] == 1) try_unsplit(result, d);
+    if (layout.shape[d] == 1) try_unsplit(layout, d);
   }
-  result.shape = shape;
   const ReshapeGroups groups = reshape_groups(layout.shape, shape);
-  for (Split& split : result.splits) {
+  for (Split& split : layout.splits) {
     if (split.dim == Split::kPinned) continue;
-    const ReshapeGroup& group = *std::find_if(
-        groups.begin(), groups.end(), [&](const auto& g) { return g.from.back() >= split.dim; });
+    std::size_t own = 0;
+    while (groups[own].from.back() < split.dim) ++own;
+    const ReshapeGroup& group = groups[own];
     if (merge_group(split, layout.shape, group) && peel_group(split, shape, group, may_round)) {
       continue;
     }
-    if (!may_round) return std::nullopt;
+    if (!may_round) return false;
     // No cut keeps much in place, so take a balanced one: on the innermost dim that is long enough.
     std::int64_t best = group.to.front();
     for (const std::int64_t d : group.to) {
@@ -144,17 +143,26 @@ std::optional<Distribution> reshaped(const Distribution& layout, const Dims& sha
     }
     split = Split::even(layout.mesh, split.axes, static_cast<int>(best), shape[best]);
   }
-  return result;
+  layout.shape = shape;
+  return true;
 }
 
 }  // namespace
 
+bool try_reshape_in_place(Distribution& layout, const Dims& shape) {
+  return reshape_splits(layout, shape, false);
+}
+
 std::optional<Distribution> try_reshape(const Distribution& layout, const Dims& shape) {
-  return reshaped(layout, shape, false);
+  Distribution result = layout;
+  if (!try_reshape_in_place(result, shape)) return std::nullopt;
+  return result;
 }
 
 Distribution nearest_reshape(const Distribution& layout, const Dims& shape) {
-  return reshaped(layout, shape, true).value();
+  Distribution result = layout;
+  reshape_splits(result, shape, true);
+  return result;
 }
 
 }  // namespace stridemesh::detail

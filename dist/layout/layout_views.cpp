@@ -13,7 +13,7 @@ void pin(Split& split, std::int64_t index) {
 }
 
 void erase_dim(Distribution& layout, int dim) {
-  layout.shape.erase(layout.shape.begin() + dim);
+  layout.shape.erase_at(dim);
   for (Split& split : layout.splits) split.dim -= split.dim > dim ? 1 : 0;
 }
 
@@ -52,7 +52,7 @@ void select_index(Distribution& layout, int dim, std::int64_t index) {
 }
 
 void insert_dim(Distribution& layout, int dim, std::int64_t size) {
-  layout.shape.insert(layout.shape.begin() + dim, size);
+  layout.shape.insert_at(dim, size);
   for (Split& split : layout.splits) split.dim += split.dim >= dim ? 1 : 0;
 }
 

@@ -25,6 +25,8 @@ void check_not_periodic(std::string_view op, const Distribution& layout, int dim
 
 /// The layout under `shape` in which every rank holds the elements that it holds now.
 std::optional<Distribution> try_reshape(const Distribution& layout, const Dims& shape);
+/// The same as an edit. One that fails leaves `layout` unusable.
+bool try_reshape_in_place(Distribution& layout, const Dims& shape);
 
 /// try_reshape where that works. Elsewhere cuts move to the nearest whole rows.
 Distribution nearest_reshape(const Distribution& layout, const Dims& shape);

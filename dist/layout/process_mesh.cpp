@@ -61,9 +61,14 @@ ProcessMesh::ProcessMesh(const Context& context, const Dims& shape, std::vector<
   std::vector<int> positions = positions_by_rank(*ranks, context.world_size());
   const int position = context.rank() < 0 ? -1 : positions[context.rank()];
   const int id = context.state().mesh_id(shape, *ranks);
-  data_ = std::make_shared<const Data>(Data{context, shape, detail::Geometry::dense(shape).strides,
-                                            std::move(names), std::move(*ranks),
-                                            std::move(positions), position, id});
+  const Dims strides = detail::Geometry::dense(shape).strides;
+  Dims coordinates;
+  for (int axis = 0; axis < shape.ndim(); ++axis) {
+    coordinates.push_back(position / strides[axis] % shape[axis]);
+  }
+  data_ = std::make_shared<const Data>(Data{context, shape, strides, std::move(names),
+                                            std::move(*ranks), std::move(positions), position,
+                                            coordinates, id});
 }
 
 int detail::mesh_id(const ProcessMesh& mesh) { return mesh.data_->id; }

@@ -46,6 +46,7 @@ class ProcessMesh {
   /// How far positions lie apart along `axis`.
   int stride(int axis) const { return static_cast<int>(data_->strides[axis]); }
   int coordinate(int position, int axis) const {
+    if (position == data_->position) return static_cast<int>(data_->coordinates[axis]);
     return position / stride(axis) % static_cast<int>(shape()[axis]);
   }
 
@@ -65,6 +66,7 @@ class ProcessMesh {
     std::vector<int> ranks;
     std::vector<int> positions;  // By rank.
     int position;
+    Dims coordinates;  // Of this rank. Every view asks for them.
     int id;
   };
   std::shared_ptr<const Data> data_;

@@ -6,8 +6,8 @@ namespace stridemesh::detail {
 
 /// Dims of two shapes that hold the same elements: a reshape mixes dims only within a group.
 struct ReshapeGroup {
-  Dims from;  ///< Outermost first. Dims of size 1 are in no group.
-  Dims to;
+  InlineVector<std::uint8_t, kMaxDims> from;  ///< Outermost first. Dims of size 1 are in no group.
+  InlineVector<std::uint8_t, kMaxDims> to;
   std::int64_t size = 1;
 };
 
@@ -21,7 +21,7 @@ inline ReshapeGroups reshape_groups(const Dims& from, const Dims& to) {
   for (int d = 0; d < from.ndim(); ++d) {
     if (from[d] == 1) continue;
     if (groups.empty() || groups.back().size == to_size) {
-      groups.emplace_back();
+      groups.push_back({});
       to_size = 1;
     }
     ReshapeGroup& group = groups.back();

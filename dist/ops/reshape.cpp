@@ -44,26 +44,32 @@ DistTensor reshaped_copy(const DistTensor& x, const Dims& shape) {
   return result;
 }
 
+/// Turns `alias`, a handle on x, into its view of `shape`. One that fails leaves `alias` unusable.
+bool try_alias(DistTensor& alias, const DistTensor& x, const Dims& shape) {
+  detail::ViewEditor view(DistAccess::parts(alias));
+  if (!try_view_in_place(view.model, shape) || !try_reshape_in_place(view.layout, shape) ||
+      !view.strides.try_view(x.shape(), view.layout)) {
+    return false;
+  }
+  if (view.stays_present()) view_in_place(view.shard, view.local_shape());
+  settle_shard(DistAccess::parts(alias));
+  return true;
+}
+
 }  // namespace
 
 std::optional<DistTensor> detail::try_view(const DistTensor& x, const Dims& shape) {
-  const std::optional<Geometry> model = try_view(DistAccess::parts(x).model, shape);
-  if (!model) return std::nullopt;
-  std::optional<Distribution> layout = try_reshape(DistAccess::layout(x), shape);
-  ShardStrides strides = DistAccess::strides(x);
-  if (!layout || !strides.try_view(x.shape(), *layout)) return std::nullopt;
-  return edited(x, [&](ViewEditor& view) {
-    view.model = *model;
-    view.layout = std::move(*layout);
-    view.strides = strides;
-    if (view.stays_present()) view.shard = view_or_fail(view.shard, view.local_shape());
-  });
+  std::optional<DistTensor> alias = x;
+  if (!try_alias(*alias, x, shape)) alias.reset();
+  return alias;
 }
 
 DistTensor view(const DistTensor& x, const Dims& shape) {
   const Dims wanted = detail::infer_shape("view", x.shape(), shape);
-  if (std::optional<DistTensor> alias = detail::try_view(x, wanted)) return *alias;
-  view_or_fail(DistAccess::parts(x).model, wanted);
+  DistTensor alias = x;
+  if (try_alias(alias, x, wanted)) return alias;
+  Geometry model = DistAccess::parts(x).model;
+  view_in_place(model, wanted);  // Throws if one rank has no such view either.
   detail::fail<ValueError>("view", x.dist_attr(), " has no view of shape ", wanted, ", because ",
                            try_reshape(DistAccess::layout(x), wanted)
                                ? "a shard's strides may not allow it"
@@ -73,10 +79,13 @@ DistTensor view(const DistTensor& x, const Dims& shape) {
 
 DistTensor reshape(const DistTensor& x, const Dims& shape) {
   const Dims wanted = detail::infer_shape(kReshape, x.shape(), shape);
-  if (std::optional<DistTensor> alias = detail::try_view(x, wanted)) return *alias;
-  const std::optional<Geometry> one_rank_view = try_view(DistAccess::parts(x).model, wanted);
-  DistTensor copy = reshaped_copy(x, wanted);
-  return one_rank_view ? detail::as_snapshot(std::move(copy), *one_rank_view) : copy;
+  DistTensor result = x;
+  if (try_alias(result, x, wanted)) return result;
+  result = reshaped_copy(x, wanted);
+  if (const std::optional<Geometry> one_rank_view = try_view(DistAccess::parts(x).model, wanted)) {
+    result = detail::as_snapshot(std::move(result), *one_rank_view);
+  }
+  return result;
 }
 
 }  // namespace stridemesh

@@ -41,9 +41,7 @@ void join_last_dim(std::string_view op, const DistTensor& x, ViewEditor& view) {
 
 void regroup(const DistTensor& x, ViewEditor& view, const Dims& shape) {
   const Dims before = view.layout.shape;
-  std::optional<detail::Distribution> layout = try_reshape(view.layout, shape);
-  if (!layout) refuse_cut("view", x);
-  view.layout = std::move(*layout);
+  if (!try_reshape_in_place(view.layout, shape)) refuse_cut("view", x);
   if (!view.strides.try_view(before, view.layout)) refuse_strides("view", x);
 }
 

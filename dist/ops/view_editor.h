@@ -30,11 +30,16 @@ struct ViewEditor {
 };
 
 template <class Edit>
+void edit_in_place(DistTensor& x, Edit edit) {
+  ViewEditor view(DistAccess::parts(x));
+  edit(view);
+  settle_shard(DistAccess::parts(x));
+}
+
+template <class Edit>
 DistTensor edited(const DistTensor& x, Edit edit) {
   DistTensor result = x;
-  ViewEditor view(DistAccess::parts(result));
-  edit(view);
-  settle_shard(DistAccess::parts(result));
+  edit_in_place(result, edit);
   return result;
 }
 

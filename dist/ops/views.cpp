@@ -23,38 +23,64 @@ void follow_slice(ViewEditor& view, int dim, const IndexSet& before, const Index
   slice_dim(view.shard, dim, {first, count, count > 1 ? indices.step : 1});
 }
 
-void apply_slice(std::string_view op, ViewEditor& view, int dim, const Progression& indices) {
+/// Makes the edits that are equal on all ranks.
+void slice_metadata(std::string_view op, ViewEditor& view, int dim, const Progression& indices) {
   const std::int64_t length = view.model.shape[dim];
   const std::int64_t grain = view.layout.grain(dim);
-  const IndexSet before = view.held(dim);
   slice_dim(op, view.layout, dim, indices);
   slice_dim(view.model, dim, indices);
   view.strides.slice_dim(view.layout, dim, length, grain, indices);
-  if (view.has_shard) follow_slice(view, dim, before, view.held(dim), indices);
+}
+
+void apply_slice(DistTensor& x, int dim, const Slice& range) {
+  const Progression indices = detail::resolve("slice", range, x.shape()[dim]);
+  detail::edit_in_place(x, [&](ViewEditor& view) {
+    const IndexSet before = view.held(dim);
+    slice_metadata("slice", view, dim, indices);
+    if (view.has_shard) follow_slice(view, dim, before, view.held(dim), indices);
+  });
+}
+
+void apply_select(DistTensor& x, int dim, std::int64_t index) {
+  detail::edit_in_place(x, [&](ViewEditor& view) {
+    if (view.has_shard) select_index(view.shard, dim, view.held(dim).count_below(index));
+    view.strides.select_index(dim, index, view.layout.grain(dim));
+    select_index(view.layout, dim, index);
+    select_index(view.model, dim, index);
+  });
+}
+
+void apply_unsqueeze(DistTensor& x, int dim) {
+  detail::edit_in_place(x, [&](ViewEditor& view) {
+    insert_dim(view.model, dim);
+    insert_dim(view.layout, dim, 1);
+    view.strides.insert_repeated_dim(dim);
+    if (view.has_shard) insert_dim(view.shard, dim);
+  });
 }
 
 }  // namespace
 
 DistTensor DistTensor::operator[](IndexList entries) const {
-  return detail::apply_index(*this, entries);
+  DistTensor result = *this;
+  detail::for_each_index_step(
+      shape(), entries, [&](int dim, std::int64_t index) { apply_select(result, dim, index); },
+      [&](int dim, const Slice& range) { apply_slice(result, dim, range); },
+      [&](int dim) { apply_unsqueeze(result, dim); });
+  return result;
 }
 
 DistTensor slice(const DistTensor& x, std::int64_t dim, const Slice& range) {
-  const int d = wrap_dim("slice", dim, x.ndim());
-  return detail::edited(x, [&](ViewEditor& view) {
-    apply_slice("slice", view, d, detail::resolve("slice", range, x.shape()[d]));
-  });
+  DistTensor result = x;
+  apply_slice(result, wrap_dim("slice", dim, x.ndim()), range);
+  return result;
 }
 
 DistTensor select(const DistTensor& x, std::int64_t dim, std::int64_t index) {
   const int d = wrap_dim("select", dim, x.ndim());
-  const std::int64_t i = detail::wrap_index("select", index, d, x.shape()[d]);
-  return detail::edited(x, [&](ViewEditor& view) {
-    if (view.has_shard) select_index(view.shard, d, view.held(d).count_below(i));
-    view.strides.select_index(d, i, view.layout.grain(d));
-    select_index(view.layout, d, i);
-    select_index(view.model, d, i);
-  });
+  DistTensor result = x;
+  apply_select(result, d, detail::wrap_index("select", index, d, x.shape()[d]));
+  return result;
 }
 
 DistTensor permute(const DistTensor& x, const Dims& dims) {
@@ -68,30 +94,26 @@ DistTensor permute(const DistTensor& x, const Dims& dims) {
 }
 
 DistTensor unsqueeze(const DistTensor& x, std::int64_t dim) {
-  const int d = wrap_dim("unsqueeze", dim, x.ndim() + 1);
-  return detail::edited(x, [&](ViewEditor& view) {
-    insert_dim(view.model, d);
-    insert_dim(view.layout, d, 1);
-    view.strides.insert_repeated_dim(d);
-    if (view.has_shard) insert_dim(view.shard, d);
-  });
+  DistTensor result = x;
+  apply_unsqueeze(result, wrap_dim("unsqueeze", dim, x.ndim() + 1));
+  return result;
 }
 
 DistTensor diagonal(const DistTensor& x, std::int64_t offset, std::int64_t dim1,
                     std::int64_t dim2) {
   const detail::Diagonal line = detail::resolve_diagonal(x.shape(), offset, dim1, dim2);
   return detail::edited(x, [&](ViewEditor& view) {
-    apply_slice("diagonal", view, line.dim1, line.along1);
-    apply_slice("diagonal", view, line.dim2, line.along2);
     const IndexSet rows = view.held(line.dim1);
     const IndexSet columns = view.held(line.dim2);
+    slice_metadata("diagonal", view, line.dim1, line.along1);
+    slice_metadata("diagonal", view, line.dim2, line.along2);
     join_dims(view.layout, line.dim1, line.dim2);
     join_dims(view.model, line.dim1, line.dim2);
     view.strides.join_dims(view.layout, line.dim1, line.dim2);
     if (!view.has_shard) return;
     const IndexSet both = view.held(view.model.ndim() - 1);
-    follow_slice(view, line.dim1, rows, both, {});
-    follow_slice(view, line.dim2, columns, both, {});
+    follow_slice(view, line.dim1, rows, both, line.along1);
+    follow_slice(view, line.dim2, columns, both, line.along2);
     join_dims(view.shard, line.dim1, line.dim2);
   });
 }
