@@ -14,9 +14,12 @@ add_library(
   reference_views.cpp
   run.cpp
   run_check.cpp
+  start.cpp
   text.cpp
+  verify.cpp
   view_chain.cpp
   view_parser.cpp)
+add_subdirectory(verify)
 target_link_libraries(stridemesh_subcommands PUBLIC stridemesh_launch)
 target_compile_definitions(stridemesh_subcommands PRIVATE STRIDEMESH_MPIRUN="${MPIEXEC_EXECUTABLE}")
 

@@ -3,12 +3,14 @@
 // The subcommands. Each returns the exit code, or throws. Their options are bound in main.cpp, as
 // CLI11 is slow to compile.
 
+#include <cstdint>
+#include <iosfwd>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include <stridemesh/launch/command/job.h>
-#include <stridemesh/launch/init.h>
+#include <stridemesh/launch/command/start.h>
 
 namespace stridemesh::command {
 
@@ -17,9 +19,7 @@ inline constexpr int kFailure = 1;   ///< A check or a run has failed.
 inline constexpr int kBadInput = 2;  ///< The usage or the input is wrong.
 
 struct RunOptions {
-  std::optional<int> ranks;
-  DeviceChoice device = DeviceChoice::automatic;
-  CommChoice comm = CommChoice::automatic;
+  StartOptions start;
   std::optional<std::string> input;
   std::optional<std::string> output;
   JobText job;
@@ -36,6 +36,18 @@ struct PlanOptions {
 };
 
 int plan(const PlanOptions& options);
+
+struct VerifyOptions {
+  StartOptions start = {};
+  std::uint64_t seed = 0;
+  std::int64_t cases = 1000;
+  bool json = false;
+};
+
+int verify(const VerifyOptions& options, const std::vector<std::string>& arguments);
+
+/// verify() on ranks that are already there. Rank 0 prints to `out`.
+int verify_on(const Context& context, const VerifyOptions& options, std::ostream& out);
 
 struct InspectOptions {
   std::string path;

@@ -13,6 +13,7 @@
 
 #include <stridemesh/dense/error.h>
 #include <stridemesh/launch/command/commands.h>
+#include <stridemesh/launch/command/progress_line.h>
 #include <stridemesh/launch/command/text.h>
 
 namespace stridemesh::command {
@@ -89,6 +90,7 @@ void launch(int ranks, const std::vector<std::string>& program) {
 }
 
 int relaunch_self(int ranks, const std::vector<std::string>& arguments) {
+  pass_terminal_to_ranks();
   // Spares the second that mpirun waits before it passes a non-zero exit code on.
   setenv("OMPI_MCA_odls_base_sigkill_timeout", "0", /*replace=*/0);
   std::vector<std::string> command = prepare_mpirun(ranks);

@@ -6,6 +6,7 @@
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/mpi_world.h>
 #include <stridemesh/launch/command/commands.h>
+#include <stridemesh/launch/command/text.h>
 
 namespace stridemesh::command {
 namespace {
@@ -42,19 +43,23 @@ void add_job_options(CLI::App& app, JobText& job) {
   add_text(app, "--to-ranks", job.to_ranks, "RANKS", "That mesh's ranks, such as 4:6");
 }
 
-CLI::App* add_run(CLI::App& app, RunOptions& options) {
-  CLI::App* run =
-      app.add_subcommand("run", "Shard, view, reshard and gather an array, and check it");
-  run->add_option("-n", options.ranks, "Start this many ranks (default: join the current job)")
+void add_start_options(CLI::App& app, StartOptions& options) {
+  app.add_option("-n", options.ranks, "Start this many ranks (default: join the current job)")
       ->check(is_count());
   add_choice(
-      *run, "--device", options.device,
+      app, "--device", options.device,
       {{"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}},
       "Where the shards lie");
   add_choice(
-      *run, "--comm", options.comm,
+      app, "--comm", options.comm,
       {{"auto", CommChoice::automatic}, {"mpi", CommChoice::mpi}, {"nccl", CommChoice::nccl}},
       "How they travel");
+}
+
+CLI::App* add_run(CLI::App& app, RunOptions& options) {
+  CLI::App* run =
+      app.add_subcommand("run", "Shard, view, reshard and gather an array, and check it");
+  add_start_options(*run, options.start);
   CLI::Option* input =
       add_text(*run, "--input", options.input, "FILE.npy", "The array (default: one is generated)");
   add_job_options(*run, options.job);
@@ -72,6 +77,32 @@ CLI::App* add_plan(CLI::App& app, PlanOptions& options) {
       ->check(is_count());
   plan->add_flag("--json", options.json, "Print for machines");
   return plan;
+}
+
+/// CLI11 would wrap a negative number, and clamp one that is too large.
+template <class Number>
+void add_number(CLI::App& app, const std::string& flag, Number& number, std::int64_t least,
+                const std::string& help) {
+  const auto keep = [&number, flag, least](const CLI::results_t& values) {
+    const std::optional<std::int64_t> value = parse_integer(values.back());
+    if (!value || *value < least) {
+      detail::fail<ValueError>(flag, "expected a whole number of at least ", least, ", but got '",
+                               values.back(), "'");
+    }
+    number = *value;
+    return true;
+  };
+  app.add_option(flag, keep, help)->type_name("N");
+}
+
+CLI::App* add_verify(CLI::App& app, VerifyOptions& options) {
+  CLI::App* command =
+      app.add_subcommand("verify", "Check the ranks and devices with random programs");
+  add_start_options(*command, options.start);
+  add_number(*command, "--seed", options.seed, 0, "The first case's seed (default: 0)");
+  add_number(*command, "--cases", options.cases, 1, "How many programs (default: 1000)");
+  command->add_flag("--json", options.json, "Print for machines");
+  return command;
 }
 
 CLI::App* add_inspect(CLI::App& app, InspectOptions& options) {
@@ -104,6 +135,8 @@ int dispatch(std::vector<std::string> arguments) {
   const CLI::App* run_command = add_run(app, run_options);
   PlanOptions plan_options;
   const CLI::App* plan_command = add_plan(app, plan_options);
+  VerifyOptions verify_options;
+  const CLI::App* verify_command = add_verify(app, verify_options);
   InspectOptions inspect_options;
   const CLI::App* inspect_command = add_inspect(app, inspect_options);
   int launch_ranks = 0;
@@ -122,6 +155,7 @@ int dispatch(std::vector<std::string> arguments) {
   }
   if (run_command->parsed()) return run(run_options, arguments);
   if (plan_command->parsed()) return plan(plan_options);
+  if (verify_command->parsed()) return verify(verify_options, arguments);
   if (inspect_command->parsed()) return inspect(inspect_options);
   if (launch_command->parsed()) launch(launch_ranks, program);
   std::cerr << app.help();

@@ -20,6 +20,7 @@ void for_each_index(const Reference::Numbers& shape,
 
 Reference Reference::from_row_major(Numbers shape, DType dtype, std::string bytes) {
   Numbers places;
+  places.reserve(bytes.size() / element_size(dtype));
   for (std::int64_t at = 0; at < std::ssize(bytes); at += element_size(dtype)) places.push_back(at);
   return {std::move(shape), dtype, std::make_shared<std::string>(std::move(bytes)),
           std::move(places)};

@@ -1,7 +1,8 @@
 #pragma once
 
-// The one-process reference of `run`. It is slow and plain on purpose: it lists where every element
-// lies, knows nothing of strides, and calls none of the library's views, copies or kernels.
+// The one-process reference of `run` and `verify`. It is slow and plain on purpose: it lists where
+// every element lies, knows nothing of strides, and calls none of the library's views, copies or
+// kernels.
 
 #include <cstdint>
 #include <filesystem>
@@ -19,7 +20,7 @@ struct Reference {
 
   Numbers shape;
   DType dtype = DType::float32;
-  std::shared_ptr<const std::string> bytes;
+  std::shared_ptr<std::string> bytes;  ///< Shared by its views.
   Numbers places;  ///< Where each element starts in `bytes`, in row-major order.
 
   static Reference from_row_major(Numbers shape, DType dtype, std::string bytes);

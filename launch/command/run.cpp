@@ -12,7 +12,7 @@
 
 #include <stridemesh/dense/format/npy_header.h>
 #include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/comm/mpi_world.h>
+#include <stridemesh/dist/comm/deadline.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/io/npy.h>
 #include <stridemesh/dist/ops/distribute.h>
@@ -22,7 +22,6 @@
 #include <stridemesh/launch/command/progress_line.h>
 #include <stridemesh/launch/command/run_check.h>
 #include <stridemesh/launch/command/text.h>
-#include <stridemesh/launch/startup.h>
 #include <stridemesh/transform/copy.h>
 
 namespace stridemesh::command {
@@ -178,11 +177,9 @@ class Run {
 
   std::string as_text(const DistTensor& x, const RunOutcome& outcome,
                       const Verdict& verdict) const {
-    Table steps{
-        {"job", concat(context_.world_size(), context_.world_size() == 1 ? " rank" : " ranks",
-                       " on ", context_.device().type, ", over ", context_.comm_name())},
-        {"input",
-         concat(options_.input.value_or("generated"), ": ", x.dtype(), " ", x.dist_attr())}};
+    Table steps{{"job", describe_job(context_)},
+                {"input", concat(options_.input.value_or("generated"), ": ", x.dtype(), " ",
+                                 x.dist_attr())}};
     if (!job_.view.empty()) steps.push_back({"view", concat(*text_.view, ": ", outcome.view)});
     if (job_.target) steps.push_back({"reshard", to_string(outcome.result)});
 
@@ -255,25 +252,12 @@ class Run {
 }  // namespace
 
 int run(const RunOptions& options, const std::vector<std::string>& arguments) {
-  const InitOptions init_options{options.device, options.comm};
-  if (options.ranks && !detail::in_mpi_job()) {
-    parse_job(job_text(options), options.ranks);  // Refuses what it can before any rank starts.
-    pass_terminal_to_ranks();
-    return relaunch_self(*options.ranks, arguments);
+  if (options.start.needs_launch()) {
+    // Refuses what it can before any rank starts.
+    parse_job(job_text(options), options.start.ranks);
+    return relaunch_self(*options.start.ranks, arguments);
   }
-  const detail::Startup startup = detail::start(init_options);
-  const Context& context = startup.context;
-  if (options.ranks && *options.ranks != context.world_size()) {
-    detail::fail<ValueError>("run", "-n is ", *options.ranks,
-                             ", but the job that it was started in has ", context.world_size(),
-                             " ranks");
-  }
-  if (startup.setup.nccl && startup.setup.ranks_share_a_gpu && context.rank() == 0) {
-    std::cerr
-        << "stridemesh: ranks share a GPU, so each poses to NCCL as a host of its own. NVIDIA "
-           "does not support this, and the times mean nothing.\n";
-  }
-  return Run(options, context)();
+  return Run(options, join_job("run", options.start))();
 }
 
 }  // namespace stridemesh::command

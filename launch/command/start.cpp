@@ -1,0 +1,33 @@
+#include <iostream>
+
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dist/comm/mpi_world.h>
+#include <stridemesh/launch/command/start.h>
+#include <stridemesh/launch/startup.h>
+
+namespace stridemesh::command {
+
+bool StartOptions::needs_launch() const { return ranks && !detail::in_mpi_job(); }
+
+Context join_job(std::string_view command, const StartOptions& options) {
+  const detail::Startup startup = detail::start({options.device, options.comm});
+  const Context& context = startup.context;
+  if (options.ranks && *options.ranks != context.world_size()) {
+    detail::fail<ValueError>(command, "-n is ", *options.ranks,
+                             ", but the job that it was started in has ", context.world_size(),
+                             " ranks");
+  }
+  if (startup.setup.nccl && startup.setup.ranks_share_a_gpu && context.rank() == 0) {
+    std::cerr
+        << "stridemesh: ranks share a GPU, so each poses to NCCL as a host of its own. NVIDIA "
+           "does not support this, and the times mean nothing.\n";
+  }
+  return context;
+}
+
+std::string describe_job(const Context& context) {
+  return detail::concat(context.world_size(), context.world_size() == 1 ? " rank" : " ranks",
+                        " on ", context.device().type, ", over ", context.comm_name());
+}
+
+}  // namespace stridemesh::command
