@@ -1,0 +1,52 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind 3.1 REQUIRED CONFIG)
+find_package(DLPack REQUIRED)
+
+nanobind_add_module(
+  stridemesh_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN stridemesh
+  arguments.cpp
+  arrays.cpp
+  context.cpp
+  copies.cpp
+  creation.cpp
+  define.cpp
+  dlpack.cpp
+  errors.cpp
+  files.cpp
+  grads.cpp
+  indexing.cpp
+  launch.cpp
+  layouts.cpp
+  module.cpp
+  moves.cpp
+  operands.cpp
+  results.cpp
+  sparse.cpp
+  tensors.cpp
+  transform.cpp
+  views.cpp)
+target_link_libraries(stridemesh_python PRIVATE stridemesh_launch DLPack::DLPack)
+target_compile_definitions(stridemesh_python PRIVATE ${STRIDEMESH_MPI_DEFINITIONS}
+                                                     STRIDEMESH_VERSION="${PROJECT_VERSION}")
+# The library's symbols stay out of the way of other modules, and calls to them are direct.
+target_link_options(stridemesh_python PRIVATE LINKER:--exclude-libs,ALL)
+stridemesh_enable_warnings(stridemesh_python)
+stridemesh_favour_build_time(stridemesh_python)
+
+# With this folder on PYTHONPATH, the package can be imported from the build tree.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/stridemesh)
+set_target_properties(stridemesh_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
+                                                   INSTALL_RPATH_USE_LINK_PATH ON)
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/stridemesh stridemesh/*)
+list(REMOVE_ITEM entries __pycache__)
+file(MAKE_DIRECTORY ${package})
+foreach(entry IN LISTS entries)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/stridemesh/${entry} ${package}/${entry} SYMBOLIC)
+endforeach()
+
+nanobind_add_stub(
+  stridemesh_stub MODULE stridemesh._core OUTPUT ${package}/_core.pyi PATTERN_FILE
+  ${CMAKE_CURRENT_SOURCE_DIR}/stubs.txt PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR}
+  DEPENDS stridemesh_python)

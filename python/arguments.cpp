@@ -1,0 +1,226 @@
+#include "arguments.h"
+
+#include <charconv>
+#include <complex>
+#include <limits>
+
+#include <stridemesh/dist/dist_tensor.h>
+
+#include "arrays.h"
+
+namespace stridemesh::python {
+namespace {
+
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+std::string text_of(nb::handle string) {
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(string.ptr(), &size);
+  if (text == nullptr) throw nb::python_error();
+  return {text, static_cast<std::size_t>(size)};
+}
+
+nb::object to_int(const Site& site, nb::handle object) {
+  PyObject* value = PyNumber_Index(object.ptr());
+  if (value == nullptr) {
+    PyErr_Clear();
+    refuse(site, "an integer", object);
+  }
+  return nb::steal(value);
+}
+
+[[noreturn]] void refuse_range(const Site& site, nb::handle object) {
+  fail<ValueError>(site.op, site.name, " is out of range: ", repr_of(object));
+}
+
+bool is_from_torch(nb::handle object, std::string_view name) {
+  return type_name_of(object) == concat("torch.", name);
+}
+
+}  // namespace
+
+std::string type_name_of(nb::handle object) { return nb::type_name(object.type()).c_str(); }
+std::string repr_of(nb::handle object) { return text_of(nb::repr(object)); }
+std::string class_name(nb::handle type) { return text_of(nb::getattr(type, "__name__")); }
+
+void refuse(const Site& site, std::string_view wanted, nb::handle object) {
+  fail<TypeError>(site.op, site.name, " must be ", wanted, ", not ", type_name_of(object));
+}
+
+nb::tuple items_of(const Site& site, nb::handle object) {
+  const bool is_iterable = Py_TYPE(object.ptr())->tp_iter != nullptr;
+  if (!is_iterable || nb::isinstance<nb::str>(object) || nb::isinstance<DistTensor>(object)) {
+    refuse(site, "a list or tuple", object);
+  }
+  return nb::steal<nb::tuple>(checked(PySequence_Tuple(object.ptr())).release());
+}
+
+bool is_integer_like(nb::handle object) {
+  if (PyLong_Check(object.ptr())) return true;
+  return PyIndex_Check(object.ptr()) != 0 && !nb::hasattr(object, "__dlpack__") &&
+         !nb::isinstance<DistTensor>(object);
+}
+
+std::optional<Scalar> as_scalar(const Site& site, nb::handle object) {
+  PyObject* raw = object.ptr();
+  if (PyFloat_Check(raw)) return PyFloat_AS_DOUBLE(raw);
+  if (PyBool_Check(raw)) return raw == Py_True;
+  if (PyLong_Check(raw)) {
+    int overflow = 0;
+    const std::int64_t value = PyLong_AsLongLongAndOverflow(raw, &overflow);
+    return overflow == 0 ? Scalar(value) : Scalar(read(As<std::uint64_t>(), site, object));
+  }
+  if (PyComplex_Check(raw)) {
+    return std::complex(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
+  }
+  if (!is_numpy_scalar(object)) return std::nullopt;
+  // A long double's item() is itself.
+  const nb::object item = object.attr("item")();
+  return is_numpy_scalar(item) ? std::nullopt : as_scalar(site, item);
+}
+
+std::optional<DeviceName> as_device(nb::handle object) {
+  if (!nb::isinstance<nb::str>(object) && !is_from_torch(object, "device")) return std::nullopt;
+  const std::string text = text_of(nb::str(object));
+  if (text == "cpu") return DeviceName{DeviceType::cpu, std::nullopt};
+  if (text == "cuda") return DeviceName{DeviceType::cuda, std::nullopt};
+  constexpr std::string_view kPrefix = "cuda:";
+  if (!text.starts_with(kPrefix)) return std::nullopt;
+  int index = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data() + kPrefix.size(), end, index);
+  if (parsed.ec != std::errc() || parsed.ptr != end || index < 0) return std::nullopt;
+  return DeviceName{DeviceType::cuda, index};
+}
+
+int read_choice(const Site& site, nb::handle object,
+                std::initializer_list<std::string_view> choices) {
+  const std::string text = read(As<std::string>(), site, object);
+  int place = 0;
+  for (const std::string_view choice : choices) {
+    if (choice == text) return place;
+    ++place;
+  }
+  fail<ValueError>(site.op, site.name, " must be '", detail::join(choices, "' or '"), "', not '",
+                   text, "'");
+}
+
+bool read(As<bool>, const Site& site, nb::handle object) {
+  const std::optional<Scalar> value = as_scalar(site, object);
+  if (!value || value->dtype() != DType::bool_) refuse(site, "True or False", object);
+  return value->to<bool>();
+}
+
+int read(As<int>, const Site& site, nb::handle object) {
+  const std::int64_t value = read(As<std::int64_t>(), site, object);
+  if (value != static_cast<int>(value)) refuse_range(site, object);
+  return static_cast<int>(value);
+}
+
+std::int64_t read(As<std::int64_t>, const Site& site, nb::handle object) {
+  int overflow = 0;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(to_int(site, object).ptr(), &overflow);
+  if (overflow != 0) refuse_range(site, object);
+  return value;
+}
+
+std::uint64_t read(As<std::uint64_t>, const Site& site, nb::handle object) {
+  const std::uint64_t value = PyLong_AsUnsignedLongLong(to_int(site, object).ptr());
+  if (PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    refuse_range(site, object);
+  }
+  return value;
+}
+
+double read(As<double>, const Site& site, nb::handle object) {
+  const std::optional<Scalar> value = as_scalar(site, object);
+  if (!value || is_complex(value->dtype())) refuse(site, "a real number", object);
+  return value->to<double>();
+}
+
+std::string read(As<std::string>, const Site& site, nb::handle object) {
+  if (!nb::isinstance<nb::str>(object)) refuse(site, "a string", object);
+  return text_of(object);
+}
+
+std::filesystem::path read(As<std::filesystem::path>, const Site& site, nb::handle object) {
+  if (!nb::isinstance<nb::str>(object) && !nb::isinstance<nb::bytes>(object) &&
+      !nb::hasattr(object, "__fspath__")) {
+    refuse(site, "a path", object);
+  }
+  PyObject* bytes = nullptr;
+  if (PyUnicode_FSConverter(object.ptr(), &bytes) == 0) throw nb::python_error();
+  return nb::steal<nb::bytes>(bytes).c_str();
+}
+
+Scalar read(As<Scalar>, const Site& site, nb::handle object) {
+  const std::optional<Scalar> value = as_scalar(site, object);
+  if (!value) refuse(site, "a number", object);
+  return *value;
+}
+
+Dims read(As<Dims>, const Site& site, nb::handle object) {
+  const bool is_tuple = PyTuple_Check(object.ptr());
+  if (!is_tuple && Py_TYPE(object.ptr())->tp_iter == nullptr) {
+    return {read(As<std::int64_t>(), site, object)};
+  }
+  const nb::tuple items = is_tuple ? nb::borrow<nb::tuple>(object) : items_of(site, object);
+  detail::check_ndim(site.op, items.size());
+  Dims dims;
+  for (const nb::handle item : items) {
+    if (PyIndex_Check(item.ptr()) == 0) refuse(site, "made of integers", item);
+    dims.push_back(read(As<std::int64_t>(), site, item));
+  }
+  return dims;
+}
+
+DType read(As<DType>, const Site& site, nb::handle object) {
+  DType dtype = DType::float32;
+  if (nb::try_cast(object, dtype, false)) return dtype;
+  std::string name;
+  if (nb::isinstance<nb::str>(object)) {
+    name = text_of(object);
+  } else if (is_from_torch(object, "dtype")) {
+    name = repr_of(object).substr(std::string_view("torch.").size());
+  } else if (object.is_type() || nb::isinstance(object, numpy_attr("dtype"))) {
+    name = text_of(nb::getattr(numpy_attr("dtype")(object), "name"));
+  } else {
+    refuse(site, "a dtype", object);
+  }
+  for (const DType known : kAllDTypes) {
+    if (to_string(known) == name) return known;
+  }
+  fail<TypeError>(site.op, "there is no dtype '", name, "'");
+}
+
+Device read(As<Device>, const Site& site, nb::handle object) {
+  if (const std::optional<DeviceName> name = as_device(object)) return name->device();
+  if (!nb::isinstance<nb::str>(object)) refuse(site, "a string", object);
+  fail<ValueError>(site.op, site.name, " must be 'cpu', 'cuda' or 'cuda:N', not ", repr_of(object));
+}
+
+MemoryLayout read(As<MemoryLayout>, const Site& site, nb::handle object) {
+  return static_cast<MemoryLayout>(read_choice(site, object, {"nchw", "nhwc"}));
+}
+
+Placement read(As<Placement>, const Site& site, nb::handle object) {
+  if (const auto* shard = instance_of<Shard>(object)) return *shard;
+  if (const auto* partial = instance_of<Partial>(object)) return *partial;
+  if (nb::isinstance<Replicate>(object)) return Replicate();
+  refuse(site, "a list of stridemesh's Shard, Replicate or Partial", object);
+}
+
+Placements read(As<Placements>, const Site& site, nb::handle object) {
+  if (nb::isinstance<nb::str>(object)) return parse_placements(text_of(object));
+  Placements placements;
+  for (const nb::handle item : items_of(site, object)) {
+    placements.push_back(read(As<Placement>(), site, item));
+  }
+  return placements;
+}
+
+}  // namespace stridemesh::python

@@ -1,0 +1,134 @@
+#include <stridemesh/dist/io/npy.h>
+#include <stridemesh/dist/io/safetensors.h>
+
+#include "families.h"
+
+namespace stridemesh::python {
+namespace {
+
+using Path = std::filesystem::path;
+
+/// The handle is borrowed from the call's arguments.
+Progress progress_from(std::string_view op, nb::handle function) {
+  if (function.is_none()) return nullptr;
+  const WithGil outer;
+  if (PyCallable_Check(function.ptr()) == 0) refuse({op, "progress"}, "a function", function);
+  return [function](Int done, Int total) {
+    const WithGil held;
+    function(done, total);
+  };
+}
+
+PlacementRule rule_from(nb::handle placements) {
+  if (placements.is_none()) return {};
+  if (PyCallable_Check(placements.ptr()) == 0) {
+    return convert<PlacementRule::Table>("load", "placements", placements);
+  }
+  return [placements](const std::string& name, const Dims& shape) {
+    const WithGil held;
+    const nb::object chosen = placements(to_python(name), to_python(shape));
+    return convert<std::optional<Placements>>("load", "what `placements` returns", chosen)
+        .value_or(Placements());
+  };
+}
+
+nb::object load_tensors(const Path& path, const MaybeMesh& mesh, nb::handle placements,
+                        const std::optional<std::vector<std::string>>& names,
+                        std::optional<Device> device, nb::handle progress) {
+  check_destination("load", mesh.has_value(), !placements.is_none(), device.has_value());
+  const PlacementRule rule = rule_from(placements);
+  const LoadOptions options{names, progress_from("load", progress)};
+  const auto read_from = [&](const auto&... where) {
+    const WithoutGil released;
+    return load(path, where..., options);
+  };
+  return mesh ? to_python(read_from(*mesh, rule)) : to_python(read_from(device.value_or(Device())));
+}
+
+AnyTensor load_array(const Path& path, const MaybeMesh& mesh,
+                     const std::optional<Placements>& placements, std::optional<Device> device,
+                     nb::handle progress) {
+  check_destination("load_npy", mesh.has_value(), placements.has_value(), device.has_value());
+  const Progress listener = progress_from("load_npy", progress);
+  if (!mesh) return load_npy(path, device.value_or(Device()), listener);
+  return load_npy(path, *mesh, or_replicated(placements, *mesh), listener);
+}
+
+nb::dict describe_file(const Path& path) {
+  FileInfo info;
+  {
+    const WithoutGil released;
+    info = inspect(path);
+  }
+  const nb::dict tensors;
+  for (const TensorInfo& tensor : info.tensors) {
+    const nb::dict entry;
+    entry["dtype"] = tensor.dtype;
+    entry["shape"] = to_python(tensor.shape);
+    entry["file"] = to_python(info.files[tensor.file].string());
+    tensors[to_python(tensor.name)] = entry;
+  }
+  nb::dict result;
+  result["tensors"] = tensors;
+  result["metadata"] = to_python(info.metadata);
+  return result;
+}
+
+}  // namespace
+
+void bind_files(const Scopes& in) {
+  using MaybeDevice = std::optional<Device>;
+  const Scope& files = in.functions;
+  files.def<Path, MaybeMesh, std::optional<Placements>, MaybeDevice, nb::handle>(
+      "load_npy(path, mesh=None, placements=None, device=None, progress: _Progress=None) -> @",
+      "Reads an .npy file. With a mesh, all ranks of the context call it and each reads its own\n"
+      "shard. progress(done, total) hears of the bytes.",
+      load_array);
+  files.def<Path, Target, nb::handle>(
+      "load_npy_into(path, target, progress: _Progress=None)",
+      "Fills a tensor or view of the file's shape, with a cast if the dtypes differ.",
+      [](const Path& path, const auto& target, nb::handle progress) {
+        load_npy_into(path, target, progress_from("load_npy_into", progress));
+      });
+  files.def<Path, Tensor, nb::handle>(
+      "save_npy(path, x, progress: _Progress=None)",
+      "Saves the values, atomically. For a DistTensor, all ranks of the context call it.",
+      [](const Path& path, const auto& x, nb::handle progress) {
+        save_npy(path, x, progress_from("save_npy", progress));
+      });
+
+  files.def_with_gil<Path, MaybeMesh, nb::handle, std::optional<std::vector<std::string>>,
+                     MaybeDevice, nb::handle>(
+      "load(path, mesh=None, placements: _PlacementRule=None, names=None, device=None, "
+      "progress: _Progress=None) -> dict[str, @]",
+      "Reads a safetensors file or a Hugging Face folder: all its tensors, or `names`. With a "
+      "mesh,\n"
+      "all ranks of the context call it. `placements` is a function (name, shape) -> list or a "
+      "dict\n"
+      "by name; a tensor that gets none is replicated.",
+      load_tensors);
+  files.def<Path, std::map<std::string, Target>, nb::handle>(
+      "load_into(path, targets, progress: _Progress=None)",
+      "Fills each tensor or view from the one of its name and shape, with a cast if need be.",
+      [](const Path& path, const auto& targets, nb::handle progress) {
+        load_into(path, targets, progress_from("load_into", progress));
+      });
+  files.def<Path, std::map<std::string, Tensor>, std::optional<Metadata>, std::optional<Int>,
+            nb::handle>(
+      "save(path, tensors, metadata=None, max_file_bytes=None, progress: _Progress=None)",
+      "Saves a dict as safetensors, atomically. The result is a folder if `path` is one, ends in "
+      "a\n"
+      "slash or comes with `max_file_bytes`. For DistTensors, all ranks of the context call it.",
+      [](const Path& path, const auto& tensors, const std::optional<Metadata>& metadata,
+         std::optional<Int> max_file_bytes, nb::handle progress) {
+        save(path, tensors,
+             {metadata.value_or(Metadata()), max_file_bytes, progress_from("save", progress)});
+      });
+  files.def_with_gil<Path>("inspect(path) -> dict[str, Any]",
+                           "Reads only the headers of a file or folder. 'tensors' gives each "
+                           "name's 'dtype', 'shape' and\n"
+                           "'file'; 'metadata' is that of safetensors.",
+                           describe_file);
+}
+
+}  // namespace stridemesh::python

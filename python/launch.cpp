@@ -1,0 +1,142 @@
+#include <array>
+#include <chrono>
+#include <memory>
+#include <set>
+
+#include <unistd.h>
+
+#include <stridemesh/dist/comm/interrupt.h>
+#include <stridemesh/launch/mpi_init.h>
+#include <stridemesh/launch/run_threads.h>
+
+#include "families.h"
+
+namespace stridemesh::python {
+namespace {
+
+using Seconds = std::optional<double>;
+using Bytes = std::optional<Int>;
+using Switch = std::optional<bool>;
+
+/// The threads that run Python for this thread's run_threads().
+thread_local const std::set<unsigned long>* running_ranks = nullptr;
+
+/// Runs Python's signal handlers, which only the main thread does. What they raise ends the wait.
+void check_signals() {
+  if (gettid() != getpid() || Py_IsInitialized() == 0) return;
+  const WithGil held;
+  if (PyErr_CheckSignals() == 0) return;
+  if (running_ranks != nullptr) {
+    // Those that wait hear of it from the library; these may be busy in Python.
+    for (const unsigned long thread : *running_ranks) {
+      PyThreadState_SetAsyncExc(thread, PyExc_KeyboardInterrupt);
+    }
+  }
+  throw nb::python_error();
+}
+
+ContextOptions context_options(Seconds timeout, Bytes staging_bytes, Switch fingerprints) {
+  ContextOptions options;
+  if (fingerprints) options.fingerprints = *fingerprints;
+  if (timeout) options.timeout = std::chrono::duration<double>(*timeout);
+  if (staging_bytes) options.staging_bytes = *staging_bytes;
+  return options;
+}
+
+/// A communicator's handle means something only to the MPI library that made it.
+MPI_Comm from_mpi4py(const Site& site, nb::handle comm) {
+  const nb::object mpi = nb::module_::import_("sys").attr("modules").attr("get")("mpi4py.MPI");
+  if (mpi.is_none() || !nb::isinstance(comm, mpi.attr("Comm"))) {
+    refuse(site, "an mpi4py communicator", comm);
+  }
+  if (!nb::bool_(comm) || !nb::isinstance(comm, mpi.attr("Intracomm"))) {
+    fail<ValueError>(site.op, site.name, " must be an intracommunicator that this rank is in");
+  }
+  if (nb::cast<bool>(mpi.attr("Is_finalized")()) || !nb::cast<bool>(mpi.attr("Is_initialized")())) {
+    fail<ValueError>(site.op, "MPI is not running");
+  }
+  int started = 0;
+  MPI_Initialized(&started);
+  if (started == 0) {
+    std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> own{};
+    int length = 0;
+    MPI_Get_library_version(own.data(), &length);
+    fail<ValueError>(site.op, "mpi4py has loaded another MPI library than stridemesh's, which is ",
+                     own.data());
+  }
+  return MPI_Comm_f2c(nb::cast<MPI_Fint>(comm.attr("py2f")()));
+}
+
+Context start(nb::handle device, nb::handle comm, nb::handle mpi_comm, Seconds timeout,
+              Bytes staging_bytes, Switch fingerprints) {
+  constexpr std::string_view kOp = "init";
+  InitOptions options{.context = context_options(timeout, staging_bytes, fingerprints)};
+  options.device =
+      static_cast<DeviceChoice>(read_choice({kOp, "device"}, device, {"auto", "cpu", "cuda"}));
+  std::optional<MPI_Comm> ranks;
+  if (mpi_comm.is_none() && nb::hasattr(comm, "py2f")) {
+    ranks = from_mpi4py({kOp, "comm"}, comm);
+  } else {
+    options.comm =
+        static_cast<CommChoice>(read_choice({kOp, "comm"}, comm, {"auto", "mpi", "nccl"}));
+    if (!mpi_comm.is_none()) ranks = from_mpi4py({kOp, "mpi_comm"}, mpi_comm);
+  }
+  const WithoutGil released;
+  return ranks ? init_from_mpi(*ranks, options) : init(options);
+}
+
+nb::list run_ranks(int ranks, nb::handle function, Device device, Seconds timeout,
+                   Bytes staging_bytes, Switch fingerprints,
+                   const std::optional<std::vector<std::string>>& hosts) {
+  if (PyCallable_Check(function.ptr()) == 0) refuse({"run_threads", "fn"}, "a function", function);
+  ThreadOptions options{device, context_options(timeout, staging_bytes, fingerprints)};
+  if (hosts) options.hosts = *hosts;
+  const nb::dict results;
+  std::set<unsigned long> threads;  // The GIL guards both.
+  const auto run_rank = [&](const Context& context) {
+    const WithGil held;
+    const nb::object argument = to_python(context);
+    threads.insert(PyThread_get_thread_ident());
+    PyObject* result =
+        sleep_if_ended([&] { return PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+    threads.erase(PyThread_get_thread_ident());
+    if (result == nullptr) throw nb::python_error();
+    results[nb::int_(context.rank())] = nb::steal(result);
+  };
+  {
+    const WithoutGil released;
+    const std::shared_ptr<void> forget(nullptr, [](void*) { running_ranks = nullptr; });
+    running_ranks = &threads;
+    run_threads(ranks, run_rank, options);
+  }
+  nb::list in_order;
+  for (int rank = 0; rank < ranks; ++rank) in_order.append(results[nb::int_(rank)]);
+  return in_order;
+}
+
+}  // namespace
+
+void bind_launch(const Scopes& in) {
+  detail::set_interrupt_check(check_signals);
+  in.functions.def_with_gil<nb::handle, nb::handle, nb::handle, Seconds, Bytes, Switch>(
+      "init(device: str='auto', comm='auto', mpi_comm=None, timeout=None, staging_bytes=None, "
+      "fingerprints=None)",
+      "Joins the mpirun job, or is one rank alone. All ranks call it together.\n\n"
+      "`device` is 'cpu', 'cuda' or 'auto'; `comm` is 'mpi', 'nccl' or 'auto'. An mpi4py\n"
+      "communicator, as `mpi_comm` or `comm`, gives a context over its ranks.\n\n"
+      "`timeout` is the seconds that a rank waits for its peers, `staging_bytes` bounds the "
+      "memory\n"
+      "for packed messages, and `fingerprints` checks that ranks run the same op before data "
+      "moves.",
+      start);
+  in.functions.def_with_gil<int, nb::handle, Device, Seconds, Bytes, Switch,
+                            std::optional<std::vector<std::string>>>(
+      "run_threads(ranks, fn: Callable[[Context], _Result], device='cpu', timeout=None, "
+      "staging_bytes=None, fingerprints=None, hosts=None) -> list[_Result]",
+      "Calls fn(ctx) on threads, as the ranks of one job, and returns their results.\n\n"
+      "If a rank raises, those that wait for it get a CommError, and the first error is raised\n"
+      "here. `hosts` makes up a host name for each rank.",
+      run_ranks);
+}
+
+}  // namespace stridemesh::python

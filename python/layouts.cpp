@@ -1,0 +1,171 @@
+// Meshes, placements and DistAttr.
+
+#include <stridemesh/dist/layout/dist_attr.h>
+
+#include "families.h"
+
+namespace stridemesh::python {
+namespace {
+
+using namespace nb::literals;
+
+/// `parts` gives the constructor's arguments, which make up the repr, the hash and the pickle.
+template <class T, class Parts>
+void bind_as_value(Parts parts) {
+  const Scope own{nb::type<T>()};
+  bind_equality<T>(parts);
+  own.def_with_gil<T>("__reduce__", "", [parts](const T& value) {
+    return nb::make_tuple(nb::type<T>(), parts(value));
+  });
+  own.def_with_gil<T>("__repr__", "", [parts](const T& value) {
+    std::vector<std::string> texts;
+    for (const nb::handle part : parts(value)) texts.push_back(repr_of(part));
+    return concat(class_name(nb::type<T>()), "(", detail::join(texts), ")");
+  });
+}
+
+void bind_placements(const Scopes& in) {
+  using Sizes = std::optional<std::vector<Int>>;
+  nb::class_<Shard> shard(
+      in.module, "Shard",
+      "Cuts tensor dim `dim` along a mesh axis: into parts of ceil(n / ranks), or of these sizes.");
+  shard.def(
+      "__init__",
+      [](Shard* self, nb::handle dim, nb::handle sizes) {
+        Shard value(convert<Int>("Shard", "dim", dim));
+        value.sizes = convert<Sizes>("Shard", "sizes", sizes);
+        new (self) Shard(std::move(value));
+      },
+      nb::sig("def __init__(self, dim: SupportsIndex, "
+              "sizes: Iterable[SupportsIndex] | None = None) -> None"),
+      "dim"_a.none(), "sizes"_a = nb::none());
+  const auto sizes_of = [](const Shard& s) {
+    return s.sizes ? std::optional(Tuple<Int>{*s.sizes}) : std::nullopt;
+  };
+  Scope{shard}.property<Shard>("dim", "", [](const Shard& s) { return s.dim; });
+  Scope{shard}.property<Shard>("sizes", "", sizes_of);
+  bind_as_value<Shard>([sizes_of](const Shard& s) {
+    return s.sizes ? nb::make_tuple(s.dim, to_python(sizes_of(s))) : nb::make_tuple(s.dim);
+  });
+
+  nb::class_<Replicate>(in.module, "Replicate", "Every rank along the axis holds the same values.")
+      .def(nb::init<>());
+  bind_as_value<Replicate>([](const Replicate&) { return nb::tuple(); });
+
+  nb::class_<Partial> partial(
+      in.module, "Partial",
+      "The value is the 'sum', 'prod', 'max' or 'min' of what the ranks along the axis hold.");
+  partial.def(
+      "__init__",
+      [](Partial* self, nb::handle op) {
+        new (self) Partial(convert<std::string>("Partial", "op", op));
+      },
+      nb::sig("def __init__(self, op: str = 'sum') -> None"), "op"_a.none() = "sum");
+  Scope{partial}.property<Partial>("op", "", [](const Partial& p) { return to_string(p.op); });
+  bind_as_value<Partial>([](const Partial& p) { return nb::make_tuple(to_string(p.op).c_str()); });
+}
+
+void construct_mesh(ProcessMesh* self, nb::handle context, nb::handle shape, nb::handle names,
+                    nb::handle ranks) {
+  constexpr std::string_view kOp = "ProcessMesh";
+  using Names = std::vector<std::string>;
+  new (self) ProcessMesh(convert<Context>(kOp, "ctx", context), convert<Dims>(kOp, "shape", shape),
+                         convert<std::optional<Names>>(kOp, "names", names).value_or(Names()),
+                         convert<std::optional<std::vector<int>>>(kOp, "ranks", ranks));
+}
+
+std::optional<Dims> own_coordinate(const ProcessMesh& mesh) {
+  if (mesh.position() < 0) return std::nullopt;
+  Dims coordinate;
+  for (int axis = 0; axis < mesh.ndim(); ++axis) {
+    coordinate.push_back(mesh.coordinate(mesh.position(), axis));
+  }
+  return coordinate;
+}
+
+void bind_mesh(const Scopes& in) {
+  using Mesh = ProcessMesh;
+  nb::class_<Mesh> type(
+      in.module, "ProcessMesh",
+      "Ranks of a context as a grid, row by row: any subset in any order, by default all.\n"
+      "Meshes with the same context, shape and rank order are equal.");
+  type.def("__init__", construct_mesh,
+           nb::sig("def __init__(self, ctx: Context, shape: _Dims, "
+                   "names: Iterable[str] | None = None, "
+                   "ranks: Iterable[SupportsIndex] | None = None) -> None"),
+           "ctx"_a.none(), "shape"_a.none(), "names"_a = nb::none(), "ranks"_a = nb::none());
+  const Scope own{type};
+  own.property<Mesh>("context", "", [](const Mesh& mesh) { return mesh.context(); });
+  own.property<Mesh>("shape", "", [](const Mesh& mesh) { return mesh.shape(); });
+  own.property<Mesh>("ndim", "", [](const Mesh& mesh) { return mesh.ndim(); });
+  own.property<Mesh>("size", "The number of ranks.", [](const Mesh& mesh) { return mesh.size(); });
+  own.property<Mesh>("names", "",
+                     [](const Mesh& mesh) { return Tuple<std::string>{mesh.names()}; });
+  own.property<Mesh>("ranks", "", [](const Mesh& mesh) { return Tuple<int>{mesh.ranks()}; });
+  own.property<Mesh>("coordinate", "This rank's, or None outside the mesh.", own_coordinate);
+  own.def_with_gil<Mesh, int>("__contains__(self, rank)", "",
+                              [](const Mesh& mesh, int rank) { return mesh.contains(rank); });
+  own.def_with_gil<Mesh>("__repr__", "", [](const Mesh& mesh) { return to_string(mesh); });
+  bind_equality<Mesh>([](const Mesh& mesh) { return detail::mesh_id(mesh); });
+}
+
+std::vector<std::pair<Int, Int>> held_runs(const DistAttr& attr, int rank, Int dim) {
+  const IndexSet held = attr.held(rank, dim);
+  std::vector<std::pair<Int, Int>> runs;
+  for (auto run = held.next_run(); !run.empty(); run = held.next_run(run.end)) {
+    runs.emplace_back(run.begin, run.end);
+  }
+  return runs;
+}
+
+void bind_dist_attr(const Scopes& in) {
+  nb::class_<DistAttr> type(in.module, "DistAttr",
+                            "Says which rank holds which elements. It is equal on all ranks, and\n"
+                            "can describe any view of a sharded tensor, which placements cannot.");
+  type.def(
+      "__init__",
+      [](DistAttr* self, nb::handle mesh, nb::handle shape, nb::handle placements) {
+        constexpr std::string_view kOp = "DistAttr";
+        new (self)
+            DistAttr(convert<ProcessMesh>(kOp, "mesh", mesh), convert<Dims>(kOp, "shape", shape),
+                     convert<Placements>(kOp, "placements", placements));
+      },
+      nb::sig(
+          "def __init__(self, mesh: ProcessMesh, shape: _Dims, placements: _Placements) -> None"),
+      "mesh"_a.none(), "shape"_a.none(), "placements"_a.none());
+  const Scope own{type};
+  own.property<DistAttr>("mesh", "", [](const DistAttr& attr) { return attr.mesh(); });
+  own.property<DistAttr>("shape", "", [](const DistAttr& attr) { return attr.shape(); });
+  own.property<DistAttr>("placements", "None for a reversed, pinned or striped layout.",
+                         [](const DistAttr& attr) { return attr.placements(); });
+  own.property<DistAttr>("pending", "The op of the Partial axes, if there are any.",
+                         [](const DistAttr& attr) {
+                           const std::optional<ReduceOp> op = attr.pending();
+                           return op ? std::optional(to_string(*op)) : std::nullopt;
+                         });
+  own.def_with_gil<DistAttr, int>(
+      "is_present(self, rank)", "Whether `rank` has a shard, even an empty one.",
+      [](const DistAttr& attr, int rank) { return attr.is_present(rank); });
+  own.def_with_gil<DistAttr, int, Int>(
+      "held(self, rank, dim)", "The indices of `dim` that `rank` holds, as runs (start, stop).",
+      held_runs);
+  own.def_with_gil<DistAttr, int>(
+      "local_shape(self, rank)", "The shape of that rank's shard.",
+      [](const DistAttr& attr, int rank) { return attr.local_shape(rank); });
+  own.def_with_gil<DistAttr, int>(
+      "replicas(self, rank)", "The ranks that hold the same values as `rank`, itself included.",
+      [](const DistAttr& attr, int rank) { return attr.replicas(rank); });
+  own.def_with_gil<DistAttr>("__repr__", "",
+                             [](const DistAttr& attr) { return concat("DistAttr(", attr, ")"); });
+  bind_equality<DistAttr>([](const DistAttr& attr) { return attr.shape(); });
+}
+
+}  // namespace
+
+void bind_layouts(const Scopes& in) {
+  bind_placements(in);
+  bind_mesh(in);
+  bind_dist_attr(in);
+}
+
+}  // namespace stridemesh::python

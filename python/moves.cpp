@@ -1,0 +1,115 @@
+// Into a mesh, and from one layout to another.
+
+#include <functional>
+#include <memory>
+
+#include <stridemesh/dist/ops/copy.h>
+#include <stridemesh/dist/ops/distribute.h>
+#include <stridemesh/dist/reshard.h>
+
+#include "families.h"
+
+namespace stridemesh::python {
+namespace {
+
+/// Runs a collective that takes an array of each rank's own. A rank whose argument is wrong still
+/// takes part, with no tensor, so that the others raise too instead of waiting.
+DistTensor with_own_array(const Site& site, nb::handle object, bool may_be_none,
+                          const std::function<DistTensor(const DenseTensor&)>& collective) {
+  const auto run = [&](const DenseTensor& array) {
+    const WithoutGil released;
+    return collective(array);
+  };
+  DenseTensor array;
+  try {
+    if (!may_be_none || !object.is_none()) array = read(As<DenseTensor>(), site, object);
+  } catch (const std::exception&) {
+    try {
+      run(DenseTensor());
+    } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): this rank knows the real cause.
+    }
+    throw;
+  }
+  return run(array);
+}
+
+/// A handle's destructor waits for its peers, which may be threads that need the GIL.
+template <class Handle>
+class Pending {
+ public:
+  explicit Pending(Handle handle) : handle_(std::make_unique<Handle>(std::move(handle))) {}
+  Pending(Pending&&) noexcept = default;
+  ~Pending() {
+    if (!handle_) return;
+    const WithoutGil released;
+    handle_.reset();
+  }
+
+  auto wait() { return handle_->wait(); }
+
+ private:
+  std::unique_ptr<Handle> handle_;
+};
+
+template <class Handle>
+void bind_handle(const Scopes& in, const char* name, const char* doc) {
+  Scope{nb::class_<Pending<Handle>>(in.module, name, doc)}.template def<Pending<Handle>>(
+      "wait", "Blocks until the work has ended, and raises what it raised.",
+      [](Pending<Handle>& pending) { return pending.wait(); });
+}
+
+}  // namespace
+
+void bind_moves(const Scopes& in) {
+  in.functions.def_with_gil<nb::handle, ProcessMesh, Placements, std::optional<int>>(
+      "distribute(array: _Array | None, mesh, placements, src=None)",
+      "Copies each rank's part of a whole array. Every rank passes the same one; or only rank\n"
+      "`src` does, and all other ranks of the context pass None.",
+      [](nb::handle array, const ProcessMesh& mesh, const Placements& placements,
+         std::optional<int> src) {
+        return with_own_array(
+            {"distribute", "array"}, array, src.has_value(),
+            [&](const DenseTensor& whole) { return distribute(whole, mesh, placements, src); });
+      });
+  in.functions.def_with_gil<nb::handle, ProcessMesh, Placements>(
+      "from_local(shard: _Array | None, mesh, placements)",
+      "Makes `shard` this rank's part of a tensor, with no copy. Shards may be ragged and "
+      "strided.\n"
+      "All ranks of the context call it; those outside the mesh may pass None.",
+      [](nb::handle shard, const ProcessMesh& mesh, const Placements& placements) {
+        return with_own_array({"from_local", "shard"}, shard, true, [&](const DenseTensor& own) {
+          return from_local(own, mesh, placements);
+        });
+      });
+
+  const Scope ops{in.module, nb::type<DistTensor>()};
+  ops.def<DistTensor, Placements, MaybeMesh>(
+      "reshard(x, placements, mesh=None)",
+      "A new tensor with x's value under `placements`, on `mesh` or else on x's own.", reshard);
+  ops.def<DistTensor>("rebalance(x)",
+                      "A new tensor with the default cuts on the dims that x is sharded on.",
+                      rebalance);
+  in.functions.def<DistTensor, DistTensor>(
+      "reshard_into(out, x)", "Writes x into `out`, which has its shape and any layout and dtype.",
+      reshard_into);
+
+  bind_handle<ReshardHandle>(in, "ReshardHandle",
+                             "A reshard in flight. Do not write its source until wait() returns.");
+  bind_handle<CopyHandle>(in, "CopyHandle",
+                          "Copies in flight. Until wait() returns, do not write their sources or\n"
+                          "touch their targets.");
+  ops.def<DistTensor, Placements, MaybeMesh>(
+      "reshard_async(x, placements, mesh=None)",
+      "reshard() beside the caller's own work. Later ops that communicate run after it.",
+      [](const DistTensor& x, const Placements& placements, const MaybeMesh& mesh) {
+        return Pending(reshard_async(x, placements, mesh));
+      });
+  in.functions.def<std::vector<DistTensor>, std::vector<DistTensor>>(
+      "copy_many_async_(targets, sources)",
+      "copy_many_() beside the caller's own work. Later ops that communicate run after it.",
+      [](const std::vector<DistTensor>& targets, const std::vector<DistTensor>& sources) {
+        return Pending(copy_many_async_(targets, sources));
+      });
+}
+
+}  // namespace stridemesh::python

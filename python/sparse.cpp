@@ -1,0 +1,135 @@
+// LoD and SelectedRows.
+
+#include <stridemesh/dense/lod.h>
+#include <stridemesh/dist/indexing/indexing.h>
+
+#include "families.h"
+
+namespace stridemesh::python {
+namespace {
+
+void bind_lod(const Scopes& in) {
+  nb::class_<LoD> type(
+      in.module, "LoD",
+      "Nested sequences over dim 0, outermost level first. A level's offsets count\n"
+      "sequences of the next level, and the last level's count rows.");
+  type.def(
+          "__init__",
+          [](LoD* self, nb::handle offsets) {
+            new (self) LoD(LoD::from_offsets(convert<LoD::Levels>("LoD", "offsets", offsets)));
+          },
+          nb::sig("def __init__(self, offsets: Iterable[Iterable[SupportsIndex]]) -> None"),
+          nb::arg("offsets"))
+      .def_static(
+          "from_lengths",
+          [](nb::handle lengths) {
+            return LoD::from_lengths(convert<LoD::Levels>("LoD", "lengths", lengths));
+          },
+          nb::sig("def from_lengths(lengths: Iterable[Iterable[SupportsIndex]]) -> LoD"),
+          nb::arg("lengths"), "From the lengths of the sequences at each level.");
+  const Scope own{type};
+  own.property<LoD>("offsets", "", [](const LoD& lod) { return lod.offsets(); });
+  own.property<LoD>("lengths", "", [](const LoD& lod) { return lod.lengths(); });
+  own.property<LoD>("sequences", "Of the outermost level.",
+                    [](const LoD& lod) { return lod.sequences(); });
+  own.property<LoD>("rows", "", [](const LoD& lod) { return lod.rows(); });
+  own.def<LoD, Int, Int>("sliced(self, begin, end)", "These outermost sequences, counted from 0.",
+                         [](const LoD& lod, Int begin, Int end) { return lod.slice(begin, end); });
+  own.def<LoD, int>("split(self, parts)", "Groups of whole sequences, with about equal rows.",
+                    [](const LoD& lod, int parts) { return lod.split(parts); });
+  own.def_with_gil<LoD>("__repr__", "", [](const LoD& lod) { return to_string(lod); });
+  bind_equality<LoD>([](const LoD& lod) { return lod.rows(); });
+
+  in.dense.property<DenseTensor>(
+      "lod", "The sequences along dim 0, if any.",
+      [](const DenseTensor& x) { return x.lod() ? std::optional(*x.lod()) : std::nullopt; });
+  in.dense.def_with_gil<DenseTensor, std::optional<LoD>>(
+      "with_lod(self, lod)", "A view with these sequences, or with none.",
+      [](const DenseTensor& x, const std::optional<LoD>& lod) {
+        return lod ? x.with_lod(*lod) : x.without_lod();
+      });
+  in.functions.def<DenseTensor, ProcessMesh, int>(
+      "distribute_sequences(batch, mesh, axis=0)",
+      "distribute() along dim 0, cut between sequences. Each local() has the LoD of its own.",
+      distribute_sequences);
+}
+
+void construct_rows(SparseRows* self, nb::handle rows, nb::handle values, nb::handle height) {
+  constexpr std::string_view kOp = "SelectedRows";
+  auto ids = convert<Ids>(kOp, "rows", rows);
+  auto data = convert<Tensor>(kOp, "values", values);
+  const Int count = convert<Int>(kOp, "height", height);
+  Home home(kOp);
+  home.consider(data);
+  home.consider(ids);
+  const auto make = [&]<class T>(As<T> type) {
+    new (self) SparseRows{
+        SelectedRowsOf<T>(home.fit(type, static_cast<Tensor&>(ids)), home.fit(type, data), count)};
+  };
+  home.is_sharded() ? make(As<DistTensor>()) : make(As<DenseTensor>());
+}
+
+/// A function of the dense or sharded rows, as one of SparseRows.
+template <class Function>
+auto on_rows(Function function) {
+  return [function](const SparseRows& sparse) { return std::visit(function, sparse.rows); };
+}
+
+template <class T>
+T add_rows(const T& table, const SparseRows& sparse, const Scalar& alpha) {
+  if (const auto* dense = std::get_if<SelectedRows>(&sparse.rows)) {
+    return sparse_add_(table, *dense, alpha);
+  }
+  if constexpr (std::same_as<T, DistTensor>) {
+    return sparse_add_(table, std::get<DistSelectedRows>(sparse.rows), alpha);
+  }
+  fail<TypeError>("sparse_add_", "the table is dense, but the rows are sharded");
+}
+
+void bind_selected_rows(const Scopes& in) {
+  nb::class_<SparseRows> type(
+      in.module, "SelectedRows",
+      "A tensor of `height` rows that is zero but for a few: values[i] belongs to row rows[i].\n"
+      "The values of a repeated id add up. Both parts are dense, or both are sharded.");
+  type.def("__init__", construct_rows,
+           nb::sig("def __init__(self, rows: DistTensor | _Array, values: DistTensor | _Array, "
+                   "height: SupportsIndex) -> None"),
+           nb::arg("rows"), nb::arg("values"), nb::arg("height"));
+  const Scope own{type};
+  own.property<SparseRows>("rows", "", on_rows([](const auto& s) { return to_python(s.rows()); }));
+  own.property<SparseRows>("values", "",
+                           on_rows([](const auto& s) { return to_python(s.values()); }));
+  own.property<SparseRows>("height", "", on_rows([](const auto& s) { return s.height(); }));
+  own.property<SparseRows>("shape", "", on_rows([](const auto& s) { return s.shape(); }));
+  own.def_with_gil<SparseRows>("__repr__", "", on_rows([](const auto& s) {
+                                 return concat("SelectedRows(height ", s.height(), ", ", s.values(),
+                                               ")");
+                               }));
+
+  const Scope ops{in.module, type};
+  ops.def<SparseRows>("validate(sparse)", "Raises IndexError if an id is out of range.",
+                      on_rows([](const auto& s) { validate(s); }));
+  ops.def<SparseRows>("merge_duplicates(sparse)", "The same value with each id once, in order.",
+                      on_rows([](const auto& s) { return SparseRows{merge_duplicates(s)}; }));
+  ops.def<SparseRows>("to_dense(sparse)", "The tensor that the rows stand for.",
+                      on_rows([](const auto& s) { return AnyTensor(to_dense(s)); }));
+  in.ops.def<Target, SparseRows, Scalar>(
+      "sparse_add_(table, sparse, alpha=1)",
+      "table += alpha * sparse, touching only the named rows. Returns the table.",
+      [](const auto&... args) { return add_rows(args...); });
+  in.functions.def<Tensor, Tensor, Ids>(
+      "embedding_sparse_grad(weight, dout, ids)", "embedding_grad() as the rows that were read.",
+      [](const auto& weight, const auto& dout, const Ids& ids) {
+        return SparseRows{ids.visit<TypeOf<decltype(weight)>>(
+            [&](const auto& index) { return embedding_sparse_grad(weight, dout, index); })};
+      });
+}
+
+}  // namespace
+
+void bind_sparse(const Scopes& in) {
+  bind_lod(in);
+  bind_selected_rows(in);
+}
+
+}  // namespace stridemesh::python

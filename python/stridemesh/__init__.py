@@ -1,0 +1,18 @@
+"""Sharded, strided tensors: views, indexing, compute and reshard across the ranks of a job.
+
+    import stridemesh as sm
+
+    ctx = sm.init()
+    mesh = sm.ProcessMesh(ctx, (ctx.world_size,))
+    x = sm.distribute(array, mesh, [sm.Shard(0)])
+    x[::-1].diagonal().fill_(0)         # a view: no copy, no message, and it lands in x
+    y = x.reshard([sm.Shard(1)])
+
+Names, arguments and type promotion follow PyTorch; indexing and negative steps follow NumPy.
+"""
+
+from . import _core
+from ._core import *  # noqa: F403
+
+__version__ = _core.__version__
+bool = _core.DType.bool

@@ -1,0 +1,166 @@
+// What the tensor classes tell of themselves, and their way back to Python's values.
+
+#include <stridemesh/dist/ops/distribute.h>
+#include <stridemesh/dist/ops/views.h>
+#include <stridemesh/transform/copy.h>
+
+#include "arrays.h"
+#include "families.h"
+
+namespace stridemesh::python {
+namespace {
+
+std::optional<DenseTensor> if_present(const DenseTensor& x) {
+  return x.has_storage() ? std::optional(x) : std::nullopt;
+}
+
+nb::object numpy_of(const DenseTensor& x) { return to_numpy(x); }
+nb::object numpy_of(const DistTensor& x) {
+  DenseTensor whole;
+  {
+    const WithoutGil released;
+    whole = gather(x);
+  }
+  return whole.has_storage() ? to_numpy(whole) : nb::none();
+}
+
+template <class T>
+nb::object number_of(std::string_view op, const T& x) {
+  if (x.numel() != 1) {
+    fail<ValueError>(op, "the tensor must have one element, but its shape is ", x.shape());
+  }
+  std::optional<Scalar> value;
+  {
+    const WithoutGil released;
+    value = item(x);
+  }
+  if (!value) fail<ValueError>(op, "this rank is outside the tensor's mesh, so it has no value");
+  return to_python(*value);
+}
+
+template <class T>
+Int length_of(const T& x) {
+  if (x.ndim() == 0) fail<TypeError>("len", "a tensor with no dims has no length");
+  return x.shape()[0];
+}
+
+void bind_metadata(const Scope& own) {
+  own.property<Tensor>("shape", "Of the whole tensor.", [](const auto& x) { return x.shape(); });
+  own.property<Tensor>("dtype", "", [](const auto& x) { return x.dtype(); });
+  own.property<Tensor>("ndim", "", [](const auto& x) { return x.ndim(); });
+  own.property<Tensor>("nbytes", "Of the whole tensor.", [](const auto& x) { return x.nbytes(); });
+  own.property<Tensor>("device", "Such as 'cpu' or 'cuda:1'.",
+                       [](const auto& x) { return x.device(); });
+  own.property<Tensor>("memory_layout", "'nchw', or 'nhwc' for channels last.",
+                       [](const auto& x) { return to_string(x.memory_layout()); });
+  own.property<Tensor>("is_read_only", "Ops refuse to write to such a tensor or to its views.",
+                       [](const auto& x) { return x.is_read_only(); });
+  own.def_with_gil<Tensor>("as_read_only", "A view that ops refuse to write to.",
+                           [](const auto& x) { return x.as_read_only(); });
+  own.def_with_gil<Tensor>("numel", "The number of elements.",
+                           [](const auto& x) { return x.numel(); });
+  own.def_with_gil<Tensor>("dim", "The number of dims.", [](const auto& x) { return x.ndim(); });
+  own.def_with_gil<Tensor, std::optional<Int>>(
+      "size(self, dim=None)", "The shape, or the size of one dim.",
+      [](const auto& x, std::optional<Int> dim) {
+        return dim ? to_python(x.size(*dim)) : to_python(x.shape());
+      });
+  own.def_with_gil<Tensor, MemoryLayout>(
+      "is_contiguous(self, layout='nchw')", "Whether contiguous() makes no copy.",
+      [](const auto& x, MemoryLayout layout) { return x.is_contiguous(layout); });
+  own.def_with_gil<Tensor>("__len__", "", [](const auto& x) { return length_of(x); });
+  own.def_with_gil<Tensor>("__iter__(self) -> Iterator[Self]", "", [](const auto& x) {
+    length_of(x);
+    return nb::iter(to_python(unbind(x)));
+  });
+}
+
+void bind_values(const Scopes& in) {
+  in.ops.def<Tensor>("item(x)",
+                     "The value of a tensor with one element: on every rank of the mesh, and None\n"
+                     "outside it. It communicates.",
+                     [](const auto& x) { return std::optional<Scalar>(item(x)); });
+  in.dense.def_with_gil<Tensor>("numpy(self) -> NDArray[Any]",
+                                "An array on the same memory, or a copy from a GPU.",
+                                [](const auto& x) { return numpy_of(x); });
+  in.dist.def_with_gil<DistTensor>("numpy(self) -> NDArray[Any] | Any",
+                                   "gather() as an array; None outside the mesh.",
+                                   [](const DistTensor& x) { return numpy_of(x); });
+  in.methods.def_with_gil<Tensor>("tolist", "numpy() as nested lists.", [](const auto& x) {
+    const nb::object array = numpy_of(x);
+    return array.is_none() ? array : array.attr("tolist")();
+  });
+  Scope{in.module, nb::type<DistTensor>()}.def<DistTensor>(
+      "gather(x)", "A copy of the whole value on every rank of the mesh; None outside it.",
+      [](const DistTensor& x) { return if_present(gather(x)); });
+
+  for (const char* type : {"bool", "int", "float", "complex"}) {
+    in.methods.def_with_gil<Tensor>(
+        concat("__", type, "__(self) -> ", type), "",
+        [type](const auto& x) { return nb::builtins()[type](number_of(type, x)); });
+  }
+  in.methods.def_with_gil<Tensor>("__index__(self) -> int", "", [](const auto& x) {
+    if (!is_integer(x.dtype()) || x.ndim() > 0) {
+      fail<TypeError>("index", "a ", x.dtype(), " tensor of shape ", x.shape(), " is no integer");
+    }
+    return number_of("index", x);
+  });
+
+  in.dense.def_with_gil<DenseTensor, nb::handle, nb::handle>(
+      "__array__(self, dtype=None, copy=None) -> NDArray[Any]", "",
+      [](const DenseTensor& x, nb::handle dtype, nb::handle copy) {
+        if (copy.is(nb::bool_(false)) && !x.device().is_cpu()) {
+          fail<ValueError>("numpy", "a tensor on ", x.device(), " must be copied to the host");
+        }
+        return numpy_attr("array")(to_numpy(x), dtype, nb::arg("copy") = copy);
+      });
+  // NumPy would otherwise take it for a sequence, and fetch its elements one by one.
+  in.dist.def_with_gil<DistTensor, nb::handle, nb::handle>(
+      "__array__(self, dtype=None, copy=None) -> NoReturn", "",
+      [](const DistTensor&, nb::handle, nb::handle) {
+        fail<TypeError>("numpy", "a DistTensor is not gathered unasked; call numpy() on all ranks");
+      });
+  // Makes `array + tensor` call the tensor's operator.
+  nb::setattr(nb::type<DenseTensor>(), "__array_ufunc__", nb::none());
+  nb::setattr(nb::type<DistTensor>(), "__array_ufunc__", nb::none());
+}
+
+std::string describe_dense(const DenseTensor& x) {
+  std::string text = to_string(x);
+  if (!x.device().is_cpu() || x.numel() == 0) return text;
+  const bool is_narrow = is_floating_point(x.dtype()) && element_size(x.dtype()) < 4;
+  if (is_narrow && x.numel() > 1000) return text;
+  const nb::object values = to_numpy(is_narrow ? to(x, DType::float32) : x);
+  return concat(text, "\n", nb::str(values).c_str());
+}
+
+void bind_own_parts(const Scopes& in) {
+  in.dense.property<DenseTensor>("strides", "In elements.",
+                                 [](const DenseTensor& x) { return x.strides(); });
+  in.dense.property<DenseTensor>("offset", "In elements, from the start of the storage.",
+                                 [](const DenseTensor& x) { return x.offset(); });
+  in.dense.def_with_gil<DenseTensor>(
+      "data_ptr", "The address of the first element; 0 if there is none.",
+      [](const DenseTensor& x) { return reinterpret_cast<std::uintptr_t>(x.raw_data()); });
+  in.dense.def_with_gil<DenseTensor>("__repr__", "", describe_dense);
+
+  in.dist.property<DistTensor>("dist_attr", "", [](const DistTensor& x) { return x.dist_attr(); });
+  in.dist.property<DistTensor>("mesh", "", [](const DistTensor& x) { return x.mesh(); });
+  in.dist.property<DistTensor>("context", "", [](const DistTensor& x) { return x.context(); });
+  in.dist.property<DistTensor>("placements", "None where only dist_attr can describe the layout.",
+                               [](const DistTensor& x) { return x.dist_attr().placements(); });
+  in.dist.def_with_gil<DistTensor>("local", "This rank's shard, or None where it is absent.",
+                                   [](const DistTensor& x) { return if_present(x.local()); });
+  in.dist.def_with_gil<DistTensor>("__repr__", "",
+                                   [](const DistTensor& x) { return to_string(x); });
+}
+
+}  // namespace
+
+void bind_tensors(const Scopes& in) {
+  bind_metadata(in.methods);
+  bind_values(in);
+  bind_own_parts(in);
+}
+
+}  // namespace stridemesh::python
