@@ -6,6 +6,8 @@
 #include <stridemesh/dense/dense_tensor.h>
 #include <stridemesh/dense/lod.h>
 #include <stridemesh/dense/views.h>
+#include <stridemesh/dist/compute/call_kernel.h>
+#include <stridemesh/dist/compute/compute.h>
 #include <stridemesh/dist/context.h>
 #include <stridemesh/dist/dist_tensor.h>
 #include <stridemesh/dist/indexing/indexing.h>

@@ -42,6 +42,7 @@ stridemesh_add_layer(
 target_link_libraries(stridemesh_dist PUBLIC stridemesh_transform PRIVATE Threads::Threads)
 
 add_subdirectory(comm)
+add_subdirectory(compute)
 add_subdirectory(io)
 add_subdirectory(indexing)
 add_subdirectory(check)

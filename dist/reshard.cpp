@@ -13,6 +13,12 @@ DistTensor detail::moved_to(std::string_view op, const DistTensor& x, Distributi
   return result;
 }
 
+DistTensor detail::aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
+                           DType dtype) {
+  if (x.dtype() == dtype && x.dist_attr() == DistAttr(layout)) return x;
+  return moved_to(op, x, layout, dtype);
+}
+
 DistTensor reshard(const DistTensor& x, const Placements& placements,
                    const std::optional<ProcessMesh>& mesh) {
   constexpr std::string_view kOp = "reshard";

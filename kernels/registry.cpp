@@ -5,6 +5,7 @@
 #include <shared_mutex>
 
 #include <stridemesh/kernels/builtins.h>
+#include <stridemesh/kernels/dim_rule.h>
 #include <stridemesh/kernels/registry.h>
 
 namespace stridemesh {
@@ -29,6 +30,7 @@ class Registry {
       fail<ValueError>("register_kernel", "'", kernel.op,
                        "' needs a function, a dtype and a tensor argument");
     }
+    if (!kernel.rule.dims.empty()) detail::check_rule(kernel);
     const std::lock_guard lock(mutex_);
     std::list<Kernel>& kernels = by_op_[kernel.op];
     for (const Kernel& other : kernels) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/kernels/reduce_op.h>
 
 namespace stridemesh {
 
@@ -26,6 +27,18 @@ struct ArgNeeds {
 using KernelFunction =
     std::function<void(std::span<const DenseTensor> tensors, std::span<const Scalar> attributes)>;
 
+/// How a kernel's dims belong together, which lets it run on shards.
+struct DimRule {
+  /// A letter for each dim of the tensors that it reads, and after "->" of those that it writes, as
+  /// in "bd,d->bd". A term may begin with "..." for any leading dims, the same in all that do.
+  std::string dims{};
+  /// The labels that the kernel must see whole, such as that of a row which it normalizes.
+  std::string whole{};
+  /// Set it if results from parts of a label that an output lacks add up to the right one under
+  /// this op. That output is then Partial. Otherwise such a label is kept whole.
+  std::optional<ReduceOp> reduce = std::nullopt;
+};
+
 struct Kernel {
   std::string op;
   DeviceType backend = DeviceType::cpu;
@@ -33,7 +46,9 @@ struct Kernel {
   std::vector<ArgNeeds> args;
   KernelFunction function;
   /// Optional. call_kernel() runs it first, on the tensors as given, to throw on bad arguments.
+  /// For a DistTensor it gets the global shape and no data.
   KernelFunction check = nullptr;
+  DimRule rule{};
 };
 
 /// Adds a kernel for all threads. Refuses a second one for the same op, back end and dtype.

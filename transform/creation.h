@@ -3,6 +3,8 @@
 // New dense tensors with known values, and their way back to plain C++.
 
 #include <algorithm>
+#include <cstdint>
+#include <optional>
 #include <vector>
 
 #include <stridemesh/dense/dense_tensor.h>
@@ -13,13 +15,27 @@ namespace stridemesh {
 DenseTensor full(const Dims& shape, const Scalar& value, DType dtype = DType::float32,
                  Device device = {});
 DenseTensor zeros(const Dims& shape, DType dtype = DType::float32, Device device = {});
+DenseTensor ones(const Dims& shape, DType dtype = DType::float32, Device device = {});
 
 /// With x's shape, dtype, device and memory layout.
 DenseTensor empty_like(const DenseTensor& x);
 DenseTensor zeros_like(const DenseTensor& x);
+DenseTensor ones_like(const DenseTensor& x);
+DenseTensor full_like(const DenseTensor& x, const Scalar& value);
 
 /// 0, 1, ..., count - 1.
 DenseTensor arange(std::int64_t count, DType dtype = DType::int64, Device device = {});
+
+/// start, start + step, ... short of `end`. By default integers give int64, and floats float32.
+DenseTensor arange(const Scalar& start, const Scalar& end, const Scalar& step = 1,
+                   std::optional<DType> dtype = std::nullopt, Device device = {});
+
+/// Uniform in [0, 1), and standard normal. A value depends only on the seed, the dtype and its
+/// row-major index; there is no generator with a state, so give each tensor its own seed.
+DenseTensor rand(const Dims& shape, std::uint64_t seed, DType dtype = DType::float32,
+                 Device device = {});
+DenseTensor randn(const Dims& shape, std::uint64_t seed, DType dtype = DType::float32,
+                  Device device = {});
 
 /// A new host tensor that holds `values` in row-major order. `shape` may hold one -1.
 template <Element T>

@@ -85,28 +85,4 @@ void write_back(const DenseTensor& original, const DenseTensor& prepared) {
   if (original.has_storage()) copy_(original, prepared);
 }
 
-void call_kernel(std::string_view op, const std::vector<DenseTensor>& tensors,
-                 const std::vector<Scalar>& attributes, TransformFlag flag) {
-  if (tensors.empty()) fail<ValueError>(op, "a kernel takes at least one tensor");
-  const Device device = tensors.front().device();
-  const Kernel& kernel = find_kernel(op, device.type, tensors.front().dtype());
-  if (tensors.size() != kernel.args.size()) {
-    fail<ValueError>(op, "the kernel takes ", kernel.args.size(), " tensors, not ", tensors.size());
-  }
-  if (kernel.check) kernel.check(tensors, attributes);
-  std::vector<ArgNeeds> needs = kernel.args;
-  for (std::size_t i = 0; i < needs.size(); ++i) {
-    if (!needs[i].device) needs[i].device = device;
-    if (!flag.device && tensors[i].has_storage() && tensors[i].device() != *needs[i].device) {
-      fail<ValueError>(op, "tensor ", i, " is on ", tensors[i].device(), ", not on ",
-                       *needs[i].device, ", and the device transform is switched off");
-    }
-  }
-  const std::vector<DenseTensor> prepared = prepare_data(std::span(tensors), needs, flag);
-  kernel.function(prepared, attributes);
-  for (std::size_t i = 0; i < needs.size(); ++i) {
-    if (needs[i].access != Access::in) write_back(tensors[i], prepared[i]);
-  }
-}
-
 }  // namespace stridemesh

@@ -38,11 +38,6 @@ std::vector<DenseTensor> prepare_data(std::span<const DenseTensor> args,
 /// Copies what a kernel wrote to `prepared` into `original`, unless they are one tensor.
 void write_back(const DenseTensor& original, const DenseTensor& prepared);
 
-/// Finds the kernel for the first tensor's device and dtype, prepares every argument on that
-/// device, runs it and writes the outputs back.
-void call_kernel(std::string_view op, const std::vector<DenseTensor>& tensors,
-                 const std::vector<Scalar>& attributes = {}, TransformFlag flag = {});
-
 namespace detail {
 
 /// What `needs` asks of a tensor, less what `flag` switches off.

@@ -59,12 +59,6 @@ std::vector<int> ranks_involved(const ProcessMesh& mesh, const std::vector<DistT
 
 }  // namespace
 
-DistTensor aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
-                   DType dtype) {
-  if (x.dtype() == dtype && x.dist_attr() == DistAttr(layout)) return x;
-  return moved_to(op, x, layout, dtype);
-}
-
 Axes operator|(Axes a, const Axes& b) {
   for (const int axis : b) {
     if (!a.contains(axis)) a.push_back(axis);

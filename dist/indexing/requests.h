@@ -12,13 +12,10 @@
 #include <functional>
 
 #include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/reshard.h>
 #include <stridemesh/transform/indexing/selection.h>
 
 namespace stridemesh::detail {
-
-/// x under `layout`, to read from. It is not copied if it is there already.
-DistTensor aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
-                   DType dtype);
 
 /// The axes of `a`, then those that only `b` has.
 Axes operator|(Axes a, const Axes& b);

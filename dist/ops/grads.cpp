@@ -13,6 +13,7 @@ namespace stridemesh {
 namespace {
 
 using detail::accumulator_of;
+using detail::aligned;
 using detail::DistAccess;
 using detail::Distribution;
 using detail::Split;
@@ -26,13 +27,6 @@ DistTensor as_grad_of(std::string_view op, const DistTensor& x, const DistTensor
   DistTensor grad = detail::new_grad(x, value);
   detail::move_into(op, grad, value);
   return grad;
-}
-
-/// dout under `layout`, to read from. It is not copied if it is there already.
-DistTensor aligned(std::string_view op, const DistTensor& dout, const Distribution& layout,
-                   DType dtype) {
-  if (dout.dtype() == dtype && dout.dist_attr() == DistAttr(layout)) return dout;
-  return detail::moved_to(op, dout, layout, dtype);
 }
 
 /// The layout of the local sums over the dims that `shape` lacks or has as 1. Mesh axes that cut

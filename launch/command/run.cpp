@@ -22,6 +22,7 @@
 #include <stridemesh/launch/command/progress_line.h>
 #include <stridemesh/launch/command/run_check.h>
 #include <stridemesh/launch/command/text.h>
+#include <stridemesh/transform/call_kernel.h>
 #include <stridemesh/transform/copy.h>
 
 namespace stridemesh::command {

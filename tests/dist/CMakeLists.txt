@@ -14,3 +14,4 @@ target_sources(
           writes_test.cpp)
 target_sources(dist_tests PRIVATE indexing/indexing_test.cpp indexing/property_test.cpp
                                   indexing/random_index.cpp)
+add_subdirectory(compute)

@@ -8,8 +8,8 @@
 
 #include <stridemesh/dense/views.h>
 #include <stridemesh/kernels/checksum.h>
+#include <stridemesh/transform/call_kernel.h>
 #include <stridemesh/transform/creation.h>
-#include <stridemesh/transform/prepare_data.h>
 
 #include "kernels/strided.h"
 #include "support/test_devices.h"

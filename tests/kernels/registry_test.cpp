@@ -1,6 +1,6 @@
 #include <stridemesh/kernels/reduce_op.h>
 #include <stridemesh/kernels/registry.h>
-#include <stridemesh/transform/prepare_data.h>
+#include <stridemesh/transform/call_kernel.h>
 
 #include "support/refusals.h"
 

@@ -36,3 +36,11 @@ function(stridemesh_add_python_test name script)
     set_tests_properties(${name} PROPERTIES DISABLED ON)
   endif()
 endfunction()
+
+# stridemesh_add_example(<name> <ranks> <argument>...) builds examples/<name> and runs it as a test.
+function(stridemesh_add_example name ranks)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/examples/${name} ${name})
+  stridemesh_enable_warnings(${name})
+  stridemesh_favour_build_time(${name})
+  stridemesh_add_mpi_test(example.${name} ${ranks} ${name} ${ARGN})
+endfunction()

@@ -1,6 +1,6 @@
 #include <stridemesh/dense/views.h>
+#include <stridemesh/transform/call_kernel.h>
 #include <stridemesh/transform/creation.h>
-#include <stridemesh/transform/prepare_data.h>
 
 #include "support/refusals.h"
 #include "support/test_devices.h"

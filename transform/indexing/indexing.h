@@ -40,7 +40,7 @@ T zero_grad(const T& x, const T& dout) {
 }
 
 template <TensorLike T>
-void add_grad(const Selection<T>& in_grad, const T& dout) {
+void accumulate_grad(const Selection<T>& in_grad, const T& dout) {
   check_grad_shape(in_grad.op, in_grad.shape, dout.shape());
   IndexOps<T>::write(in_grad, dout, true);
 }
@@ -97,14 +97,14 @@ T embedding(const T& weight, const I& ids) {
 template <TensorLike T>
 T index_get_grad(const T& x, const T& dout, const AdvancedIndices<T>& indices) {
   T grad = detail::zero_grad(x, dout);
-  detail::add_grad(detail::IndexOps<T>::resolve("index_get_grad", grad, indices), dout);
+  detail::accumulate_grad(detail::IndexOps<T>::resolve("index_get_grad", grad, indices), dout);
   return grad;
 }
 
 template <TensorLike T, TensorLike I>
 T index_select_grad(const T& x, const T& dout, std::int64_t dim, const I& index) {
   T grad = detail::zero_grad(x, dout);
-  detail::add_grad(detail::select_along("index_select_grad", grad, dim, index, 1), dout);
+  detail::accumulate_grad(detail::select_along("index_select_grad", grad, dim, index, 1), dout);
   return grad;
 }
 
@@ -112,7 +112,7 @@ T index_select_grad(const T& x, const T& dout, std::int64_t dim, const I& index)
 template <TensorLike T, TensorLike I>
 T embedding_grad(const T& weight, const T& dout, const I& ids) {
   T grad = detail::zero_grad(weight, dout);
-  detail::add_grad(detail::select_along("embedding_grad", grad, 0, ids), dout);
+  detail::accumulate_grad(detail::select_along("embedding_grad", grad, 0, ids), dout);
   return grad;
 }
 

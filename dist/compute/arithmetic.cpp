@@ -1,0 +1,88 @@
+// Elementwise ops and matmul: each labels its dims for the rule engine and runs the local op.
+
+#include <array>
+
+#include <stridemesh/dist/compute/compute.h>
+#include <stridemesh/dist/compute/rule_engine.h>
+#include <stridemesh/dist/move/move.h>
+
+namespace stridemesh::detail {
+
+using DistOps = ComputeOps<DistTensor>;
+
+DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand<T>> operands,
+                                const T* out) {
+  const std::string_view op = spec.name;
+  const T* leader = out;
+  for (const Operand<T>& operand : operands) {
+    if (operand.tensor == nullptr) continue;
+    if (leader == nullptr) leader = operand.tensor;
+    check_together(op, *leader, *operand.tensor);
+  }
+  if (leader == nullptr) fail<TypeError>(op, "at least one operand must be a DistTensor");
+  ElementCall call(spec, operands, leader->device().type);
+  if (out != nullptr) {
+    check_writable(op, *out);
+    call.set_output(out->shape(), out->dtype());
+  }
+
+  PerInput<T> lifted;
+  PerInput<Labelled> labelled;
+  for (const Operand<T>& operand : operands) {
+    if (operand.shape == nullptr) continue;
+    if (operand.whole != nullptr) lifted.push_back(beside(op, *leader, *operand.whole));
+    labelled.push_back({operand.whole != nullptr ? &lifted.back() : operand.tensor,
+                        broadcast_labels(*operand.shape, call.shape())});
+  }
+  if (labelled.empty()) fail<TypeError>(op, "at least one operand must be a tensor");
+  const Labelled target{leader, broadcast_labels(call.shape(), call.shape())};
+  const std::span<const Labelled> inputs(labelled.data(), labelled.size());
+  const std::optional<ReduceOp> pending = shared_partial(inputs);
+  const bool keeps_partial =
+      pending && call.commutes_with(*pending) &&
+      (out == nullptr ||
+       (out->dtype() == call.dtype() && shared_partial(std::array{target, inputs.front()})));
+  const Alignment alignment(op, inputs, {&target, out != nullptr ? 1U : 0U},
+                            {.keeps_partial = keeps_partial});
+
+  // The addends of a Partial target cannot take a value one by one.
+  const bool writes_directly =
+      out != nullptr && (keeps_partial || !DistAccess::layout(*out).is_pending());
+  T result = writes_directly ? *out
+                             : allocate(op, alignment.result_layout(target.labels, call.shape()),
+                                        call.dtype(), leader->device(), leader->memory_layout());
+  const PerOperand<DenseTensor> shards = alignment.fetch();
+  if (result.has_local()) {
+    PerInput<const DenseTensor*> local;
+    const DenseTensor* next = shards.data();
+    for (const Operand<T>& operand : operands) {
+      local.push_back(operand.shape != nullptr ? next++ : nullptr);
+    }
+    call.run(result.local(), {local.data(), local.size()});
+  }
+  if (out == nullptr || writes_directly) return result;
+  move_into(op, *out, result);
+  return *out;
+}
+
+DistTensor DistOps::matmul(std::string_view op, const T& a, const T& b, const Dims& shape) {
+  find_kernel("matmul", a.device().type, a.dtype());
+  const int row = shape.ndim() - 2;
+  const int column = row + 1;
+  const int inner = row + 2;
+  const auto labelled = [&](const T& x, int first, int second) {
+    Labelled operand{&x, broadcast_labels(x.shape(), shape)};
+    operand.labels[x.ndim() - 2] = first;
+    operand.labels[x.ndim() - 1] = second;
+    return operand;
+  };
+  const std::array inputs{labelled(a, row, inner), labelled(b, inner, column)};
+  const Alignment alignment(op, inputs, {}, {});
+  T result = allocate(op, alignment.result_layout(broadcast_labels(shape, shape), shape), a.dtype(),
+                      a.device());
+  const PerOperand<DenseTensor> shards = alignment.fetch();
+  if (result.has_local()) matmul_into(result.local(), shards[0], shards[1]);
+  return result;
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,63 @@
+#include <array>
+#include <cmath>
+#include <vector>
+
+#include <stridemesh/kernels/element_op.h>
+#include <stridemesh/transform/generate.h>
+#include <stridemesh/transform/prepare_data.h>
+
+namespace stridemesh::detail {
+
+Sequence::Sequence(const Scalar& first, const Scalar& end, const Scalar& stride,
+                   std::optional<DType> wanted)
+    : start(first), step(stride), dtype(DType::int64) {
+  constexpr std::string_view kOp = "arange";
+  const auto is_whole = [](const Scalar& number) { return number.dtype() <= DType::int64; };
+  const bool is_exact = is_whole(first) && is_whole(end) && is_whole(stride);
+  const DType carried = is_exact ? DType::int64 : DType::float64;
+  start = checked_cast(kOp, first, carried);
+  step = checked_cast(kOp, stride, carried);
+  const Scalar last = checked_cast(kOp, end, carried);
+  dtype = wanted.value_or(is_exact ? DType::int64 : DType::float32);
+
+  const double steps = (last.to<double>() - start.to<double>()) / step.to<double>();
+  constexpr double kMostSteps = 0x1p60;
+  if (!(steps >= 0 && steps < kMostSteps)) {
+    fail<ValueError>(kOp, "steps of ", stride, " do not lead from ", first, " to ", end);
+  }
+  count = static_cast<std::int64_t>(std::ceil(steps));
+  if (is_exact) {
+    const __int128_t span = __int128_t{last.to<std::int64_t>()} - start.to<std::int64_t>();
+    const auto each = step.to<std::int64_t>();
+    count = static_cast<std::int64_t>((span + each - (each > 0 ? 1 : -1)) / each);
+  }
+}
+
+void Sequence::write(const DenseTensor& out, std::int64_t first) const {
+  if (out.numel() == 0) return;
+  const DType computed = (kind_of(dtype) & kReals) != 0 ? dtype : start.dtype();
+  const DenseTensor values = prepare_data(out, {.access = Access::out, .dtype = computed});
+  find_kernel("arange", out.device().type, computed)
+      .function(std::array{values}, std::array{start, step, Scalar(first)});
+  write_back(out, values);
+}
+
+void check_random(std::string_view op, DType dtype, Device device) {
+  if (kind_of(dtype) != kFloats) {
+    fail<TypeError>(op, "the dtype must be a float of 16 bits or more, not ", dtype);
+  }
+  find_kernel(op, device.type, dtype);
+}
+
+void write_random(std::string_view op, const DenseTensor& out, std::uint64_t seed,
+                  const Dims& shape, const Dims& corner) {
+  if (out.numel() == 0) return;
+  const Dims steps = Geometry::dense(shape).strides;
+  std::int64_t first = 0;
+  for (int d = 0; d < shape.ndim(); ++d) first += corner[d] * steps[d];
+  std::vector<Scalar> attributes{seed, first};
+  attributes.insert(attributes.end(), steps.begin(), steps.end());
+  find_kernel(op, out.device().type, out.dtype()).function(std::array{out}, attributes);
+}
+
+}  // namespace stridemesh::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+// Fills a block of a larger tensor with values that depend only on the global index, so that any
+// way to cut the tensor gives the same whole.
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include <stridemesh/dense/dense_tensor.h>
+
+namespace stridemesh::detail {
+
+/// The checked arguments of arange().
+struct Sequence {
+  Scalar start;  ///< Both are int64, or both float64.
+  Scalar step;
+  std::int64_t count = 0;
+  DType dtype;
+
+  Sequence(const Scalar& first, const Scalar& end, const Scalar& stride,
+           std::optional<DType> wanted);
+
+  /// Writes the values from index `first` on to a contiguous vector.
+  void write(const DenseTensor& out, std::int64_t first) const;
+};
+
+/// Refuses a dtype or a device for which `op`, which is rand or randn, has no kernel.
+void check_random(std::string_view op, DType dtype, Device device);
+
+/// `out` is contiguous, and is the block that begins at `corner` in a tensor of `shape`.
+void write_random(std::string_view op, const DenseTensor& out, std::uint64_t seed,
+                  const Dims& shape, const Dims& corner);
+
+}  // namespace stridemesh::detail
