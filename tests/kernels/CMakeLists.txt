@@ -5,3 +5,5 @@ target_sources(local_tests PRIVATE
 set(cuda_tests cuda/index_test.cpp cuda/indexing_test.cpp cuda/kernels_test.cpp)
 target_sources(local_tests PRIVATE cuda/simulator.cpp ${cuda_tests})
 set_source_files_properties(${cuda_tests} TARGET_DIRECTORY local_tests PROPERTIES COMPILE_OPTIONS -O1)
+
+add_subdirectory(compute)
