@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include <stridemesh/kernels/combine.h>
 #include <stridemesh/kernels/cpu/arithmetic.h>
@@ -26,6 +27,28 @@ void cast_row(const Pointers& rows, std::int64_t count) {
   }
 }
 
+/// Values that fit in an int32 need none of convert()'s special cases, and convert as vectors.
+template <class To, class From>
+void truncate_row(const Pointers& rows, std::int64_t count) {
+  for (std::int64_t begin = 0; begin < count; begin += kBatch) {
+    std::byte* __restrict const out = rows[0] + begin * sizeof(To);
+    std::byte* __restrict const in = rows[1] + begin * sizeof(From);
+    const std::int64_t n = std::min(kBatch, count - begin);
+    int misfits = 0;
+    for (std::int64_t i = 0; i < n; ++i) {
+      misfits |= !(std::fabs(static_cast<float>(load<From>(in + i * sizeof(From)))) < 0x1p31F);
+    }
+    if (misfits != 0) {
+      cast_row<To, From>({out, in}, n);
+      continue;
+    }
+    for (std::int64_t i = 0; i < n; ++i) {
+      const auto whole = static_cast<std::int32_t>(load<From>(in + i * sizeof(From)));
+      store(out + i * sizeof(To), static_cast<To>(whole));
+    }
+  }
+}
+
 template <class T, ReduceOp kOp>
 void combine_row(const Pointers& rows, std::int64_t count) {
   const Pointers at = rows;
@@ -43,7 +66,9 @@ RowFunction direct_cast(DType to, DType from) {
     return visit_dtype(from, []<class From>(From) -> RowFunction {
       constexpr bool kDirect = std::is_same_v<To, From> || std::is_same_v<From, double> ||
                                (!kIsSmallFloat<To> && !kIsSmallFloat<From>);
-      if constexpr (kDirect) {
+      if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
+        return truncate_row<To, From>;
+      } else if constexpr (kDirect) {
         return cast_row<To, From>;
       } else {
         return nullptr;

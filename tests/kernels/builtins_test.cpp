@@ -106,6 +106,22 @@ TEST_P(Builtins, CastEveryPairOfDTypes) {
   });
 }
 
+TEST_P(Builtins, CastLongRunsOfFloatsThatMostlyFitInt32) {
+  Random random(3);
+  for (const DType from : {DType::float32, DType::float64}) {
+    const DenseTensor in = empty({1500}, from);
+    for (std::int64_t i = 0; i < in.numel(); ++i) {
+      put(in, i, std::ldexp(random.between(-999, 999), random.between(-12, 21)));
+    }
+    put(in, 300, 0x1p31);
+    put(in, 600, std::nan(""));
+    put(in, 900, -0x1p31 - 512);
+    for (const DType to : kAllDTypes) {
+      EXPECT_TRUE(copies_right(random_bytes(random, in.shape(), to), in, device()));
+    }
+  }
+}
+
 TEST_P(Builtins, FillAnyLayout) {
   for_each_engine(device(), [](Random& random) {
     for (int i = 0; i < 100; ++i) {
