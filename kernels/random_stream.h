@@ -27,18 +27,24 @@ struct PhiloxWords {
   std::uint32_t w0, w1, w2, w3;
 };
 
-template <int kRounds = 10>
+inline constexpr int kPhiloxRounds = 10;
+inline constexpr std::uint32_t kPhiloxFactor0 = 0xD2511F53;
+inline constexpr std::uint32_t kPhiloxFactor1 = 0xCD9E8D57;
+inline constexpr std::uint32_t kPhiloxKeyStep0 = 0x9E3779B9;
+inline constexpr std::uint32_t kPhiloxKeyStep1 = 0xBB67AE85;
+
+template <int kRounds = kPhiloxRounds>
 STRIDEMESH_HOST_DEVICE inline PhiloxWords philox(PhiloxWords x, std::uint32_t key0,
                                                  std::uint32_t key1) {
   if constexpr (kRounds == 0) {
     return x;
   } else {
-    const std::uint64_t a = std::uint64_t{0xD2511F53U} * x.w0;
-    const std::uint64_t b = std::uint64_t{0xCD9E8D57U} * x.w2;
+    const std::uint64_t a = std::uint64_t{kPhiloxFactor0} * x.w0;
+    const std::uint64_t b = std::uint64_t{kPhiloxFactor1} * x.w2;
     return philox<kRounds - 1>(
         {static_cast<std::uint32_t>(b >> 32) ^ x.w1 ^ key0, static_cast<std::uint32_t>(b),
          static_cast<std::uint32_t>(a >> 32) ^ x.w3 ^ key1, static_cast<std::uint32_t>(a)},
-        key0 + 0x9E3779B9U, key1 + 0xBB67AE85U);
+        key0 + kPhiloxKeyStep0, key1 + kPhiloxKeyStep1);
   }
 }
 

@@ -101,7 +101,7 @@ void fill_randomly(Distribution distribution, const DenseTensor& out, Attributes
 }
 
 template <class T>
-void fill_range(const DenseTensor& out, Attributes attributes) {
+void fill_range(RangeFunction<T> range, const DenseTensor& out, Attributes attributes) {
   const T start = attributes[0].to<T>();
   const T step = attributes[1].to<T>();
   const auto first = attributes[2].to<std::int64_t>();
@@ -109,8 +109,7 @@ void fill_range(const DenseTensor& out, Attributes attributes) {
   std::byte* const data = out.raw_data();
   for_each_batch(out, kCreationBatch, [&](std::int64_t begin, std::int64_t count) {
     std::array<T, kCreationBatch> values;
-    for (std::int64_t i = 0; i < count; ++i)
-      values[i] = arange_value(start, step, first + begin + i);
+    range(values.data(), start, step, first + begin, count);
     cast({data + begin * element_size(out.dtype()), reinterpret_cast<std::byte*>(values.data())},
          count);
   });
@@ -128,9 +127,9 @@ void randn_kernel(Tensors tensors, Attributes attributes) {
 
 void arange_kernel(Tensors tensors, Attributes attributes) {
   if (is_floating_point(attributes[0].dtype()) || is_floating_point(attributes[1].dtype())) {
-    return fill_range<double>(tensors[0], attributes);
+    return fill_range(vector_loops().real_range, tensors[0], attributes);
   }
-  fill_range<std::int64_t>(tensors[0], attributes);
+  fill_range(vector_loops().integer_range, tensors[0], attributes);
 }
 
 }  // namespace stridemesh::detail::cpu

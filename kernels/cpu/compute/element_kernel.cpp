@@ -81,25 +81,37 @@ class ElementRows {
   alignas(kCacheLine) mutable std::array<Batch, kMaxOperands - 1> numbers_;
 };
 
-/// Whether the work is one row, too short for threads or for writes that bypass the cache.
-bool is_one_short_row(Tensors tensors) {
-  const std::int64_t bytes = tensors[0].numel() * element_size(tensors.back().dtype());
-  return bytes < thresholds().stream && (bytes <= thresholds().tile || threads_for(bytes) == 1) &&
-         std::all_of(tensors.begin(), tensors.end(),
-                     [](const DenseTensor& x) { return !x.has_storage() || x.is_contiguous(); });
+/// Whether all tensors are contiguous. One pass is quicker than asking each.
+bool are_contiguous(Tensors tensors) {
+  const Dims& shape = tensors[0].shape();
+  std::int64_t stride = 1;
+  for (int d = shape.ndim() - 1; d >= 0; --d) {
+    for (const DenseTensor& x : tensors) {
+      if (shape[d] > 1 && x.has_storage() && x.strides()[d] != stride) return false;
+    }
+    stride *= shape[d];
+  }
+  return true;
+}
+
+/// Whether the work is too small for threads, and for writes that bypass the cache.
+bool needs_no_tiles(std::int64_t bytes) {
+  const Thresholds& limits = thresholds();
+  return bytes <= limits.tile || (bytes < limits.stream && threads_for(bytes) == 1);
 }
 
 }  // namespace
 
 void elementwise_kernel(ElementOp op, Tensors tensors, Attributes attributes) {
   const ElementRows rows(op, tensors, attributes);
-  if (is_one_short_row(tensors)) {
+  const std::int64_t count = tensors[0].numel();
+  if (are_contiguous(tensors) && needs_no_tiles(count * element_size(tensors.back().dtype()))) {
     Pointers at{};
     std::size_t next = 0;
     for (const DenseTensor& x : tensors) {
       if (x.has_storage()) at[next++] = x.raw_data();
     }
-    return rows(at, tensors[0].numel());
+    return rows(at, count);
   }
   if (attributes.empty()) return map_rows(plan_loops(tensors), std::cref(rows));
   boost::container::static_vector<DenseTensor, kMaxOperands> stored;

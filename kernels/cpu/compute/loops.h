@@ -44,6 +44,10 @@ struct RandomLoops {
 };
 inline constexpr std::int64_t kRandomBlocks = 128;
 
+/// arange_value() of `count` numbers from `first` on.
+template <class T>
+using RangeFunction = void (*)(T* out, T start, T step, std::int64_t first, std::int64_t count);
+
 // Loops for any CPU. None computes in a narrow float, but `where` moves them.
 
 RowFunction plain_row(ElementOp op, DType dtype);
@@ -58,6 +62,8 @@ struct VectorLoops {
   RowFunction (*power)(double exponent, DType dtype);
   Folds (*folds)(ReduceOp op, DType dtype);
   RandomLoops (*random)(Distribution distribution, DType dtype);
+  RangeFunction<std::int64_t> integer_range;
+  RangeFunction<double> real_range;
 };
 
 /// The best loops for this CPU, which are the plain ones where it has no better.

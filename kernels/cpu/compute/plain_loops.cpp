@@ -69,6 +69,15 @@ void fold_rows(std::byte* out, const Rows& rows) {
 }
 
 template <ReduceOp kOp, class T>
+void fold_columns(std::byte* out, const Rows& rows) {
+  const RowFunction join = plain_row(kCombiningOp<kOp>, kElementDType<T>);
+  std::memcpy(out, rows.data, rows.length * sizeof(T));
+  for (std::int64_t r = 1; r < rows.count; ++r) {
+    join({out, out, const_cast<std::byte*>(rows.data + r * rows.stride)}, rows.length);
+  }
+}
+
+template <ReduceOp kOp, class T>
 void keep_best(std::byte* best, std::int64_t* places, const std::byte* later,
                const std::int64_t* later_places, std::int64_t count) {
   for (std::int64_t i = 0; i < count; ++i) {

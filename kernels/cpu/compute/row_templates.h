@@ -81,29 +81,6 @@ template <ReduceOp kOp>
 inline constexpr ElementOp kCombiningOp = std::array{
     ElementOp::add, ElementOp::mul, ElementOp::maximum, ElementOp::minimum}[static_cast<int>(kOp)];
 
-template <ReduceOp kOp, class T>
-[[gnu::always_inline]] inline void fold_columns(std::byte* out, const Rows& rows) {
-  const auto [data, stride, count, length] = rows;
-  std::memcpy(out, data, length * sizeof(T));
-  std::int64_t r = 1;
-  if constexpr (std::is_floating_point_v<T>) {
-    // Four rows at a time keep more reads in flight, and save passes over the output.
-    for (; r + 4 <= count; r += 4) {
-      const std::byte* const in = data + r * stride;
-      STRIDEMESH_INDEPENDENT_STEPS
-      for (std::int64_t i = 0; i < length; ++i) {
-        const T a = combine<kOp>(element<T>(in, i), element<T>(in + stride, i));
-        const T b = combine<kOp>(element<T>(in + 2 * stride, i), element<T>(in + 3 * stride, i));
-        set_element(out, i, combine<kOp>(element<T>(out, i), combine<kOp>(a, b)));
-      }
-    }
-  }
-  for (; r < count; ++r) {
-    element_row<kCombiningOp<kOp>, T>({out, out, const_cast<std::byte*>(data + r * stride)},
-                                      length);
-  }
-}
-
 /// Calls `visitor(op)`, with the op as a constant.
 template <std::size_t kCount, class Op, class Visitor>
 auto visit_op(Op op, const Visitor& visitor) {

@@ -55,8 +55,36 @@ void each_row(std::byte* out, const Rows& rows) {
 }
 
 template <ReduceOp kOp, class T>
-HWY_FLATTEN void each_column(std::byte* out, const Rows& rows) {
-  fold_columns<kOp, T>(out, rows);
+void each_column(std::byte* out, const Rows& rows) {
+  const hn::ScalableTag<T> d;
+  constexpr std::int64_t kLanes = hn::MaxLanes(d);
+  const Rows in = rows;
+  const std::int64_t whole = in.length - in.length % kLanes;
+  const auto row = [&](std::int64_t r) {
+    return reinterpret_cast<const T*>(in.data + r * in.stride);
+  };
+  T* const totals = reinterpret_cast<T*>(out);
+  std::memcpy(out, in.data, in.length * sizeof(T));
+  std::int64_t r = 1;
+  // Four rows at a time keep more reads in flight, and save passes over the output.
+  for (; r + 4 <= in.count; r += 4) {
+    for (std::int64_t i = 0; i < whole; i += kLanes) {
+      const auto a = join<kOp>(hn::LoadU(d, row(r) + i), hn::LoadU(d, row(r + 1) + i));
+      const auto b = join<kOp>(hn::LoadU(d, row(r + 2) + i), hn::LoadU(d, row(r + 3) + i));
+      hn::StoreU(join<kOp>(hn::LoadU(d, totals + i), join<kOp>(a, b)), d, totals + i);
+    }
+  }
+  for (; r < in.count; ++r) {
+    for (std::int64_t i = 0; i < whole; i += kLanes) {
+      hn::StoreU(join<kOp>(hn::LoadU(d, totals + i), hn::LoadU(d, row(r) + i)), d, totals + i);
+    }
+  }
+  for (std::int64_t i = whole; i < in.length; ++i) {
+    T total = element<T>(out, i);
+    for (r = 1; r < in.count; ++r)
+      total = combine<kOp>(total, element<T>(in.data + r * in.stride, i));
+    set_element(out, i, total);
+  }
 }
 
 }  // namespace stridemesh::detail::cpu::HWY_NAMESPACE::folds

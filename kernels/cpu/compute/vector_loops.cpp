@@ -2,6 +2,7 @@
 
 #include <array>
 #include <limits>
+#include <utility>
 
 #include <stridemesh/kernels/cpu/compute/row_templates.h>
 
@@ -19,6 +20,7 @@
 #undef STRIDEMESH_HAS_VECTORS
 #define STRIDEMESH_HAS_VECTORS (HWY_NATIVE_FMA && HWY_HAVE_FLOAT64)
 
+#include <stridemesh/kernels/cpu/compute/vector_creation.inc>
 #if STRIDEMESH_HAS_VECTORS
 #include <stridemesh/kernels/cpu/compute/vector_folds.inc>
 #include <stridemesh/kernels/cpu/compute/vector_math.inc>
@@ -28,30 +30,34 @@ HWY_BEFORE_NAMESPACE();
 namespace stridemesh::detail::cpu::HWY_NAMESPACE {
 
 #if STRIDEMESH_HAS_VECTORS
-template <ElementOp kOp>
+template <ElementOp kOp, class T>
 HWY_FLATTEN void simple_row(const Pointers& rows, std::int64_t count) {
-  element_row<kOp, float>(rows, count);
+  element_row<kOp, T>(rows, count);
 }
 
-template <ElementOp kOp>
-constexpr RowFunction float_row() {
-  if constexpr (!kServes<kOp, float> || (kOp >= ElementOp::floor_divide && kOp <= ElementOp::pow)) {
-    return nullptr;
-  } else if constexpr (is_simple(kOp)) {
-    return simple_row<kOp>;
-  } else {
+template <ElementOp kOp, class T>
+constexpr RowFunction vector_row() {
+  constexpr bool kCallsLibrary = kOp >= ElementOp::floor_divide && kOp <= ElementOp::pow;
+  if constexpr (kServes<kOp, T> && is_simple(kOp)) {
+    return simple_row<kOp, T>;
+  } else if constexpr (kServes<kOp, T> && std::is_same_v<T, float> && !kCallsLibrary) {
     return math::row<kOp>;
+  } else {
+    return nullptr;
   }
 }
 
+/// For each op, the rows of float32 and float64.
 template <std::size_t... kOps>
-constexpr auto float_rows(std::index_sequence<kOps...> /*ops*/) {
-  return std::array{float_row<static_cast<ElementOp>(kOps)>()...};
+constexpr auto vector_rows(std::index_sequence<kOps...> /*ops*/) {
+  return std::array{std::array{vector_row<static_cast<ElementOp>(kOps), float>(),
+                               vector_row<static_cast<ElementOp>(kOps), double>()}...};
 }
 
 RowFunction find_row(ElementOp op, DType dtype) {
-  static constexpr auto kRows = float_rows(std::make_index_sequence<kElementOps.size()>());
-  const RowFunction row = dtype == DType::float32 ? kRows[static_cast<std::size_t>(op)] : nullptr;
+  static constexpr auto kRows = vector_rows(std::make_index_sequence<kElementOps.size()>());
+  if (dtype != DType::float32 && dtype != DType::float64) return plain_row(op, dtype);
+  const RowFunction row = kRows[static_cast<std::size_t>(op)][dtype == DType::float64 ? 1 : 0];
   return row != nullptr ? row : plain_row(op, dtype);
 }
 
@@ -92,55 +98,9 @@ RowFunction find_power(double exponent, DType dtype) {
   return nullptr;
 }
 
-/// Two short loops, which vectorise where one long one would not.
-template <Distribution kDistribution, class T>
-HWY_FLATTEN void random_blocks(std::byte* out, std::uint64_t seed, std::uint64_t first,
-                               std::int64_t count) {
-  using Bits = random_stream::Bits<T>;
-  constexpr std::int64_t kPairs = sizeof(PhiloxWords) / sizeof(T) / 2;
-  std::array<Bits, kRandomBlocks * kPairs> even;
-  std::array<Bits, kRandomBlocks * kPairs> odd;
-  for (std::int64_t i = 0; i < count; ++i) {
-    const PhiloxWords x = random_block(kDistribution, seed, first + i);
-    if constexpr (kPairs == 1) {
-      even[i] = Bits{x.w1} << 32 | x.w0;
-      odd[i] = Bits{x.w3} << 32 | x.w2;
-    } else {
-      even[2 * i] = x.w0;
-      odd[2 * i] = x.w1;
-      even[2 * i + 1] = x.w2;
-      odd[2 * i + 1] = x.w3;
-    }
-  }
-  for (std::int64_t i = 0; i < count * kPairs; ++i) {
-    const RandomPair<T> pair = random_pair<kDistribution, T>(even[i], odd[i]);
-    set_element(out, 2 * i, pair.even);
-    set_element(out, 2 * i + 1, pair.odd);
-  }
-}
-
-template <Distribution kDistribution, class T>
-HWY_FLATTEN void random_elements(std::byte* out, std::uint64_t seed, std::uint64_t first,
-                                 std::uint64_t step, std::int64_t count) {
-  for (std::int64_t i = 0; i < count; ++i) {
-    set_element(out, i, random_value<kDistribution, T>(seed, first + i * step));
-  }
-}
-
-template <Distribution kDistribution, class T>
-constexpr RandomLoops kRandomLoops{random_blocks<kDistribution, T>,
-                                   random_elements<kDistribution, T>};
-
-RandomLoops find_random(Distribution distribution, DType dtype) {
-  using enum Distribution;
-  if (dtype == DType::float32) {
-    return distribution == uniform ? kRandomLoops<uniform, float> : kRandomLoops<normal, float>;
-  }
-  return distribution == uniform ? kRandomLoops<uniform, double> : kRandomLoops<normal, double>;
-}
-
-constexpr VectorLoops kVectorLoops{find_row, find_power<-4, -2, -1, 1, 2, 4, 6>, find_folds,
-                                   find_random};
+constexpr VectorLoops kVectorLoops{
+    find_row,     find_power<-4, -2, -1, 1, 2, 4, 6>, find_folds, find_random, range<std::int64_t>,
+    range<double>};
 
 void get_vector_loops(const VectorLoops** loops) { *loops = &kVectorLoops; }
 

@@ -23,13 +23,14 @@ HWY_INLINE Vector at_most(Vector x, float limit) {
   return hn::IfThenElse(hn::Gt(x, all(limit)), all(limit), x);
 }
 
-/// The constant term comes first.
+/// The constant term comes first. Terms go in pairs, which halves the chain of dependent steps.
 template <class... Rest>
-HWY_INLINE Vector polynomial(Vector x, float constant, Rest... rest) {
+HWY_INLINE Vector polynomial(Vector x, float constant, float linear, Rest... rest) {
+  const Vector pair = hn::MulAdd(x, all(linear), all(constant));
   if constexpr (sizeof...(rest) == 0) {
-    return all(constant);
+    return pair;
   } else {
-    return hn::MulAdd(polynomial(x, rest...), x, all(constant));
+    return hn::MulAdd(polynomial(x, rest...), hn::Mul(x, x), pair);
   }
 }
 
@@ -37,28 +38,29 @@ HWY_INLINE Vector power_of_two(IntVector exponent) {
   return hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::Add(exponent, all_ints(127))));
 }
 
-/// exp(x) = 2^exponent * (1 + rest).
+/// exp(x + tiny) = 2^exponent * (1 + rest).
 struct ExpParts {
   IntVector exponent;
   Vector rest;
 };
 
-HWY_INLINE ExpParts exp_parts(Vector x) {
+HWY_INLINE ExpParts exp_parts(Vector x, Vector tiny = all(0)) {
   // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
   const Vector shifter = all(0x1.8p23F);
   const Vector shifted = hn::MulAdd(x, all(1.44269504F), shifter);
   const Vector n = hn::Sub(shifted, shifter);
-  const Vector r = hn::NegMulAdd(n, all(kLog2Low), hn::NegMulAdd(n, all(kLog2High), x));
+  const Vector r =
+      hn::Add(hn::NegMulAdd(n, all(kLog2High), x), hn::NegMulAdd(n, all(kLog2Low), tiny));
   const Vector series = polynomial(r, 1.F / 2, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
   return {hn::Sub(hn::BitCast(Ints(), shifted), hn::BitCast(Ints(), shifter)),
           hn::MulAdd(hn::Mul(r, r), series, r)};
 }
 
-/// For x up to 89.
-HWY_INLINE Vector bounded_exp(Vector x) {
+/// exp(x + tiny), for x up to 89.
+HWY_INLINE Vector bounded_exp(Vector x, Vector tiny = all(0)) {
   // What rounds to 0 is not computed: underflow is slow, and a masked softmax is full of it.
   const auto vanishes = hn::Lt(x, all(-104));
-  const ExpParts parts = exp_parts(hn::IfThenZeroElse(vanishes, x));
+  const ExpParts parts = exp_parts(hn::IfThenZeroElse(vanishes, x), tiny);
   // The scale comes in two halves, as the whole may not be a normal number.
   const IntVector half = hn::ShiftRight<1>(parts.exponent);
   const Vector scale = power_of_two(half);
@@ -113,9 +115,8 @@ HWY_INLINE Normal normal(Vector x) {
   const Vector size = at_most(hn::Abs(x), 15);
   const Vector half = hn::Mul(size, all(-0.5F));
   const Vector exponent = hn::Mul(half, size);
-  const Vector rough = bounded_exp(exponent);
   // exp would magnify the rounding of its argument up to a hundred times.
-  const Vector bell = hn::MulAdd(rough, hn::MulSub(half, size, exponent), rough);
+  const Vector bell = bounded_exp(exponent, hn::MulSub(half, size, exponent));
   // A minimax fit of cdf(-size) / bell / t for sizes up to 15, with a relative error of 1.2e-8.
   const Vector t = hn::Div(all(4), hn::Add(size, all(4)));
   const Vector ratio =
