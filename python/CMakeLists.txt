@@ -1,4 +1,5 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+set(Python_EXECUTABLE ${Python_EXECUTABLE} PARENT_SCOPE)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind 3.1 REQUIRED CONFIG)
@@ -8,11 +9,13 @@ nanobind_add_module(
   stridemesh_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN stridemesh
   arguments.cpp
   arrays.cpp
+  compute.cpp
   context.cpp
   copies.cpp
   creation.cpp
   define.cpp
   dlpack.cpp
+  elementwise.cpp
   errors.cpp
   files.cpp
   grads.cpp
@@ -46,7 +49,17 @@ foreach(entry IN LISTS entries)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/stridemesh/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()
 
+# stubgen takes a name that ends in an underscore for private.
 nanobind_add_stub(
   stridemesh_stub MODULE stridemesh._core OUTPUT ${package}/_core.pyi PATTERN_FILE
   ${CMAKE_CURRENT_SOURCE_DIR}/stubs.txt PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR}
-  DEPENDS stridemesh_python)
+  INCLUDE_PRIVATE DEPENDS stridemesh_python)
+
+# What the wheel holds beside the Python sources. A plain `cmake --install` leaves it out.
+set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS stridemesh_python LIBRARY DESTINATION stridemesh ${in_wheel})
+install(FILES ${package}/_core.pyi DESTINATION stridemesh ${in_wheel})
+if(TARGET stridemesh_command)
+  set_target_properties(stridemesh_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS stridemesh_command RUNTIME DESTINATION stridemesh/bin ${in_wheel})
+endif()

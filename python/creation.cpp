@@ -4,6 +4,42 @@
 #include "families.h"
 
 namespace stridemesh::python {
+namespace {
+
+/// Calls `make` with the last arguments of a creation op's dense or sharded form.
+template <class Type, class Make>
+AnyTensor create(std::string_view op, const MaybeMesh& mesh,
+                 const std::optional<Placements>& placements, Type dtype,
+                 std::optional<Device> device, const Make& make) {
+  check_destination(op, mesh.has_value(), placements.has_value(), device.has_value());
+  if (mesh) return make(*mesh, or_replicated(placements, *mesh), dtype);
+  return make(dtype, device.value_or(Device()));
+}
+
+AnyTensor create_range(const Scalar& first, nb::handle end, nb::handle step, nb::handle mesh,
+                       nb::handle placements, nb::handle dtype, std::optional<Device> device) {
+  constexpr std::string_view kOp = "arange";
+  const auto either = [](nb::handle a, nb::handle b) { return a.is_none() ? b : a; };
+  if (nb::isinstance<ProcessMesh>(end)) {
+    return create_range(first, nb::none(), nb::none(), end, either(step, placements),
+                        either(dtype, mesh), device);
+  }
+  if (nb::isinstance<ProcessMesh>(step)) {
+    return create_range(first, end, nb::none(), step, either(mesh, placements),
+                        mesh.is_none() ? dtype : either(dtype, placements), device);
+  }
+  const auto last = convert<std::optional<Scalar>>(kOp, "end", end);
+  const Scalar by = convert<std::optional<Scalar>>(kOp, "step", step).value_or(1);
+  return create(kOp, convert<MaybeMesh>(kOp, "mesh", mesh),
+                convert<std::optional<Placements>>(kOp, "placements", placements),
+                convert<std::optional<DType>>(kOp, "dtype", dtype), device,
+                [&](const auto&... where) {
+                  const WithoutGil released;
+                  return arange(last ? first : Scalar(0), last.value_or(first), by, where...);
+                });
+}
+
+}  // namespace
 
 void check_destination(std::string_view op, bool has_mesh, bool has_placements, bool has_device) {
   if (has_placements && !has_mesh) fail<TypeError>(op, "placements need a mesh");
@@ -15,10 +51,73 @@ Placements or_replicated(const std::optional<Placements>& placements, const Proc
 }
 
 void bind_creation(const Scopes& in) {
-  in.functions.def<Tensor>("empty_like(x)", "An uninitialised tensor with x's layout and dtype.",
-                           [](const auto& x) { return empty_like(x); });
-  in.functions.def<Tensor>("zeros_like(x)", "Zeros with x's layout and dtype.",
-                           [](const auto& x) { return zeros_like(x); });
+  using MaybePlacements = std::optional<Placements>;
+  using MaybeDevice = std::optional<Device>;
+  const Scope& functions = in.functions;
+  const auto text = [](const char* name, const char* first, const char* last) {
+    return concat(name, "(", first, ", mesh=None, placements=None, dtype=float32, device=None",
+                  last, ") -> @");
+  };
+  const auto doc = [](const char* what) {
+    return concat(what, ": a DistTensor on `mesh`, or else a DenseTensor on `device`.");
+  };
+
+  struct Filled {
+    const char* name;
+    const char* doc;
+    std::optional<Scalar> value;
+  };
+  for (const Filled& kind : {Filled{"empty", "Uninitialised elements", std::nullopt},
+                             Filled{"zeros", "Zeros", 0}, Filled{"ones", "Ones", 1}}) {
+    functions.def<Dims, MaybeMesh, MaybePlacements, DType, MaybeDevice>(
+        text(kind.name, "shape", ""), doc(kind.doc).c_str(),
+        [kind](const Dims& shape, const MaybeMesh& mesh, const MaybePlacements& placements,
+               DType dtype, MaybeDevice device) {
+          return create(kind.name, mesh, placements, dtype, device, [&](const auto&... where) {
+            return kind.value ? full(shape, *kind.value, where...) : empty(shape, where...);
+          });
+        });
+  }
+  functions.def<Dims, Scalar, MaybeMesh, MaybePlacements, DType, MaybeDevice>(
+      text("full", "shape, fill_value", ""), doc("One value").c_str(),
+      [](const Dims& shape, const Scalar& value, const MaybeMesh& mesh,
+         const MaybePlacements& placements, DType dtype, MaybeDevice device) {
+        return create("full", mesh, placements, dtype, device,
+                      [&](const auto&... where) { return full(shape, value, where...); });
+      });
+  for (const bool is_normal : {false, true}) {
+    const char* name = is_normal ? "randn" : "rand";
+    functions.def<Dims, MaybeMesh, MaybePlacements, DType, MaybeDevice, std::uint64_t>(
+        text(name, "shape", ", seed=0"),
+        concat(doc(is_normal ? "Standard normal values" : "Uniform values in [0, 1)"),
+               "\nThey depend on the seed and not on the layout. Give each tensor its own seed.")
+            .c_str(),
+        [=](const Dims& shape, const MaybeMesh& mesh, const MaybePlacements& placements,
+            DType dtype, MaybeDevice device, std::uint64_t seed) {
+          return create(name, mesh, placements, dtype, device, [&](const auto&... where) {
+            return is_normal ? randn(shape, seed, where...) : rand(shape, seed, where...);
+          });
+        });
+  }
+  using Any = nb::handle;
+  functions.def_with_gil<Scalar, Any, Any, Any, Any, Any, MaybeDevice>(
+      "arange(start, end: _Number | _MeshFor[_Tensor] | None=None, "
+      "step: _Number | _MeshFor[_Tensor] | _Placements | None=None, "
+      "mesh: _MeshFor[_Tensor] | _Placements | _DType | None=None, "
+      "placements: _Placements | _DType | None=None, dtype: _DType | None=None, device=None) -> @",
+      "start, start + step, ... short of `end`; one number alone is the end. The mesh may follow\n"
+      "the last number: arange(n, mesh, placements). Integers give int64, and floats float32.",
+      create_range);
+
+  functions.def<Tensor>("empty_like(x)", "An uninitialised tensor with x's layout and dtype.",
+                        [](const auto& x) { return empty_like(x); });
+  for (const int value : {0, 1}) {
+    functions.def<Tensor>(value == 0 ? "zeros_like(x)" : "ones_like(x)",
+                          "With x's layout and dtype.",
+                          [value](const auto& x) { return full_like(x, value); });
+  }
+  functions.def<Tensor, Scalar>("full_like(x, fill_value)", "With x's layout and dtype.",
+                                [](const auto&... args) { return full_like(args...); });
 }
 
 }  // namespace stridemesh::python

@@ -188,11 +188,18 @@ nb::object make_callable(const Draft& draft) {
 nb::object evaluate(const std::string& text) {
   if (text.empty()) return {};
   nb::dict names;
-  names["DType"] = nb::cast(DType::float32).type();
+  names["float32"] = DType::float32;
   return nb::eval(nb::str(text.c_str()), names);
 }
 
 }  // namespace
+
+void Scope::add_operator(Definition definition) const {
+  definition.run = [run = std::move(definition.run)](const Call& call) {
+    return is_operand(call.objects[1]) ? run(call) : nb::borrow(Py_NotImplemented);
+  };
+  add(definition, false);
+}
 
 void Scope::add(const Definition& definition, bool is_property) const {
   Draft draft{std::make_shared<const Body>(parse_signature(definition), definition),

@@ -20,6 +20,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -63,6 +64,12 @@ class Scope {
     add(describe<true, P...>(text, doc, function), false);
   }
 
+  /// A method that returns NotImplemented if its second argument is no operand.
+  template <class... P, class Function>
+  void def_operator(std::string_view text, Function function) const {
+    add_operator(describe<false, P...>(text, "", function));
+  }
+
   template <class Self, class Function>
   void property(std::string_view text, const char* doc, Function function) const {
     add(describe<true, Self>(text, doc, function), true);
@@ -98,6 +105,11 @@ class Scope {
     } else if constexpr (std::same_as<First, Target>) {
       fit_and_run();
       return first.owner;
+    } else if constexpr ((std::same_as<Rest, std::optional<Target>> || ...)) {
+      // The last parameter is `out`.
+      auto result = fit_and_run();
+      const std::optional<Target>& out = std::get<sizeof...(Rest) - 1>(std::tie(rest...));
+      return out ? out->owner : to_python(std::move(result));
     } else {
       return to_python(fit_and_run());
     }
@@ -133,6 +145,7 @@ class Scope {
   }
 
   void add(const Definition& definition, bool is_property) const;
+  void add_operator(Definition definition) const;
 
   std::vector<nb::handle> owners_;
 };

@@ -31,6 +31,8 @@ void bind_moves(const Scopes& in);
 void bind_creation(const Scopes& in);
 void bind_indexing(const Scopes& in);
 void bind_sparse(const Scopes& in);
+void bind_elementwise(const Scopes& in);
+void bind_compute(const Scopes& in);
 void bind_grads(const Scopes& in);
 void bind_transform(const Scopes& in);
 void bind_files(const Scopes& in);

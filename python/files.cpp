@@ -1,3 +1,6 @@
+#include <exception>
+#include <functional>
+
 #include <stridemesh/dist/io/npy.h>
 #include <stridemesh/dist/io/safetensors.h>
 
@@ -8,27 +11,58 @@ namespace {
 
 using Path = std::filesystem::path;
 
-/// The handle is borrowed from the call's arguments.
-Progress progress_from(std::string_view op, nb::handle function) {
-  if (function.is_none()) return nullptr;
-  const WithGil outer;
-  if (PyCallable_Check(function.ptr()) == 0) refuse({op, "progress"}, "a function", function);
-  return [function](Int done, Int total) {
+/// Runs a file op that may call back into Python. The library turns what a callback raises into an
+/// error on every rank; the rank that raised it gets the original.
+class FileCall {
+ public:
+  /// Handles are borrowed from the call's arguments.
+  FileCall(std::string_view op, nb::handle progress) : progress_(progress) {
+    if (progress.is_none()) return;
     const WithGil held;
-    function(done, total);
-  };
-}
+    if (PyCallable_Check(progress.ptr()) == 0) refuse({op, "progress"}, "a function", progress);
+  }
 
-PlacementRule rule_from(nb::handle placements) {
+  void call_back(const std::function<void()>& callback) {
+    const WithGil held;
+    try {
+      callback();
+    } catch (const nb::python_error&) {
+      raised_ = std::current_exception();
+      throw;
+    }
+  }
+
+  template <class Op>
+  auto run(const Op& op) {
+    Progress listener;
+    if (!progress_.is_none()) {
+      listener = [this](Int done, Int total) { call_back([&] { progress_(done, total); }); };
+    }
+    try {
+      return op(listener);
+    } catch (const Error&) {
+      if (raised_) std::rethrow_exception(raised_);
+      throw;
+    }
+  }
+
+ private:
+  nb::handle progress_;
+  std::exception_ptr raised_;
+};
+
+PlacementRule rule_from(nb::handle placements, FileCall& call) {
   if (placements.is_none()) return {};
   if (PyCallable_Check(placements.ptr()) == 0) {
     return convert<PlacementRule::Table>("load", "placements", placements);
   }
-  return [placements](const std::string& name, const Dims& shape) {
-    const WithGil held;
-    const nb::object chosen = placements(to_python(name), to_python(shape));
-    return convert<std::optional<Placements>>("load", "what `placements` returns", chosen)
-        .value_or(Placements());
+  return [placements, &call](const std::string& name, const Dims& shape) {
+    std::optional<Placements> chosen;
+    call.call_back([&] {
+      chosen = convert<std::optional<Placements>>("load", "what `placements` returns",
+                                                  placements(to_python(name), to_python(shape)));
+    });
+    return chosen.value_or(Placements());
   };
 }
 
@@ -36,22 +70,25 @@ nb::object load_tensors(const Path& path, const MaybeMesh& mesh, nb::handle plac
                         const std::optional<std::vector<std::string>>& names,
                         std::optional<Device> device, nb::handle progress) {
   check_destination("load", mesh.has_value(), !placements.is_none(), device.has_value());
-  const PlacementRule rule = rule_from(placements);
-  const LoadOptions options{names, progress_from("load", progress)};
-  const auto read_from = [&](const auto&... where) {
+  FileCall call("load", progress);
+  const PlacementRule rule = rule_from(placements, call);
+  const auto read_to = [&](const auto&... where) {
     const WithoutGil released;
-    return load(path, where..., options);
+    return call.run([&](const Progress& listener) {
+      return load(path, where..., {names, listener});
+    });
   };
-  return mesh ? to_python(read_from(*mesh, rule)) : to_python(read_from(device.value_or(Device())));
+  return mesh ? to_python(read_to(*mesh, rule)) : to_python(read_to(device.value_or(Device())));
 }
 
 AnyTensor load_array(const Path& path, const MaybeMesh& mesh,
                      const std::optional<Placements>& placements, std::optional<Device> device,
                      nb::handle progress) {
   check_destination("load_npy", mesh.has_value(), placements.has_value(), device.has_value());
-  const Progress listener = progress_from("load_npy", progress);
-  if (!mesh) return load_npy(path, device.value_or(Device()), listener);
-  return load_npy(path, *mesh, or_replicated(placements, *mesh), listener);
+  return FileCall("load_npy", progress).run([&](const Progress& listener) -> AnyTensor {
+    if (!mesh) return load_npy(path, device.value_or(Device()), listener);
+    return load_npy(path, *mesh, or_replicated(placements, *mesh), listener);
+  });
 }
 
 nb::dict describe_file(const Path& path) {
@@ -88,13 +125,17 @@ void bind_files(const Scopes& in) {
       "load_npy_into(path, target, progress: _Progress=None)",
       "Fills a tensor or view of the file's shape, with a cast if the dtypes differ.",
       [](const Path& path, const auto& target, nb::handle progress) {
-        load_npy_into(path, target, progress_from("load_npy_into", progress));
+        FileCall("load_npy_into", progress).run([&](const Progress& listener) {
+          load_npy_into(path, target, listener);
+        });
       });
   files.def<Path, Tensor, nb::handle>(
       "save_npy(path, x, progress: _Progress=None)",
       "Saves the values, atomically. For a DistTensor, all ranks of the context call it.",
       [](const Path& path, const auto& x, nb::handle progress) {
-        save_npy(path, x, progress_from("save_npy", progress));
+        FileCall("save_npy", progress).run([&](const Progress& listener) {
+          save_npy(path, x, listener);
+        });
       });
 
   files.def_with_gil<Path, MaybeMesh, nb::handle, std::optional<std::vector<std::string>>,
@@ -111,7 +152,9 @@ void bind_files(const Scopes& in) {
       "load_into(path, targets, progress: _Progress=None)",
       "Fills each tensor or view from the one of its name and shape, with a cast if need be.",
       [](const Path& path, const auto& targets, nb::handle progress) {
-        load_into(path, targets, progress_from("load_into", progress));
+        FileCall("load_into", progress).run([&](const Progress& listener) {
+          load_into(path, targets, listener);
+        });
       });
   files.def<Path, std::map<std::string, Tensor>, std::optional<Metadata>, std::optional<Int>,
             nb::handle>(
@@ -121,8 +164,9 @@ void bind_files(const Scopes& in) {
       "slash or comes with `max_file_bytes`. For DistTensors, all ranks of the context call it.",
       [](const Path& path, const auto& tensors, const std::optional<Metadata>& metadata,
          std::optional<Int> max_file_bytes, nb::handle progress) {
-        save(path, tensors,
-             {metadata.value_or(Metadata()), max_file_bytes, progress_from("save", progress)});
+        FileCall("save", progress).run([&](const Progress& listener) {
+          save(path, tensors, {metadata.value_or(Metadata()), max_file_bytes, listener});
+        });
       });
   files.def_with_gil<Path>("inspect(path) -> dict[str, Any]",
                            "Reads only the headers of a file or folder. 'tensors' gives each "

@@ -18,8 +18,8 @@ void bind_dtypes(nb::module_& module) {
   own.def_with_gil<DType>("__str__", "", [](DType dtype) { return to_string(dtype); });
   own.def_with_gil<DType>("__repr__", "", [](DType dtype) { return concat("stridemesh.", dtype); });
   own.property<DType>("itemsize", "Bytes per element.", element_size);
-  own.property<DType>("is_floating_point", "", is_floating_point);
-  own.property<DType>("is_complex", "", is_complex);
+  own.property<DType>("is_floating_point(self) -> _Bool", "", is_floating_point);
+  own.property<DType>("is_complex(self) -> _Bool", "", is_complex);
   Scope{module}.def_with_gil<DType, DType>(
       "promote_types(a, b)", "The dtype that holds both, by PyTorch's rules.", promote_types);
 }
@@ -42,9 +42,9 @@ void bind_module(nb::module_& module) {
   bind_dtypes(module);
   bind_dlpack(module, dense);
   // A class is bound before the functions that take or return it.
-  for (const auto bind :
-       {bind_context, bind_launch, bind_layouts, bind_tensors, bind_views, bind_copies, bind_moves,
-        bind_creation, bind_indexing, bind_sparse, bind_grads, bind_transform, bind_files}) {
+  for (const auto bind : {bind_context, bind_launch, bind_layouts, bind_tensors, bind_views,
+                          bind_copies, bind_moves, bind_creation, bind_indexing, bind_sparse,
+                          bind_elementwise, bind_compute, bind_grads, bind_transform, bind_files}) {
     bind(in);
   }
 }

@@ -34,10 +34,6 @@ void read_foreign(Tensor& x, const Site& site, nb::handle object, std::string_vi
   x.is_foreign = true;
 }
 
-void follow(Tensor& x, Device device) {
-  if (x.is_foreign && x.dense->device().is_cpu() && !device.is_cpu()) hold(x, to(*x.dense, device));
-}
-
 /// As in Python, a bound beyond 64 bits is as good as the largest.
 std::optional<std::int64_t> slice_bound(const Site& site, PyObject* bound) {
   if (bound == Py_None) return std::nullopt;
@@ -167,14 +163,19 @@ DenseTensor read(As<DenseTensor>, const Site& site, nb::handle object) {
   return *x.dense;
 }
 
+void Home::follow(Tensor& x) const {
+  const Device device = dist_ != nullptr ? dist_->device() : device_;
+  if (x.is_foreign && x.dense->device().is_cpu() && !device.is_cpu()) hold(x, to(*x.dense, device));
+}
+
 const DenseTensor& Home::fit(As<DenseTensor>, Tensor& x) const {
-  follow(x, device_);
+  follow(x);
   return *x.dense;
 }
 
 const DistTensor& Home::fit(As<DistTensor>, Tensor& x) const {
   if (x.dist != nullptr) return *x.dist;
-  follow(x, dist_->device());
+  follow(x);
   x.owner = nb::cast(detail::replicated(*x.dense, dist_->mesh()));
   x.dense = nullptr;
   x.dist = nb::inst_ptr<DistTensor>(x.owner);

@@ -43,6 +43,9 @@ struct Operand : Tensor {
   }
 };
 
+/// An Operand of arithmetic. Host data follows the other arguments to their device.
+struct Input : Operand {};
+
 /// `target[...] = value`. Returns the target.
 DenseTensor assign(const DenseTensor& target, const Operand& value);
 DistTensor assign(const DistTensor& target, const Operand& value);
@@ -79,6 +82,9 @@ bool is_operand(nb::handle object);
 Tensor read(As<Tensor>, const Site& site, nb::handle object);
 Target read(As<Target>, const Site& site, nb::handle object);
 Operand read(As<Operand>, const Site& site, nb::handle object);
+inline Input read(As<Input>, const Site& site, nb::handle object) {
+  return {read(As<Operand>(), site, object)};
+}
 Ids read(As<Ids>, const Site& site, nb::handle object);
 Key read(As<Key>, const Site& site, nb::handle object);
 Indices read(As<Indices>, const Site& site, nb::handle object);
@@ -89,6 +95,7 @@ DenseTensor read(As<DenseTensor>, const Site& site, nb::handle object);
 inline std::string accepted(As<Tensor>) { return "$ | _Array"; }
 inline std::string accepted(As<Target>) { return "$ | _Array"; }
 inline std::string accepted(As<Operand>) { return "$ | _Array"; }
+inline std::string accepted(As<Input>) { return "$ | _Array"; }
 inline std::string accepted(As<Ids>) { return "$ | _Array"; }
 inline std::string accepted(As<Key>) { return "_Key"; }
 inline std::string accepted(As<Indices>) { return "_Key"; }
@@ -125,10 +132,20 @@ class Home {
   const DistTensor& fit(As<DistTensor>, Tensor& x) const;
   const DenseTensor& fit(As<DenseTensor>, Target& x) const { return *x.dense; }
   const DistTensor& fit(As<DistTensor>, Target& x) const;
+  template <class T>
+  const Operand& fit(As<T>, Input& x) const {
+    follow(x);
+    return x;
+  }
+  template <class T>
+  const Operand* fit(As<T> type, std::optional<Input>& x) const {
+    return x ? &fit(type, *x) : nullptr;
+  }
 
   template <class T, std::derived_from<Tensor> X>
   std::optional<T> fit(As<T> type, std::optional<X>& x) const {
-    return x ? std::optional(fit(type, *x)) : std::nullopt;
+    if (!x) return std::nullopt;
+    return fit(type, *x);
   }
   template <class T, std::derived_from<Tensor> X>
   std::vector<T> fit(As<T> type, std::vector<X>& list) const {
@@ -151,6 +168,8 @@ class Home {
   }
 
  private:
+  void follow(Tensor& x) const;
+
   std::string_view op_;
   const DistTensor* dist_ = nullptr;
   Device device_;

@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -65,6 +66,10 @@ template <class A, class B>
 std::string returned(As<std::pair<A, B>>) {
   return concat("tuple[", returned(As<A>()), ", ", returned(As<B>()), "]");
 }
+template <class... T>
+std::string returned(As<std::tuple<T...>>) {
+  return concat("tuple[", detail::join(std::vector{returned(As<T>())...}), "]");
+}
 template <class T>
 std::string returned(As<std::map<std::string, T>>) {
   return concat("dict[str, ", returned(As<T>()), "]");
@@ -107,6 +112,10 @@ nb::object to_python(As<Tuple<T>>, Tuple<T>&& values) {
 template <class A, class B>
 nb::object to_python(As<std::pair<A, B>>, std::pair<A, B>&& values) {
   return nb::make_tuple(to_python(std::move(values.first)), to_python(std::move(values.second)));
+}
+template <class... T>
+nb::object to_python(As<std::tuple<T...>>, std::tuple<T...>&& values) {
+  return std::apply([](T&... value) { return nb::make_tuple(to_python(std::move(value))...); }, values);
 }
 template <class T>
 nb::object to_python(As<std::map<std::string, T>>, std::map<std::string, T>&& values) {
