@@ -2,6 +2,7 @@
 # Installs what is missing, configures and builds. Scripts source it. It prints to stderr only.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/build-python
 missing=()
 
 say() { echo "stridemesh: $*" >&2; }
@@ -36,18 +37,8 @@ has_openblas() {
   return 1
 }
 
-has_numpy() { python3 -c 'import numpy' || /usr/bin/python3 -c 'import numpy'; }
-
-# Asks the Python that the tests will use: the first that has NumPy.
-has_safetensors() {
-  local python=python3
-  python3 -c 'import numpy' || python=/usr/bin/python3
-  PYTHONPATH=$root/build-python $python -c 'import safetensors'
-} 2>/dev/null
-
-has_dlpack() {
-  grep -qs '^#define DLPACK_MAJOR_VERSION 1$' "$(find_header dlpack/dlpack.h)" \
-    "$root/build-python/tvm_ffi/include/dlpack/dlpack.h"
+has_python_headers() {
+  python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 }
 
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }
@@ -72,24 +63,18 @@ need_build_tools() {
 need_test_tools() {
   need libgtest-dev find_header gtest/gtest.h
   need libgmock-dev find_header gmock/gmock.h
-  need python3-numpy has_numpy
-  if ! has_safetensors || ! has_dlpack; then need python3-pip python3 -m pip --version; fi
+  need python3-venv python3 -c 'import ensurepip'
+  need python3-dev has_python_headers
 }
 
-# Debian has no package of it. It goes in a folder of the project, where the tests look.
-install_safetensors() {
-  has_safetensors && return
-  say "installing the Python package safetensors in build-python/"
-  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check \
-    --no-deps --upgrade --target "$root/build-python" safetensors==0.7.0 >&2
-}
-
-# Debian 12 has only DLPack 0.6. This wheel, by DLPack's makers, holds the 1.x header.
-install_dlpack() {
-  has_dlpack && return
-  say "installing the DLPack header in build-python/"
-  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check \
-    --no-deps --upgrade --target "$root/build-python" apache-tvm-ffi==0.1.16 >&2
+# The tests' Python and its packages live in a venv of the project.
+install_python_packages() {
+  local wanted=$root/tests/requirements.txt
+  cmp --quiet "$wanted" "$venv/requirements.txt" && "$venv/bin/python" -c '' && return
+  say "installing the tests' Python packages in build-python/"
+  python3 -m venv --clear "$venv"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check -r "$wanted" >&2
+  cp "$wanted" "$venv/requirements.txt"
 }
 
 install_missing() {

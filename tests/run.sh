@@ -8,9 +8,9 @@ source "$(dirname "$0")/../launch/setup.sh"
 need_build_tools
 need_test_tools
 install_missing
-install_safetensors
-install_dlpack
+install_python_packages
 
-configure "$root/build" -DSTRIDEMESH_BUILD_TESTS=ON -DSTRIDEMESH_CUDA="${STRIDEMESH_CUDA:-AUTO}"
+configure "$root/build" -DSTRIDEMESH_BUILD_TESTS=ON -DSTRIDEMESH_BUILD_PYTHON=ON \
+  -DPython_EXECUTABLE="$venv/bin/python" -DSTRIDEMESH_CUDA="${STRIDEMESH_CUDA:-AUTO}"
 build "$root/build"
 exec ctest --test-dir "$root/build" --output-on-failure --timeout 900 --parallel "$(nproc)" "$@"

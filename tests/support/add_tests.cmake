@@ -9,8 +9,8 @@ function(stridemesh_add_mpi_test name ranks target)
                                           PROCESSORS ${ranks})
 endfunction()
 
-# The first Python on the PATH is not always the one that has NumPy.
-foreach(python python3 /usr/bin/python3)
+# The first that has NumPy. tests/run.sh makes the venv.
+foreach(python ${PROJECT_SOURCE_DIR}/build-python/bin/python ${Python_EXECUTABLE} python3 /usr/bin/python3)
   if(NOT STRIDEMESH_TEST_PYTHON)
     execute_process(COMMAND ${python} -c "import numpy, sys; print(sys.executable, end='')"
                     OUTPUT_VARIABLE STRIDEMESH_TEST_PYTHON ERROR_QUIET)
@@ -25,7 +25,7 @@ function(stridemesh_add_python_test name script)
   add_test(NAME ${name} COMMAND ${STRIDEMESH_TEST_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/${script})
   set(environment
       ${STRIDEMESH_MPI_TEST_ENVIRONMENT}
-      PYTHONPATH=${CMAKE_CURRENT_FUNCTION_LIST_DIR}:${PROJECT_SOURCE_DIR}/build-python
+      PYTHONPATH=${CMAKE_CURRENT_FUNCTION_LIST_DIR}
       STRIDEMESH_BUILD_DIR=${PROJECT_BINARY_DIR}
       STRIDEMESH_COMMAND=$<TARGET_FILE:stridemesh_command>
       STRIDEMESH_CMAKE=${CMAKE_COMMAND}

@@ -1,0 +1,19 @@
+set(pytest ${Python_EXECUTABLE} -B -m pytest --quiet)
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
+
+add_test(NAME python COMMAND ${pytest} ${here} --ignore-glob=*/test_torch_*
+                             --ignore=${here}/test_wheel.py)
+add_test(NAME python.wheel COMMAND ${pytest} ${here}/test_wheel.py)
+set(tests python python.wheel)
+
+file(GLOB torch_tests CONFIGURE_DEPENDS test_torch_*.py)
+if(torch_tests)
+  add_test(NAME python.torch COMMAND ${pytest} ${torch_tests})
+  list(APPEND tests python.torch)
+endif()
+
+set(environment
+    PYTHONPATH=${PROJECT_BINARY_DIR}/python
+    STRIDEMESH_BUILD_DIR=${PROJECT_BINARY_DIR}
+    STRIDEMESH_COMMAND=$<TARGET_FILE:stridemesh_command>)
+set_tests_properties(${tests} PROPERTIES ENVIRONMENT "${environment}" LABELS python)
