@@ -7,7 +7,7 @@
 #include <numbers>
 
 #include <stridemesh/kernels/reduce_op.h>
-#include <stridemesh/transform/prepare_data.h>
+#include <stridemesh/transform/call_kernel.h>
 
 #include "kernels/compute/numbers.h"
 #include "support/refusals.h"

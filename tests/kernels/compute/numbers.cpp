@@ -82,7 +82,7 @@ std::vector<DenseTensor> run_kernel(std::string_view op, Device device,
     if (!x.has_storage()) {
       placed.push_back(x);
     } else if (!placed.empty() && x.storage().data() == tensors[0].storage().data()) {
-      placed.push_back(DenseTensor(placed[0]));
+      placed.push_back(placed[0]);
     } else {
       placed.push_back(with_storage_on(x, device));
     }
