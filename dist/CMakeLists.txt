@@ -14,8 +14,10 @@ stridemesh_add_layer(
   layout/process_mesh.cpp
   layout/shard_strides.cpp
   layout/split.cpp
+  lockstep.cpp
   move/background.cpp
   move/move.cpp
+  move/move_subject.cpp
   move/rounds.cpp
   move/task.cpp
   ops/cat.cpp

@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/context_state.h>
 
@@ -64,6 +65,7 @@ Stats Context::stats() const { return state_->stats(); }
 void Context::reset_stats() const { state_->stats() = {}; }
 
 void Context::barrier() const {
+  const detail::TraceScope span("barrier");
   detail::agree(state_->comm(), "barrier", [] {});
 }
 

@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/transform/copy.h>
 
 namespace stridemesh {
@@ -35,9 +36,14 @@ DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Devic
   check_shape(op, layout.shape, element_size(dtype));
   if (!layout.partial.empty()) check_reducible(op, layout.reduce, dtype);
   const int position = layout.mesh.position();
-  const DenseTensor shard = layout.is_present(position)
-                                ? empty(layout.local_shape(position), dtype, device, order)
-                                : DenseTensor({}, dtype, {}, {});
+  DenseTensor shard({}, dtype, {}, {});
+  try {
+    if (layout.is_present(position))
+      shard = empty(layout.local_shape(position), dtype, device, order);
+  } catch (...) {
+    count_local_op(op, layout.mesh);  // If this rank alone skips the op, the next one will tell.
+    throw;
+  }
   return from_dense_shards(std::move(layout), shard, device, order);
 }
 

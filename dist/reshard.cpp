@@ -1,4 +1,5 @@
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/reshard.h>
 
@@ -6,17 +7,36 @@ namespace stridemesh {
 
 using detail::Distribution;
 
-DistTensor detail::moved_to(std::string_view op, const DistTensor& x, Distribution layout,
+namespace {
+
+DistTensor result_of_move(std::string_view op, const DistTensor& x, const Distribution& layout,
+                          DType dtype) {
+  try {
+    return allocate(op, layout, dtype, x.device(), x.memory_layout());
+  } catch (const ValueError&) {
+    throw;  // The layout itself is at fault, on every rank.
+  } catch (...) {
+    abandon_if_awaited(op, x.context(),
+                       detail::MoveSpec{{detail::DistAccess::layout(x)}, {layout}});
+    throw;
+  }
+}
+
+}  // namespace
+
+DistTensor detail::moved_to(std::string_view op, const DistTensor& x, const Distribution& layout,
                             DType dtype) {
-  DistTensor result = allocate(op, std::move(layout), dtype, x.device(), x.memory_layout());
+  DistTensor result = result_of_move(op, x, layout, dtype);
   move_into(op, result, x);
   return result;
 }
 
 DistTensor detail::aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
                            DType dtype) {
-  if (x.dtype() == dtype && x.dist_attr() == DistAttr(layout)) return x;
-  return moved_to(op, x, layout, dtype);
+  const bool is_there = x.dtype() == dtype && x.dist_attr() == DistAttr(layout);
+  if (!is_there) return moved_to(op, x, layout, dtype);
+  count_local_op(op, x.mesh());
+  return x;
 }
 
 DistTensor reshard(const DistTensor& x, const Placements& placements,
@@ -44,9 +64,8 @@ DistTensor rebalance(const DistTensor& x) {
 ReshardHandle reshard_async(const DistTensor& x, const Placements& placements,
                             const std::optional<ProcessMesh>& mesh) {
   constexpr std::string_view kOp = "reshard_async";
-  const DistTensor out =
-      allocate(kOp, Distribution::from(kOp, mesh.value_or(x.mesh()), x.shape(), placements),
-               x.dtype(), x.device(), x.memory_layout());
+  const DistTensor out = result_of_move(
+      kOp, x, Distribution::from(kOp, mesh.value_or(x.mesh()), x.shape(), placements), x.dtype());
   return {out, detail::start_moves(kOp, x.context(), {detail::copy_move(kOp, out, x)})};
 }
 

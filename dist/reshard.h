@@ -44,7 +44,8 @@ ReshardHandle reshard_async(const DistTensor& x, const Placements& placements,
 
 namespace detail {
 /// A new tensor with x's value, device and memory layout.
-DistTensor moved_to(std::string_view op, const DistTensor& x, Distribution layout, DType dtype);
+DistTensor moved_to(std::string_view op, const DistTensor& x, const Distribution& layout,
+                    DType dtype);
 /// moved_to() for a tensor that is only read: it is not copied if it is there already.
 DistTensor aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
                    DType dtype);

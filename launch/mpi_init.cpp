@@ -9,4 +9,9 @@ Context init_from_mpi(MPI_Comm comm, const InitOptions& options) {
   return detail::start_on(std::move(host), options).context;
 }
 
+Context init_from_nccl(ncclComm* nccl, MPI_Comm comm, const ContextOptions& options) {
+  auto host = detail::make_mpi_communicator(comm, detail::startup_timeout({.context = options}));
+  return detail::start_on_nccl(std::move(host), nccl, options);
+}
+
 }  // namespace stridemesh

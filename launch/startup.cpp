@@ -5,6 +5,7 @@
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/scalar.h>
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/comm/host_staged.h>
 #include <stridemesh/dist/comm/mpi_world.h>
@@ -23,7 +24,8 @@ std::string describe(const InitOptions& options) {
   return concat("(device ", kDevices.at(static_cast<std::size_t>(options.device)), ", comm ",
                 kComms.at(static_cast<std::size_t>(options.comm)), ", timeout ",
                 Scalar(options.context.timeout.count()), " s, staging ",
-                options.context.staging_bytes, " bytes)");
+                options.context.staging_bytes, " bytes, fingerprints ",
+                options.context.fingerprints ? "on" : "off", ")");
 }
 
 void check_same_options(Communicator& host, const InitOptions& options) {
@@ -95,6 +97,7 @@ Seconds startup_timeout(const InitOptions& options) {
 }
 
 Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options) {
+  const TraceScope span("init");
   check_same_options(*host, options);
   const bool custom = options.device == DeviceChoice::custom;
   // A job that asks for another device never wakes the CUDA driver.
@@ -114,6 +117,15 @@ Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options)
                                           setup.ranks_share_a_gpu)
                  : with_host_staging(std::move(host));
   return {make_context(std::move(communicator), device, options.context), setup};
+}
+
+Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
+                      const ContextOptions& options) {
+  const TraceScope span("init");
+  const InitOptions all{DeviceChoice::cuda, CommChoice::nccl, options};
+  check_same_options(*host, all);
+  NcclLink link = borrow_nccl(std::move(host), lent, startup_timeout(all));
+  return make_context(std::move(link.communicator), link.device, options);
 }
 
 Startup start(const InitOptions& options) {

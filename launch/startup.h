@@ -10,6 +10,8 @@
 #include <stridemesh/dist/comm/deadline.h>
 #include <stridemesh/launch/init.h>
 
+struct ncclComm;  // NOLINT(readability-identifier-naming): what ncclComm_t points to.
+
 namespace stridemesh::detail {
 
 /// What one rank found on its host.
@@ -40,6 +42,10 @@ Seconds startup_timeout(const InitOptions& options);
 
 /// Builds a context on `host`, which moves host memory. All its ranks call it together.
 Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options);
+
+/// The same, with the GPUs and the NCCL communicator that the program has set up.
+Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
+                      const ContextOptions& options);
 
 /// init(), which also tells what it chose.
 Startup start(const InitOptions& options);

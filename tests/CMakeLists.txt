@@ -28,6 +28,17 @@ if(STRIDEMESH_HAS_NCCL)
   add_subdirectory(mock_gpu)
 endif()
 
+# The part of dist_tests in which threads meet, for a build with ThreadSanitizer.
+add_executable(
+  thread_tests EXCLUDE_FROM_ALL
+  dist/comm/communicator_test.cpp
+  dist/comm/failure_test.cpp
+  dist/fixtures.cpp
+  dist/oracle.cpp
+  dist/reshard_test.cpp
+  support/dist_main.cpp)
+target_link_libraries(thread_tests PRIVATE test_support stridemesh::testing)
+
 stridemesh_add_example(weight_sync 6)
 stridemesh_add_example(embedding 3)
 stridemesh_add_example(custom_kernel 3)

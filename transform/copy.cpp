@@ -2,6 +2,7 @@
 
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/geometry_views.h>
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dense/views.h>
 #include <stridemesh/kernels/registry.h>
 #include <stridemesh/transform/copy.h>
@@ -30,6 +31,7 @@ DenseTensor without_repeats(DenseTensor x) {
 DenseTensor copy_as(std::string_view op, const DenseTensor& x, DType dtype, Device device,
                     MemoryLayout layout) {
   detail::check_has_storage(op, x);
+  const detail::TraceScope span(op);
   DenseTensor result = empty(x.shape(), dtype, device, layout);
   detail::copy_disjoint(result, x);
   detail::DenseAccess::share_lod(result, x);
@@ -83,7 +85,10 @@ void combine_into(const DenseTensor& out, const DenseTensor& a, const DenseTenso
   run("combine", std::array{out, a, b}, std::array{Scalar(static_cast<int>(op))});
 }
 
-DenseTensor snapshot(const DenseTensor& x) { return expand(clone(without_repeats(x)), x.shape()); }
+DenseTensor snapshot(const DenseTensor& x) {
+  const TraceScope span(TraceKind::copy, "snapshot");
+  return expand(clone(without_repeats(x)), x.shape());
+}
 
 bool same_elements(const DenseTensor& a, const DenseTensor& b) {
   if (a.raw_data() != b.raw_data() || a.dtype() != b.dtype() || a.device() != b.device() ||
@@ -122,6 +127,7 @@ int check_assignable(std::string_view op, const Dims& target, const Dims& source
 }  // namespace detail
 
 DenseTensor copy_(const DenseTensor& target, const DenseTensor& source) {
+  const detail::TraceScope span("copy_");
   detail::check_writable("copy_", target);
   detail::check_has_storage("copy_", source);
   DenseTensor from = detail::broadcast_source("copy_", source, target.shape());
@@ -132,6 +138,7 @@ DenseTensor copy_(const DenseTensor& target, const DenseTensor& source) {
 }
 
 void copy_many_(const std::vector<DenseTensor>& targets, const std::vector<DenseTensor>& sources) {
+  const detail::TraceScope span("copy_many_");
   detail::check_pairs(targets.size(), sources.size());
   const detail::Footprint written(targets);
   std::vector<DenseTensor> values;
@@ -145,6 +152,7 @@ void copy_many_(const std::vector<DenseTensor>& targets, const std::vector<Dense
 }
 
 DenseTensor fill_(const DenseTensor& target, const Scalar& value) {
+  const detail::TraceScope span("fill_");
   detail::check_writable("fill_", target);
   run("fill", std::array{target}, std::array{detail::checked_cast("fill_", value, target.dtype())});
   return target;

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/prepare_data.h>
 
@@ -7,6 +8,11 @@ namespace stridemesh {
 namespace {
 
 using detail::fail;
+
+std::string describe_copied(const DenseTensor& x) {
+  return detail::concat(x.nbytes(), " bytes: ", x.dtype(), " ", x.shape(), " with strides ",
+                        x.strides(), " on ", x.device());
+}
 
 DenseTensor fit_one(const DenseTensor& x, const ArgNeeds& needs, TransformFlag flag,
                     bool must_copy) {
@@ -16,6 +22,8 @@ DenseTensor fit_one(const DenseTensor& x, const ArgNeeds& needs, TransformFlag f
       (!fit.order || x.is_contiguous(*fit.order))) {
     return needs.layout && fit.order ? detail::retagged(x, *fit.order) : x;
   }
+  const detail::TraceScope span(detail::TraceKind::copy, "prepare_data",
+                                [&] { return describe_copied(x); });
   DenseTensor result =
       empty(x.shape(), fit.dtype, fit.device, fit.order.value_or(x.memory_layout()));
   if (needs.access != Access::out) detail::copy_disjoint(result, x);
@@ -82,7 +90,12 @@ void write_back(const DenseTensor& original, const DenseTensor& prepared) {
     fail<ValueError>("write_back", "shape ", prepared.shape(), " was not prepared from shape ",
                      original.shape());
   }
-  if (original.has_storage()) copy_(original, prepared);
+  if (!original.has_storage()) return;
+  std::optional<detail::TraceScope> span;
+  if (detail::is_tracing() && !detail::same_elements(original, prepared)) {
+    span.emplace(detail::TraceKind::copy, "write_back", [&] { return describe_copied(original); });
+  }
+  copy_(original, prepared);
 }
 
 }  // namespace stridemesh

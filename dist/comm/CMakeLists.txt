@@ -1,8 +1,16 @@
-target_sources(stridemesh_dist PRIVATE host_staged.cpp interrupt.cpp peer_news.cpp roster.cpp
-                                       supervisor.cpp)
-
-target_sources(stridemesh_dist PRIVATE control.cpp deadline.cpp mpi_communicator.cpp
-                                       mpi_session.cpp thread_communicator.cpp)
+target_sources(
+  stridemesh_dist
+  PRIVATE control.cpp
+          deadline.cpp
+          fingerprint.cpp
+          host_staged.cpp
+          interrupt.cpp
+          mpi_communicator.cpp
+          mpi_session.cpp
+          peer_news.cpp
+          roster.cpp
+          supervisor.cpp
+          thread_communicator.cpp)
 target_link_libraries(stridemesh_dist PRIVATE MPI::MPI_CXX)
 target_compile_definitions(stridemesh_dist PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
 

@@ -5,8 +5,12 @@
 #include <new>
 #include <optional>
 
+#include <boost/container_hash/hash.hpp>
+
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/comm/fingerprint.h>
+#include <stridemesh/dist/comm/supervisor.h>
 
 namespace stridemesh::detail {
 namespace {
@@ -133,11 +137,34 @@ std::uint64_t place_of_failure(std::string_view failure) {
   throw Error(text);
 }
 
+/// Checks that all are in the same `step` of the op. Returns false if it is known that no rank
+/// passed `flag`.
+bool meet_for(Communicator& comm, std::string_view op, std::span<const int> ranks,
+              std::string_view step, bool flag = false) {
+  auto* const supervisor = dynamic_cast<Supervisor*>(&comm);
+  if (supervisor == nullptr) return true;
+  Roster& roster = supervisor->rosters().of(ranks);
+  if (roster.place() < 0) return true;  // The ring refuses this rank.
+  std::size_t digest = std::hash<std::string_view>()(step);
+  if (!std::is_sorted(ranks.begin(), ranks.end())) {
+    boost::hash_range(digest, ranks.begin(), ranks.end());
+  }
+  const auto describe = [&] { return std::string(step); };
+  return Meeting(op, roster, {digest, describe, /*counts_local_ops=*/false})
+      .hold(*supervisor, flag);
+}
+
 }  // namespace
 
-// Bruck's algorithm: the run of pieces that starts at this rank doubles in each round.
 std::vector<std::string> all_gather_bytes(Communicator& comm, std::string_view op,
                                           std::string_view mine, std::span<const int> ranks) {
+  meet_for(comm, op, ranks, "to share metadata");
+  return all_gather_unchecked(comm, op, mine, ranks);
+}
+
+// Bruck's algorithm: the run of pieces that starts at this rank doubles in each round.
+std::vector<std::string> all_gather_unchecked(Communicator& comm, std::string_view op,
+                                              std::string_view mine, std::span<const int> ranks) {
   const Ring ring(comm, op, ranks);
   std::vector<std::string> pieces{std::string(mine)};
   for (int distance = 1; distance < ring.size(); distance *= 2) {
@@ -162,6 +189,7 @@ std::string broadcast_bytes(Communicator& comm, std::string_view op, int root,
                             std::string_view bytes, std::span<const int> ranks) {
   const Ring ring(comm, op, ranks);
   const int from_root = (ring.place() - ring.place_of(root) + ring.size()) % ring.size();
+  meet_for(comm, op, ranks, concat("to hear from rank ", root));
   std::string result(from_root == 0 ? bytes : std::string_view());
   for (int distance = 1; distance < ring.size(); distance *= 2) {
     if (from_root < distance) {
@@ -173,7 +201,8 @@ std::string broadcast_bytes(Communicator& comm, std::string_view op, int root,
   return result;
 }
 
-// A dissemination barrier that carries the first failure seen so far.
+// A dissemination barrier that carries the first failure seen so far. Where ranks meet, that alone
+// tells them that none has failed.
 void agree(Communicator& comm, std::string_view op, const std::function<void()>& work,
            std::span<const int> ranks) {
   const Ring ring(comm, op, ranks);
@@ -185,6 +214,7 @@ void agree(Communicator& comm, std::string_view op, const std::function<void()>&
   } catch (...) {
     failure = encode_failure(ring.place(), ErrorKind::other, concat("[", op, "] unknown error"));
   }
+  if (!meet_for(comm, op, ranks, "", !failure.empty())) return;
   for (int distance = 1; distance < ring.size(); distance *= 2) {
     std::string other = ring.pass(failure, -distance, distance);
     if (place_of_failure(other) < place_of_failure(failure)) failure = std::move(other);

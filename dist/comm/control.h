@@ -1,7 +1,8 @@
 #pragma once
 
 // Small host messages with which ranks agree on metadata and on failure. They are not counted in
-// Stats. `ranks` lists who takes part, in the same order on each; empty means every rank.
+// Stats. `ranks` lists who takes part, in the same order on each; empty means every rank. On a
+// context's communicator, each function first checks that all are in the same op.
 
 #include <functional>
 #include <span>
@@ -16,6 +17,10 @@ namespace stridemesh::detail {
 /// Each rank's bytes, of any length, in the order of `ranks`.
 std::vector<std::string> all_gather_bytes(Communicator& comm, std::string_view op,
                                           std::string_view mine, std::span<const int> ranks = {});
+
+/// The same with no check, for ranks that have just found that they differ.
+std::vector<std::string> all_gather_unchecked(Communicator& comm, std::string_view op,
+                                              std::string_view mine, std::span<const int> ranks);
 
 /// The bytes of rank `root`.
 std::string broadcast_bytes(Communicator& comm, std::string_view op, int root,

@@ -29,8 +29,9 @@ std::string timeout_cause(int rank, Seconds timeout, std::vector<int> peers,
                 name_ranks(std::move(peers)), remark, "; STRIDEMESH_TIMEOUT sets the limit");
 }
 
-std::string departure_cause(int rank, int peer) {
-  return concat("rank ", rank, " is waiting for rank ", peer, ", which has already finished");
+std::string departure_cause(int rank, int peer, int exit_status) {
+  return concat("rank ", rank, " is waiting for rank ", peer, ", which has already finished",
+                exit_status == 0 ? "" : concat(" with status ", exit_status));
 }
 
 std::string interrupt_cause(int rank) { return concat("rank ", rank, " was interrupted"); }

@@ -25,7 +25,7 @@ std::string timeout_cause(int rank, Seconds timeout, std::vector<int> peers,
                           std::string_view remark = {});
 
 /// The cause of a CommError for a wait that cannot end, since `peer` has gone.
-std::string departure_cause(int rank, int peer);
+std::string departure_cause(int rank, int peer, int exit_status = 0);
 
 std::string interrupt_cause(int rank);
 

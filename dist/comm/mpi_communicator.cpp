@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -18,6 +19,13 @@ using namespace std::chrono_literals;
 constexpr Clock::duration kSpinTime = 100us;
 /// How often a long wait checks whether its peers have left the job.
 constexpr Clock::duration kDepartureCheck = 500ms;
+/// How long a failing rank keeps MPI going, so that its notes leave and begun receives end.
+constexpr Clock::duration kLingerTime = 50ms;
+
+constexpr int kMessageTag = 0;
+constexpr int kNoteTag = 1;
+/// MPI sends a note of this size at once. A longer one would need the sender to stay.
+constexpr std::size_t kLongestNote = 2048;
 
 int thread_support() {
   int level = MPI_THREAD_SINGLE;
@@ -37,7 +45,8 @@ bool may_clean_up() {
 struct Channel {
   MPI_Comm comm = MPI_COMM_NULL;
   int rank = 0;
-  bool is_world = false;  // Its ranks are those of MPI_COMM_WORLD.
+  std::vector<int> world_ranks;  // By rank.
+  bool has_sent_notes = false;
   Seconds timeout{};
   Clock::duration spin_time{};
   std::optional<std::string> failure;
@@ -46,7 +55,9 @@ struct Channel {
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
   ~Channel() {
-    if (comm != MPI_COMM_NULL && !failure && may_clean_up()) MPI_Comm_free(&comm);
+    // What is left unreceived could turn up in the next communicator to be made.
+    if (comm != MPI_COMM_NULL && !failure && !has_sent_notes && may_clean_up())
+      MPI_Comm_free(&comm);
   }
 
   void check_usable(std::string_view op) const {
@@ -71,22 +82,30 @@ class MpiRequest final : public Request {
     if (pending_ == 0) return;
     channel_->set_failure(concat("rank ", channel_->rank, " gave up ", op_, " halfway"));
     if (!may_clean_up()) return;
+    // A receive that has begun cannot be cancelled, and would go on to write to freed memory.
+    const Clock::time_point deadline = Clock::now() + 20 * kLingerTime;
     for (std::size_t i = 0; i < requests_.size(); ++i) {
-      if (requests_[i] == MPI_REQUEST_NULL) continue;
-      if (chunks_[i].is_receive) MPI_Cancel(&requests_[i]);
-      MPI_Request_free(&requests_[i]);
+      MPI_Request& request = requests_[i];
+      if (request != MPI_REQUEST_NULL && chunks_[i].is_receive) {
+        MPI_Cancel(&request);
+        int done = 0;
+        while (MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0 &&
+               Clock::now() < deadline) {
+        }
+      }
+      if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
     }
   }
 
   void receive(int peer, std::byte* data, int bytes) {
     start({peer, bytes, true}, [&](MPI_Request* request) {
-      return MPI_Irecv(data, bytes, MPI_BYTE, peer, 0, channel_->comm, request);
+      return MPI_Irecv(data, bytes, MPI_BYTE, peer, kMessageTag, channel_->comm, request);
     });
   }
 
   void send(int peer, const std::byte* data, int bytes) {
     start({peer, bytes, false}, [&](MPI_Request* request) {
-      return MPI_Isend(data, bytes, MPI_BYTE, peer, 0, channel_->comm, request);
+      return MPI_Isend(data, bytes, MPI_BYTE, peer, kMessageTag, channel_->comm, request);
     });
   }
 
@@ -108,8 +127,8 @@ class MpiRequest final : public Request {
       const Clock::time_point now = Clock::now();
       if (now >= *next_check_) {
         // A peer's last message can arrive after its notice, so it gets one more interval.
-        const std::optional<int> before = std::exchange(departed_, find_departed());
-        if (departed_ && departed_ == before) give_up(departure_cause(channel_->rank, *departed_));
+        const std::string before = std::exchange(departure_, find_departure());
+        if (!before.empty() && departure_ == before) give_up(departure_);
         next_check_ = now + kDepartureCheck;
       }
       if (now - begin >= limit) return false;
@@ -169,11 +188,14 @@ class MpiRequest final : public Request {
     }
   }
 
-  std::optional<int> find_departed() const {
-    if (!channel_->is_world) return std::nullopt;
-    const std::vector<int> peers = missing();
-    const auto found = std::find_if(peers.begin(), peers.end(), has_left_job);
-    return found == peers.end() ? std::nullopt : std::optional(*found);
+  /// The cause to give up, if a missing peer is leaving the job.
+  std::string find_departure() const {
+    for (const int peer : missing()) {
+      if (const std::optional<int> status = exit_status_of(channel_->world_ranks[peer])) {
+        return departure_cause(channel_->rank, peer, *status);
+      }
+    }
+    return "";
   }
 
   [[noreturn]] void give_up(const std::string& cause) {
@@ -189,7 +211,7 @@ class MpiRequest final : public Request {
   std::vector<int> finished_;  // These two are scratch space for poll().
   std::vector<MPI_Status> statuses_;
   std::optional<Clock::time_point> next_check_;
-  std::optional<int> departed_;
+  std::string departure_;
 };
 
 std::vector<int> find_hosts(MPI_Comm comm, int rank) {
@@ -205,6 +227,20 @@ std::vector<int> find_hosts(MPI_Comm comm, int rank) {
   return hosts;
 }
 
+std::vector<int> find_world_ranks(MPI_Comm comm, int size) {
+  MPI_Group own = MPI_GROUP_NULL;
+  MPI_Group world = MPI_GROUP_NULL;
+  check_mpi("init", MPI_Comm_group(comm, &own));
+  check_mpi("init", MPI_Comm_group(MPI_COMM_WORLD, &world));
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::vector<int> in_world(size);
+  check_mpi("init", MPI_Group_translate_ranks(own, size, ranks.data(), world, in_world.data()));
+  MPI_Group_free(&own);
+  MPI_Group_free(&world);
+  return in_world;
+}
+
 class MpiCommunicator final : public Communicator {
  public:
   MpiCommunicator(MPI_Comm parent, Seconds timeout, std::size_t chunk_bytes)
@@ -216,7 +252,8 @@ class MpiCommunicator final : public Communicator {
 
     int likeness = MPI_UNEQUAL;
     check_mpi("init", MPI_Comm_compare(channel_->comm, MPI_COMM_WORLD, &likeness));
-    channel_->is_world = likeness == MPI_CONGRUENT;
+    if (likeness != MPI_UNEQUAL) watch_departures();
+    channel_->world_ranks = find_world_ranks(channel_->comm, static_cast<int>(hosts_.size()));
     channel_->timeout = timeout;
     const auto ranks_here = std::count(hosts_.begin(), hosts_.end(), hosts_[channel_->rank]);
     if (ranks_here <= std::thread::hardware_concurrency()) channel_->spin_time = kSpinTime;
@@ -248,7 +285,42 @@ class MpiCommunicator final : public Communicator {
     return request;
   }
 
+  bool post_note(const Note& note) override {
+    if (!mpi_is_running()) return false;
+    channel_->has_sent_notes = true;
+    send_and_forget(channel_->comm, note.peer, kNoteTag, note.text.substr(0, kLongestNote));
+    return true;
+  }
+
+  std::optional<Note> take_note() override {
+    if (!mpi_is_running()) return std::nullopt;
+    std::optional<MPI_Status> status = probe_note();
+    if (!status) status = probe_note();  // A probe that finds nothing makes progress.
+    if (!status) return std::nullopt;
+    int bytes = 0;
+    MPI_Get_count(&*status, MPI_BYTE, &bytes);
+    Note note{status->MPI_SOURCE, std::string(bytes, '\0')};
+    const int code = MPI_Recv(note.text.data(), bytes, MPI_BYTE, note.peer, kNoteTag,
+                              channel_->comm, MPI_STATUS_IGNORE);
+    return code == MPI_SUCCESS ? std::optional(note) : std::nullopt;
+  }
+
+  void abort(const std::string& cause) override {
+    channel_->set_failure(cause);
+    for (const Clock::time_point end = Clock::now() + kLingerTime;
+         mpi_is_running() && Clock::now() < end; std::this_thread::sleep_for(100us)) {
+      take_note();
+    }
+  }
+
  private:
+  std::optional<MPI_Status> probe_note() const {
+    int found = 0;
+    MPI_Status status;
+    MPI_Iprobe(MPI_ANY_SOURCE, kNoteTag, channel_->comm, &found, &status);
+    return found != 0 ? std::optional(status) : std::nullopt;
+  }
+
   int next_chunk(std::size_t left) const { return static_cast<int>(std::min(left, chunk_bytes_)); }
 
   std::shared_ptr<Channel> channel_ = std::make_shared<Channel>();

@@ -122,7 +122,7 @@ class NcclRequest final : public Request {
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(std::unique_ptr<Communicator> host, Device device,
-                   std::chrono::duration<double> timeout)
+                   std::chrono::duration<double> timeout, ncclComm_t lent = nullptr)
       : host_(std::move(host)), device_(device), world_(host_->size()) {
     std::iota(world_.begin(), world_.end(), 0);
     agree(*host_, "init", [&] {
@@ -131,6 +131,7 @@ class NcclCommunicator final : public Communicator {
       }
       session_ = std::make_shared<NcclSession>(device, timeout);
     });
+    if (lent != nullptr) session_->copy_group(world_, host_->rank(), lent);
     ensure_group("init", world_);
   }
 
@@ -142,10 +143,18 @@ class NcclCommunicator final : public Communicator {
   bool post_note(const Note& note) override { return host_->post_note(note); }
   std::optional<Note> take_note() override { return host_->take_note(); }
 
+  void abort(const std::string& cause) override {
+    host_->abort(cause);
+    session_->abandon(cause);
+  }
+
   std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
                                           std::span<const Send> sends,
                                           std::span<const Receive> receives) override {
-    if (device.type != DeviceType::cuda) return host_->start_exchange(op, device, sends, receives);
+    if (device.type != DeviceType::cuda) {
+      session_->throw_if_failed();
+      return host_->start_exchange(op, device, sends, receives);
+    }
     check_own_device(op, device);
     Ranks peers;
     std::vector<const void*> buffers;
@@ -261,6 +270,27 @@ std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicato
     pose_as_own_host(std::count(hosts.begin(), hosts.end(), 0) == host->size());
   }
   return std::make_unique<NcclCommunicator>(std::move(host), device, timeout);
+}
+
+NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
+                     std::chrono::duration<double> timeout) {
+  int index = 0;
+  agree(*host, "init", [&] {
+    int rank = 0;
+    int size = 0;
+    if (lent == nullptr || ncclCommUserRank(lent, &rank) != ncclSuccess ||
+        ncclCommCount(lent, &size) != ncclSuccess ||
+        ncclCommCuDevice(lent, &index) != ncclSuccess) {
+      fail<ValueError>("init", "the NCCL communicator of rank ", host->rank(),
+                       " is null or not ready");
+    }
+    if (rank != host->rank() || size != host->size()) {
+      fail<ValueError>("init", "rank ", host->rank(), " of ", host->size(), " is rank ", rank,
+                       " of ", size, " in the NCCL communicator; the two must agree");
+    }
+  });
+  const Device device = Device::cuda(index);
+  return {std::make_unique<NcclCommunicator>(std::move(host), device, timeout, lent), device};
 }
 
 }  // namespace stridemesh::detail

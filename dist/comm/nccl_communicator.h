@@ -5,6 +5,8 @@
 
 #include <stridemesh/dist/comm/communicator.h>
 
+struct ncclComm;  // NOLINT(readability-identifier-naming): what ncclComm_t points to.
+
 namespace stridemesh::detail {
 
 /// Whether this build has NCCL.
@@ -17,5 +19,14 @@ std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicato
                                                      Device device,
                                                      std::chrono::duration<double> timeout,
                                                      bool ranks_share_a_gpu);
+
+struct NcclLink {
+  std::unique_ptr<Communicator> communicator;
+  Device device;
+};
+
+/// The same on a copy of the program's own communicator, and on its device.
+NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
+                     std::chrono::duration<double> timeout);
 
 }  // namespace stridemesh::detail

@@ -1,6 +1,9 @@
+#include <atomic>
+
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/scalar.h>
 #include <stridemesh/dist/comm/deadline.h>
+#include <stridemesh/dist/comm/interrupt.h>
 #include <stridemesh/dist/comm/nccl_session.h>
 
 namespace stridemesh::detail {
@@ -24,6 +27,13 @@ ncclResult_t state_of(ncclComm_t comm) {
 }
 
 bool is_error(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
+
+ncclComm_t& lasting_slot() {
+  static std::mutex mutex;
+  static auto* const slots = new std::deque<ncclComm_t>;
+  const std::lock_guard lock(mutex);
+  return slots->emplace_back(nullptr);
+}
 
 }  // namespace
 
@@ -83,6 +93,26 @@ void NcclSession::join_group(std::string_view op, const Ranks& ranks, int positi
   settle({std::string(op), ranks}, comm, result);
 }
 
+void NcclSession::copy_group(const Ranks& ranks, int position, ncclComm_t parent) {
+  const cuda::DeviceScope scope(index_);
+  const std::lock_guard lock(mutex_);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  // With a non-blocking parent, a thread of NCCL fills it in later, even if we have given up.
+  ncclComm_t& slot = lasting_slot();
+  const Operation operation{"init", ranks};
+  ncclResult_t result = ncclCommSplit(parent, /*color=*/0, position, &slot, &config);
+  const std::atomic_ref<ncclComm_t> copy(slot);
+  Clock::time_point next_poll = deadline_after(kWaitSlice);
+  while (!is_error(result) && (result == ncclInProgress || copy.load() == nullptr)) {
+    pause(operation, next_poll);
+    result = state_of(parent);
+  }
+  ncclComm_t comm = copy.load();
+  if (comm != nullptr) groups_.emplace(ranks, comm);
+  settle(operation, comm, result);
+}
+
 Handle NcclSession::enqueue(std::string_view op, const Ranks& group, Ranks peers,
                             const Calls& calls) {
   const cuda::DeviceScope scope(index_);
@@ -113,17 +143,39 @@ void NcclSession::throw_if_failed() {
   rethrow_failure();
 }
 
+void NcclSession::abandon(const std::string& cause) {
+  const cuda::DeviceScope scope(index_);
+  const std::lock_guard lock(mutex_);
+  inspect_queue();
+  if (failure_) return;
+  const bool spoils_results = !queue_.empty();
+  abort_with(concat("[", spoils_results ? queue_.front().op : "nccl", "] ", cause));
+  if (!spoils_results) cuda::set_pending_error(index_, nullptr);
+}
+
+/// One step of a wait on the caller's thread.
+void NcclSession::pause(const Operation& operation, Clock::time_point& next_poll) {
+  abort_if_late(operation);
+  rethrow_failure();
+  const Clock::time_point now = Clock::now();
+  if (now - operation.start < kSpinTime) return std::this_thread::yield();
+  std::this_thread::sleep_for(kSpinTime / 10.0);
+  if (now < next_poll) return;
+  next_poll = deadline_after(kWaitSlice);
+  try {
+    poll_interrupt();
+  } catch (...) {
+    abort(operation, "interrupted");
+    throw;
+  }
+}
+
 /// Waits until NCCL has put the call on the stream. The first call to a peer also connects to it.
 void NcclSession::settle(const Operation& operation, ncclComm_t comm, ncclResult_t result) {
   if (!is_error(result)) result = state_of(comm);
+  Clock::time_point next_poll = deadline_after(kWaitSlice);
   while (result == ncclInProgress) {
-    abort_if_late(operation);
-    rethrow_failure();
-    if (Clock::now() - operation.start < kNcclSpinTime) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(kNcclSpinTime / 10.0);
-    }
+    pause(operation, next_poll);
     result = state_of(comm);
   }
   if (result != ncclSuccess) abort(operation, describe(result));
@@ -164,8 +216,12 @@ void NcclSession::abort_if_late(const Operation& operation) {
 }
 
 void NcclSession::abort(const Operation& operation, const std::string& cause) {
-  failure_ = std::make_exception_ptr(CommError(
-      concat("[", operation.op, "] ", cause, " while waiting for ", name_ranks(operation.peers))));
+  abort_with(
+      concat("[", operation.op, "] ", cause, " while waiting for ", name_ranks(operation.peers)));
+}
+
+void NcclSession::abort_with(const std::string& message) {
+  failure_ = std::make_exception_ptr(CommError(message));
   // The abort lets the streams run on with buffers that were never filled, so this comes first.
   cuda::set_pending_error(index_, failure_);
   // An abort waits for the device, where another communicator's kernel may spin: end all at once.

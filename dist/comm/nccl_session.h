@@ -38,11 +38,17 @@ class NcclSession {
   /// Makes the communicator of `ranks`, in which this rank is number `position`. They all call it.
   void join_group(std::string_view op, const Ranks& ranks, int position, const ncclUniqueId& id);
 
+  /// Makes the communicator of `ranks` as a copy of the program's own `parent`, which stays its
+  /// own.
+  void copy_group(const Ranks& ranks, int position, ncclComm_t parent);
+
   /// Queues `calls` as one NCCL group, behind the work on the current stream, and returns the event
   /// of their end. `peers` are named in errors.
   Handle enqueue(std::string_view op, const Ranks& group, Ranks peers, const Calls& calls);
 
   void throw_if_failed();
+  /// Aborts the communicators for a failure elsewhere.
+  void abandon(const std::string& cause);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -56,8 +62,10 @@ class NcclSession {
 
   // These need the mutex.
   void settle(const Operation& operation, ncclComm_t comm, ncclResult_t result);
+  void pause(const Operation& operation, Clock::time_point& next_poll);
   void inspect_queue();
   void abort(const Operation& operation, const std::string& cause);
+  void abort_with(const std::string& message);
   void abort_if_late(const Operation& operation);
   void rethrow_failure();
 

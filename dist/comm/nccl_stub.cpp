@@ -1,5 +1,7 @@
 // Stands in for the NCCL communicator in a build without NCCL.
 
+#include <utility>
+
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/nccl_communicator.h>
 
@@ -15,6 +17,11 @@ std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicato
   fail<DeviceError>("init",
                     "this build has no NCCL; install it and configure again, or use the mpi "
                     "communicator");
+}
+
+NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* /*lent*/,
+                     std::chrono::duration<double> timeout) {
+  return {make_nccl_communicator(std::move(host), {}, timeout, false), {}};
 }
 
 }  // namespace stridemesh::detail

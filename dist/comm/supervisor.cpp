@@ -92,9 +92,8 @@ std::unique_ptr<Request> Supervisor::start_exchange(std::string_view op, Device 
   }
   try {
     return std::make_unique<Watched>(*this, op, device, sends, receives);
-  } catch (const CommError&) {
-    abort(cause_of_error(rank_, op));
-    throw;
+  } catch (...) {
+    abort_and_rethrow(op);
   }
 }
 
@@ -105,9 +104,8 @@ void Supervisor::run_collective(std::string_view op, const CollectiveCall& call)
   });
   try {
     back_end_->run_collective(op, call);
-  } catch (const CommError&) {
-    abort(cause_of_error(rank_, op));
-    throw;
+  } catch (...) {
+    abort_and_rethrow(op);
   }
 }
 
@@ -117,8 +115,7 @@ void Supervisor::swap(const Occasion& occasion, Send send, Receive receive) {
   try {
     request = back_end_->start_exchange(occasion.op, Device::cpu(), {&send, 1}, {&receive, 1});
   } catch (...) {
-    abort(cause_of_error(rank_, occasion.op));
-    throw;
+    abort_and_rethrow(occasion.op);
   }
   finish(occasion, *request, {&send.peer, 1}, {&receive.peer, 1});
 }
@@ -132,12 +129,7 @@ void Supervisor::finish(const Occasion& occasion, Request& request, std::span<co
     for (const int peer : sources) ++tallies_[peer].received;
     check_senders(occasion, sources);
   } catch (...) {
-    if (!broken_) {  // A peer that the back end reports as gone may have said why.
-      news_.read(occasion.op, occasion.meeting);
-      adopt_failure(occasion.op, request);
-    }
-    abort(cause_of_error(rank_, occasion.op));
-    throw;
+    abort_and_rethrow(occasion.op);
   }
 }
 
@@ -158,7 +150,10 @@ void Supervisor::wait_long(const Occasion& occasion, Request& request) {
     news_.read(occasion.op, occasion.meeting);
     // What a peer sent before its note has arrived by now.
     if (!news_.failures().empty() && request.wait_for(slice_)) return;
-    adopt_failure(occasion.op, request);
+    for (const int peer : request.missing()) {
+      const auto failed = news_.failures().find(peer);
+      if (failed != news_.failures().end()) give_up(occasion.op, failed->second.cause);
+    }
 
     const auto now = std::chrono::steady_clock::now();
     if (now >= deadline) {
@@ -173,10 +168,19 @@ void Supervisor::wait_long(const Occasion& occasion, Request& request) {
   } while (!request.wait_for(slice_));
 }
 
-void Supervisor::adopt_failure(std::string_view op, const Request& request) {
-  for (const int peer : request.missing()) {
-    const auto failed = news_.failures().find(peer);
-    if (failed != news_.failures().end()) give_up(op, failed->second.cause);
+void Supervisor::abort_and_rethrow(std::string_view op) {
+  try {
+    throw;
+  } catch (const CommError&) {
+    if (broken_) throw;
+    // A back end sees only that a peer has gone. The peer may have said why.
+    news_.read(op, 0);
+    if (!news_.failures().empty()) give_up(op, news_.failures().begin()->second.cause);
+    abort(cause_of_error(rank_, op));
+    throw;
+  } catch (...) {
+    abort(cause_of_error(rank_, op));
+    throw;
   }
 }
 
@@ -214,8 +218,15 @@ void Supervisor::abort(const std::string& cause) {
 }
 
 void Supervisor::fail_inside(std::string_view op) {
-  if (broken_) throw;
-  give_up(op, cause_of_error(rank_, op));
+  const std::string cause = cause_of_error(rank_, op);
+  abort(cause);
+  try {
+    throw;
+  } catch (const std::bad_alloc&) {
+    fail<CommError>(op, cause);
+  } catch (const DeviceError&) {
+    fail<CommError>(op, cause);
+  }
 }
 
 void Supervisor::give_up(std::string_view op, const std::string& cause) {

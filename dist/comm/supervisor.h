@@ -50,8 +50,10 @@ class Supervisor final : public Communicator {
   void abort(const std::string& cause) override;
   /// Breaks the context with no message left over. The sorted ranks `aware` know the cause.
   void close(const std::string& cause, std::span<const int> aware);
+  /// Aborts, and throws CommError.
+  [[noreturn]] void give_up(std::string_view op, const std::string& cause);
   /// In a catch block, for an error of this rank alone that its peers would wait out. Aborts, and
-  /// throws CommError. If the context was broken before, it throws the error as it is.
+  /// throws the error again; as CommError, if it is one of memory or of a device.
   [[noreturn]] void fail_inside(std::string_view op);
 
   // Any thread may call these two.
@@ -75,11 +77,10 @@ class Supervisor final : public Communicator {
   };
 
   [[noreturn]] void refuse(std::string_view op) const;
-  [[noreturn]] void give_up(std::string_view op, const std::string& cause);
+  [[noreturn]] void abort_and_rethrow(std::string_view op);
   void finish(const Occasion& occasion, Request& request, std::span<const int> targets,
               std::span<const int> sources);
   void wait_long(const Occasion& occasion, Request& request);
-  void adopt_failure(std::string_view op, const Request& request);
   void check_senders(const Occasion& occasion, std::span<const int> sources);
 
   const std::unique_ptr<Communicator> back_end_;

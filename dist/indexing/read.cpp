@@ -1,10 +1,12 @@
 // Keys go to the ranks that hold their rows, each once, and those rows come back.
 
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/indexing/indexing.h>
 #include <stridemesh/dist/indexing/requests.h>
 #include <stridemesh/dist/indexing/route.h>
 #include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/kernels/index_ops.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/indexing/rows.h>
@@ -87,6 +89,7 @@ void fetch(const Requests& requests, const DistTensor& table, const DenseTensor&
 }  // namespace
 
 DistTensor IndexOps<DistTensor>::read(const Selection<T>& selection, Items items) {
+  const TraceScope span(selection.op);
   const DistTensor& table = selection.table;
   Requests requests(selection, DistAccess::layout(table), nullptr, checks_indices());
   Dims from_rows = selection.to_rows;
@@ -96,10 +99,19 @@ DistTensor IndexOps<DistTensor>::read(const Selection<T>& selection, Items items
   DistTensor result = allocate(selection.op, layout, table.dtype(), table.device());
   if (table.mesh().position() < 0) return result;
 
-  if (items == Items::last_of_each_key) requests.keys = winning_keys(requests);
+  const bool picks = items == Items::last_of_each_key;
+  const bool fetches = !requests.is_single(requests.owner_axes | requests.fan_axes);
+  if (fetches || (picks && !requests.is_single(requests.item_axes))) {
+    requests.meet_to(picks ? "read the winners of" : "read", table.dtype(), table.device());
+  } else {
+    count_local_op(selection.op, table.mesh());
+  }
+  if (picks) {
+    among_peers(selection.op, table.context(), [&] { requests.keys = winning_keys(requests); });
+  }
   const DenseTensor out = permute(result, selection.to_rows).local();
-  if (!requests.is_single(requests.owner_axes | requests.fan_axes)) {
-    fetch(requests, table, out);
+  if (fetches) {
+    among_peers(selection.op, table.context(), [&] { fetch(requests, table, out); });
   } else if (out.has_storage()) {
     get_rows(out, table.local(), requests.key_dims, requests.keys);
   }

@@ -1,10 +1,13 @@
 #include <algorithm>
 #include <utility>
 
+#include <boost/container_hash/hash.hpp>
+
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/indexing/requests.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/ops/views.h>
 #include <stridemesh/dist/reshard.h>
 #include <stridemesh/kernels/index_ops.h>
@@ -103,6 +106,19 @@ Requests::Requests(const Selection<DistTensor>& selection, Distribution table_la
   } else {
     make();
   }
+}
+
+void Requests::meet_to(std::string_view action, DType dtype, Device device) const {
+  std::size_t digest = std::hash<std::string_view>()(action);
+  boost::hash_combine(digest, digest_of(table));
+  boost::hash_combine(digest, digest_of(items));
+  boost::hash_combine(digest, key_dims);
+  boost::hash_combine(digest, dtype);
+  boost::hash_combine(digest, device.type);
+  meet(op, mesh(), {digest, [&] {
+                      return concat("to ", action, " ", device.type, " ", dtype, " ", table,
+                                    ", at indices ", items);
+                    }});
 }
 
 void Requests::assign_roles() {

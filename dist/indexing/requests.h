@@ -34,6 +34,10 @@ class Requests {
   /// Whether every rank has all the items, and needs of their rows just what it holds.
   bool items_are_everywhere() const { return is_single(item_axes) && fanned_.none(); }
 
+  /// Before keys travel, the ranks of the mesh check that they have the same layouts and the same
+  /// `action`, such as "read", on rows of `dtype`.
+  void meet_to(std::string_view action, DType dtype, Device device) const;
+
   /// What the owner axes add to the position of a rank that holds `key`.
   int owner_of(std::int64_t key) const;
 

@@ -3,6 +3,7 @@
 
 #include <exception>
 
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
@@ -10,6 +11,7 @@
 #include <stridemesh/dist/indexing/ragged.h>
 #include <stridemesh/dist/indexing/requests.h>
 #include <stridemesh/dist/indexing/route.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/indexing/rows.h>
 
@@ -88,8 +90,13 @@ Updates gather_updates(const Requests& requests, const DistTensor& values, DType
   DenseTensor rows = aligned(requests.op, values, requests.rows, carried).local();
   if (rows.has_storage()) rows = to(rows, device);
   Updates own{requests.keys, rows, requests.items.shape.ndim()};
-  if (requests.mesh().position() < 0 || requests.items_are_everywhere()) return own;
-  return deliver(requests, own, device, accumulate);
+  if (requests.mesh().position() < 0 || requests.items_are_everywhere()) {
+    count_local_op(requests.op, requests.mesh());
+    return own;
+  }
+  requests.meet_to(accumulate ? "add to" : "write to", carried, device);
+  return among_peers(requests.op, values.context(),
+                     [&] { return deliver(requests, own, device, accumulate); });
 }
 
 /// Runs `work`, which throws on all ranks of `mesh` or on none, and lets the other ranks throw too.
@@ -112,6 +119,7 @@ void share_refusal(std::string_view op, const ProcessMesh& mesh,
 }  // namespace
 
 void IndexOps<DistTensor>::write(const Selection<T>& selection, const T& values, bool accumulate) {
+  const TraceScope span(selection.op);
   const DistTensor& table = selection.table;
   const Distribution& layout = DistAccess::layout(table);
   check_writable(selection.op, table);
@@ -137,6 +145,7 @@ void IndexOps<DistTensor>::write(const Selection<T>& selection, const T& values,
 }
 
 DistSelectedRows IndexOps<DistTensor>::collect(const Selection<T>& selection, const T& values) {
+  const TraceScope span(selection.op);
   const DType dtype = selection.table.dtype();
   const Distribution owners = in_intervals(DistAccess::layout(selection.table).reduced());
   const DistTensor rows = rows_of(selection, values);

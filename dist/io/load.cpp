@@ -2,6 +2,7 @@
 
 #include <stridemesh/dense/format/checkpoint.h>
 #include <stridemesh/dense/format/text.h>
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/io/file_job.h>
 #include <stridemesh/dist/io/npy.h>
@@ -24,6 +25,7 @@ using Prepare = std::function<std::vector<TensorInfo>(const Checkpoint&)>;
 
 void read_all(FileJob job, const fs::path& path, Format format, const Prepare& prepare,
               const DistTensorMap& targets, const Progress& progress) {
+  const TraceScope span(job.op());
   std::optional<Checkpoint> checkpoint;
   std::vector<TensorInfo> tensors;
   job.attempt([&] { tensors = prepare(checkpoint.emplace(job.op(), path, format)); });

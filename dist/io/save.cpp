@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include <stridemesh/dense/format/pending_save.h>
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/io/file_job.h>
 #include <stridemesh/dist/io/npy.h>
@@ -138,6 +139,7 @@ std::string plan_signature(const SavePlan& plan, const DistTensorMap& sources) {
 
 void save_all(std::string_view op, const fs::path& path, Format format,
               const DistTensorMap& sources, const SaveOptions& options) {
+  const TraceScope span(op);
   FileJob job(op, common_context(op, sources));
   const bool leads = job.context().rank() == 0;
   const bool sees_folder = leads && saves_as_folder(path, format, options);

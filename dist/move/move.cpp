@@ -1,9 +1,13 @@
 #include <algorithm>
 
 #include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/trace.h>
+#include <stridemesh/dist/comm/supervisor.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/move/move_subject.h>
 #include <stridemesh/dist/move/rounds.h>
 #include <stridemesh/dist/plan/traffic.h>
 #include <stridemesh/transform/copy.h>
@@ -12,14 +16,16 @@
 namespace stridemesh::detail {
 namespace {
 
-/// Moves that are ready to run, on any thread. It holds nothing that keeps the context alive.
+/// Moves that are ready to run, on any thread. `op` and `moves` must outlive it.
 class Job {
  public:
-  Job(std::string_view op, ContextState& state, const std::vector<Move>& moves) : op_(op) {
+  Job(std::string_view op, ContextState& state, const std::vector<Move>& moves)
+      : op_(op), supervisor_(state.supervisor()) {
     std::vector<DenseTensor> targets;
     targets.reserve(moves.size());
     for (const Move& move : moves) targets.push_back(move.target);
     const Footprint written(targets);
+    bool communicates = false;
     for (const Move& move : moves) {
       const DenseTensor source = written.meets(move.source) ? snapshot(move.source) : move.source;
       Task task{state.plan_for(move.spec),
@@ -35,7 +41,7 @@ class Job {
         wave.identities.emplace_back(
             move.target, identity_of(move.spec.target.layout.reduce, move.target.dtype()));
       }
-      has_messages_ = has_messages_ || task.plan->has_messages();
+      communicates = communicates || task.plan->communicates;
       const std::optional<CollectivePattern>& pattern = task.plan->collective;
       // One of many small tensors is better off in the shared rounds.
       if (pattern && moves.size() == 1 && move.all_contiguous &&
@@ -51,11 +57,19 @@ class Job {
       }
       wave.tasks.push_back(std::move(task));
     }
+    Roster& roster = roster_of(moves);
+    if (communicates && roster.place() >= 0) {
+      meeting_.emplace(op, roster, Subject{digest_of(moves) + (call_ ? 1 : 0), [&moves] {
+                                             return describe_moves(moves);
+                                           }});
+    } else {
+      roster.count_local(op);
+    }
   }
 
   const std::vector<Device>& devices() const { return devices_; }
 
-  bool is_local() const { return !call_ && !has_messages_; }
+  bool is_local() const { return !meeting_; }
 
   void run_locally() const {
     for (const Wave& wave : waves_) {
@@ -69,6 +83,17 @@ class Job {
   }
 
   void run(const Wire& wire) const {
+    if (is_local()) return run_locally();
+    meeting_->hold(supervisor_);
+    try {
+      run_waves(wire);
+    } catch (...) {
+      supervisor_.fail_inside(op_);
+    }
+  }
+
+ private:
+  void run_waves(const Wire& wire) const {
     for (const Wave& wave : waves_) {
       wave.fill_identities();
       if (!call_) {
@@ -80,7 +105,6 @@ class Job {
     }
   }
 
- private:
   struct Wave {
     std::vector<Task> tasks;
     std::vector<std::pair<DenseTensor, Scalar>> identities;
@@ -116,9 +140,10 @@ class Job {
     }
   }
 
-  std::string op_;
+  std::string_view op_;
+  Supervisor& supervisor_;
   std::vector<Wave> waves_;
-  bool has_messages_ = false;
+  std::optional<Meeting> meeting_;
   std::optional<CollectiveCall> call_;
   std::vector<Device> devices_;
 };
@@ -133,6 +158,8 @@ bool is_transposed(const DistTensor& x) {
 
 /// Applies no_communication() and dry runs. Returns whether the moves are to be run.
 bool admit(std::string_view op, ContextState& state, const std::vector<Move>& moves) {
+  state.supervisor().check_usable(op);
+  if (moves.empty()) return false;
   if (state.no_communication_depth == 0 && !state.dry_run) return true;
   for (const Move& move : moves) {
     Traffic traffic = tally(move.spec, state.hosts, move.source.dtype(), move.target.dtype());
@@ -147,6 +174,15 @@ bool admit(std::string_view op, ContextState& state, const std::vector<Move>& mo
   return !state.dry_run;
 }
 
+Job make_job(std::string_view op, const Context& context, const std::vector<Move>& moves) {
+  try {
+    return {op, context.state(), moves};
+  } catch (...) {
+    for (const Move& move : moves) abandon_if_awaited(op, context, move.spec);
+    throw;
+  }
+}
+
 /// Carries a job's place in the order of a device's work from one stream to another.
 struct Handover {
   Device device;
@@ -156,6 +192,17 @@ struct Handover {
   DeviceBackend& backend() const { return backend_of("reshard_async", device); }
   void record() { event = backend().record_event(device.index); }
   void await() const { backend().wait_event(device.index, event); }
+};
+
+/// The waiter owns it, so that memory is released on the caller's thread and stream.
+struct BackgroundJob {
+  BackgroundJob(std::string_view name, const Context& context, std::vector<Move> own_moves)
+      : op(name), moves(std::move(own_moves)), job(make_job(op, context, moves)) {}
+
+  std::string op;
+  std::vector<Move> moves;
+  Job job;
+  std::vector<Handover> handovers;
 };
 
 }  // namespace
@@ -183,7 +230,8 @@ Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& 
 void run_moves(std::string_view op, const Context& context, const std::vector<Move>& moves) {
   ContextState& state = context.state();
   if (!admit(op, state, moves)) return;
-  const Job job(op, state, moves);
+  const TraceScope span(TraceKind::op, op, [&] { return describe_moves(moves); });
+  const Job job = make_job(op, context, moves);
   // Asking for the wire waits for work in the background, which a local copy need not do.
   job.is_local() ? job.run_locally() : job.run(state.wire());
 }
@@ -195,28 +243,30 @@ CopyHandle start_moves(std::string_view op, const Context& context,
     run_moves(op, context, moves);
     return {};
   }
-  admit(op, state, moves);
-  // The waiter owns the job, so that memory is released on the caller's thread and stream.
-  const auto job = std::make_shared<const Job>(op, state, moves);
-  const auto handovers = std::make_shared<std::vector<Handover>>();
-  for (const Device device : job->devices()) {
-    handovers->push_back({device, state.side_stream(device), nullptr});
-    handovers->back().record();
+  if (!admit(op, state, moves)) return {};
+  const auto work = std::make_shared<BackgroundJob>(op, context, moves);
+  for (const Device device : work->job.devices()) {
+    work->handovers.push_back({device, state.side_stream(device), nullptr});
+    work->handovers.back().record();
   }
-  const std::shared_future<void> done =
-      state.run_in_background([&job = *job, &handovers = *handovers](const Wire& wire) {
-        for (const Handover& handover : handovers) {
-          handover.backend().exchange_stream(handover.device.index, handover.stream);
-          handover.await();
-        }
-        job.run(wire);
-        for (Handover& handover : handovers) handover.record();
-      });
-  return CopyHandle(MoveWaiter{[context, job, handovers, done] {
+  const std::shared_future<void> done = state.run_in_background([&work = *work](const Wire& wire) {
+    const TraceScope span(TraceKind::op, work.op, [&] { return describe_moves(work.moves); });
+    for (const Handover& handover : work.handovers) {
+      handover.backend().exchange_stream(handover.device.index, handover.stream);
+      handover.await();
+    }
+    work.job.run(wire);
+    for (Handover& handover : work.handovers) handover.record();
+  });
+  return CopyHandle(MoveWaiter{[context, work, done] {
     context.state().await(done);
     done.get();
-    for (const Handover& handover : *handovers) handover.await();
+    for (const Handover& handover : work->handovers) handover.await();
   }});
+}
+
+void abandon_if_awaited(std::string_view op, const Context& context, const MoveSpec& spec) {
+  if (context.state().plan_for(spec)->communicates) among_peers(op, context, [] { throw; });
 }
 
 void move_into(std::string_view op, const DistTensor& target, const DistTensor& source) {

@@ -26,11 +26,16 @@ struct Move {
 Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& source);
 
 /// Runs the moves in shared rounds. Every source is read as it was before any target is written.
-/// Called by the ranks of all the meshes involved; other ranks may call it too.
+/// Called by the ranks of all the meshes involved, which first check that they ask for the same if
+/// any data is to move. Other ranks may call it too.
 void run_moves(std::string_view op, const Context& context, const std::vector<Move>& moves);
 
 /// Starts run_moves beside the caller.
 CopyHandle start_moves(std::string_view op, const Context& context, const std::vector<Move>& moves);
+
+/// In a catch block, before a move has begun. If the error is one of memory and other ranks are
+/// about to wait for this one, it breaks the context and throws CommError.
+void abandon_if_awaited(std::string_view op, const Context& context, const MoveSpec& spec);
 
 /// copy_move and run_moves for one tensor.
 void move_into(std::string_view op, const DistTensor& target, const DistTensor& source);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/move/move.h>
@@ -51,6 +52,7 @@ std::vector<detail::Move> assignments(std::string_view name, const std::vector<D
 
 DistTensor copy_shards(std::string_view op, const DistTensor& x, Device device,
                        MemoryLayout order) {
+  const detail::TraceScope span(op);
   DistTensor result = detail::allocate(op, DistAccess::layout(x), x.dtype(), device, order);
   if (x.has_local()) detail::copy_disjoint(result.local(), x.local());
   return result;

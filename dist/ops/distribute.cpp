@@ -77,8 +77,8 @@ std::optional<Scalar> item(const DistTensor& x) {
   if (x.numel() != 1) {
     fail<ValueError>("item", "the tensor must have one element, but its shape is ", x.shape());
   }
-  const DenseTensor whole = gather(x);
-  return whole.has_storage() ? std::optional(item(whole)) : std::nullopt;
+  const DistTensor whole = detail::moved_to("item", x, {x.mesh(), x.shape()}, x.dtype());
+  return whole.has_local() ? std::optional(item(whole.local())) : std::nullopt;
 }
 
 }  // namespace stridemesh

@@ -3,6 +3,7 @@
 
 #include <boost/container_hash/hash.hpp>
 
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/ops/tensor_report.h>
@@ -62,6 +63,7 @@ void check_same(std::string_view op, const TensorReport& first, const TensorRepo
 std::vector<TensorReport> exchange_reports(std::string_view op, const DenseTensor& tensor,
                                            const ProcessMesh& mesh, const Placements& placements,
                                            std::span<const int> ranks) {
+  const TraceScope span(op);
   Communicator& comm = mesh.context().state().comm();
   std::size_t hash = boost::hash_value(concat(mesh.shape(), placements));
   boost::hash_combine(hash, mesh.ranks());

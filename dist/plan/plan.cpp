@@ -35,10 +35,37 @@ class Planner {
         });
       }
     }
+    plan_.communicates = plan_.has_messages() || any_rank_lacks_elements();
     return std::move(plan_);
   }
 
  private:
+  /// Most moves are settled at once, or by the first rank that is looked at.
+  bool any_rank_lacks_elements() {
+    const Distribution& from = spec_.source.layout;
+    const Distribution& to = spec_.target.layout;
+    if (from.shape.product() == 0 || to.shape.product() == 0) return false;
+    if (router_.reduces()) return true;
+    const auto is_kept = [&](const Split& split) {
+      return std::find(to.splits.begin(), to.splits.end(), split) != to.splits.end();
+    };
+    if (from.mesh == to.mesh && !spec_.source.windows && !spec_.target.windows &&
+        std::all_of(from.splits.begin(), from.splits.end(), is_kept)) {
+      return false;
+    }
+    bool lacks = false;
+    for (int position = 0; position < to.mesh.size() && !lacks; ++position) {
+      if (!to.is_present(position)) continue;
+      const Receiver receiver = router_.receiver_at(position);
+      const int wanted = router_.target_block_at(position);
+      for_each_block_met(spec_.target, position, spec_.source, [&](int block, std::int64_t size) {
+        lacks = lacks || (size > 0 && block != receiver.source_block &&
+                          router_.group_for(block, wanted) == receiver.group);
+      });
+    }
+    return lacks;
+  }
+
   /// Calls `visit(block, size)` for the blocks of `other` that meet what `own` gives `position`.
   template <class Visit>
   void for_each_block_met(const Holdings& own, int position, const Holdings& other, Visit visit) {

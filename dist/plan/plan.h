@@ -35,6 +35,7 @@ struct Plan {
   std::array<PhasePlan, kPhases.size()> phases;
   int addends = 1;
   bool starts_from_identity = false;  ///< The target becomes Partial, and takes only some values.
+  bool communicates = false;          ///< Whether any rank has messages.
   std::optional<CollectivePattern> collective;
 
   bool reduces() const { return addends > 1; }

@@ -4,6 +4,7 @@
 
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/plan/plan.h>
 #include <stridemesh/dist/plan/traffic.h>
 
 #include "fixtures.h"
@@ -46,8 +47,9 @@ DistTensor random_alias(Random& random, DistTensor x, Picked& picked) {
 void expect_tally_matches(const DistTensor& target, const DistTensor& source) {
   const Context& ctx = source.context();
   const Stats stats = ctx.stats();
-  const detail::Traffic traffic = tally(detail::copy_move("test", target, source).spec,
-                                        ctx.state().hosts, source.dtype(), target.dtype());
+  const detail::MoveSpec spec = detail::copy_move("test", target, source).spec;
+  const detail::Traffic traffic = tally(spec, ctx.state().hosts, source.dtype(), target.dtype());
+  EXPECT_EQ(ctx.state().plan_for(spec)->communicates, traffic.bytes > 0);
   EXPECT_EQ(stats.bytes_sent, traffic.ranks[ctx.rank()].bytes_sent);
   EXPECT_EQ(stats.bytes_received, traffic.ranks[ctx.rank()].bytes_received);
   EXPECT_EQ(total(ctx, stats.bytes_sent_off_host), traffic.bytes_between_hosts);

@@ -1,21 +1,131 @@
 """A job under the real mpirun ends, with the right status and cause, whatever one rank does."""
 
+import json
 import os
+import re
+import time
 import unittest
+from collections import Counter
+from pathlib import Path
 
-from harness import BUILD_DIR, COMMAND, ProgramTest
+from harness import BUILD_DIR, COMMAND, Finished, ProgramTest
 
 SCENARIOS = BUILD_DIR / "tests/launch/mpi_scenarios"
+MISMATCH = "the ranks are not running the same op:"
+
+
+def is_running(process: str) -> bool:
+    try:
+        return "zombie" not in Path(f"/proc/{process}/status").read_text()
+    except OSError:
+        return False
 
 
 class MpiJobTest(ProgramTest):
-    def passes(self, scenario: str, ranks: int) -> str:
-        return self.succeed(COMMAND, "launch", "-n", ranks, SCENARIOS, scenario)
+    def run_job(self, scenario: str, ranks: int, **environment: str) -> Finished:
+        environment["OMPI_MCA_odls_base_sigkill_timeout"] = "0"  # Spares a second or two.
+        finished = self.call(COMMAND, "launch", "-n", ranks, SCENARIOS, scenario, **environment)
+        processes = list(self.folder.glob("*.pid"))
+        self.assertEqual(len(processes), ranks)
+        for process in processes:
+            # A killed rank may need a moment to go.
+            for _ in range(500):
+                if is_running(process.stem):
+                    time.sleep(0.01)
+            self.assertFalse(is_running(process.stem))
+            process.unlink()
+        return finished
 
-    def fails(self, scenario: str, cause: str, **environment: str) -> None:
-        finished = self.call(COMMAND, "launch", "-n", 2, SCENARIOS, scenario, **environment)
+    def passes(self, scenario: str, ranks: int, **environment: str) -> str:
+        finished = self.run_job(scenario, ranks, **environment)
+        self.assertEqual((finished.returncode, finished.stderr), (0, ""), finished.stdout)
+        return finished.stdout
+
+    def fails(self, scenario: str, cause: str, ranks: int = 2, **environment: str) -> Finished:
+        finished = self.run_job(scenario, ranks, **environment)
         self.assertNotEqual(finished.returncode, 0)
         self.assertIn(cause, finished.stdout + finished.stderr)
+        return finished
+
+    def trace(self, name: str = "trace.json") -> list[dict[str, object]]:
+        events: list[dict[str, object]] = json.loads((self.folder / name).read_text())["traceEvents"]
+        return events
+
+    def test_every_rank_catches_a_mismatch_and_the_job_ends_well(self) -> None:
+        for scenario, usual, other in [
+            ("op", r"gather \(op 1\) from float16", r"barrier \(op 1\)"),
+            ("shape", r"reshard_async .* \(6, 6\)", r"reshard_async .* \(9, 6\)"),
+            ("dtype", r"gather .* from float16", r"gather .* from bfloat16"),
+            ("layout", r"gather .* dim 0 over", r"gather .* dim 1 over"),
+            ("local", r"gather \(op 1\)", r"gather \(op 1, after 1 that moved no data\)"),
+        ]:
+            with self.subTest(scenario):
+                output = self.passes(scenario, 3)
+                self.assertEqual(output.count(MISMATCH), 3)
+                self.assertEqual(len(re.findall(f"ranks 0, 2 asked for {usual}", output)), 3)
+                self.assertEqual(len(re.findall(f"rank 1 asked for {other}", output)), 3)
+                self.assertEqual(output.count("finalized"), 3)
+
+    def test_a_program_that_caught_a_mismatch_keeps_its_own_status(self) -> None:
+        self.assertEqual(self.fails("own_status", "finalized").returncode, 42)
+
+    def test_a_rank_has_another_mesh(self) -> None:
+        self.fails("mesh", "on another set of", ranks=3)
+
+    def test_the_environment_switches_fingerprints(self) -> None:
+        self.passes("traced", 2, STRIDEMESH_FINGERPRINTS="0", STRIDEMESH_TRACE="trace.json")
+        names = {event.get("name") for event in self.trace()}
+        self.assertIn("send", names)
+        self.assertNotIn("fingerprint", names)
+        self.fails("traced", "must be 0 or 1, but it is 'no'", STRIDEMESH_FINGERPRINTS="no")
+
+    def test_a_rank_exits_with_an_error(self) -> None:
+        self.fails("exits", "rank 1, which has already finished with status 7", ranks=4)
+
+    def test_a_rank_exits_with_an_error_while_nobody_waits_for_it(self) -> None:
+        self.assertEqual(self.fails("exits_unseen", "").returncode, 7)
+
+    def test_a_rank_runs_out_of_memory(self) -> None:
+        self.fails("memory", "[reshard] rank 1 failed in reshard: [allocate] out of host memory")
+
+    def test_a_wait_is_interrupted(self) -> None:
+        self.fails("interrupted", "the user's interrupt")
+
+    def test_every_rank_hears_which_one_was_late(self) -> None:
+        output = self.fails("comes_after_all", "[gather]", ranks=4).stdout
+        self.assertEqual(output.count("timed out after 3 s of waiting for rank 1;"), 4, output)
+
+    def test_a_host_program_finalizes_on_one_rank(self) -> None:
+        self.fails("guest_leaves", "waiting for rank 1, which has already finished")
+
+    def test_a_job_prints_and_writes_nothing_unasked(self) -> None:
+        self.assertEqual(self.passes("traced", 2), "")
+        self.assertEqual(list(self.folder.iterdir()), [])
+
+    def test_the_trace_has_each_ranks_ops_copies_and_messages(self) -> None:
+        (self.folder / "trace.json").write_text("an older trace" * 10000)
+        self.passes("traced", 2, STRIDEMESH_TRACE="trace.json")
+        for rank in range(2):
+            events = [event for event in self.trace() if event["pid"] == rank]
+            seen = Counter((event.get("cat"), event.get("name")) for event in events)
+            self.assertEqual(seen["op", "gather"], 1)
+            self.assertEqual(seen["op", "reshard_async"], 1)
+            self.assertEqual(seen["copy", "prepare_data"], 1)
+            self.assertEqual(seen["copy", "write_back"], 1)
+            self.assertEqual(
+                [event["args"] for event in events if event.get("name") == "send"],
+                [{"what": f"{size} bytes to rank {1 - rank}"} for size in (36, 18)],
+            )
+            phases = Counter(event["ph"] for event in events)
+            self.assertEqual(phases["B"], phases["E"])
+
+    def test_a_trace_for_each_rank_is_whole_after_a_failure(self) -> None:
+        self.fails("late", "timed out", STRIDEMESH_TIMEOUT="1.5", STRIDEMESH_TRACE="%r.json")
+        self.assertIn("CommError", [event.get("name") for event in self.trace("0.json")])
+        self.assertIn("init", [event.get("name") for event in self.trace("1.json")], "killed")
+
+    def test_a_trace_that_cannot_be_written_is_an_error(self) -> None:
+        self.fails("traced", "cannot write no/folder.json", STRIDEMESH_TRACE="no/folder.json")
 
     def test_a_rank_dies_of_an_uncaught_error(self) -> None:
         self.fails("throws", "the cause")

@@ -3,15 +3,21 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <cstdlib>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <optional>
 #include <thread>
 
+#include <unistd.h>
+
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dist/comm/interrupt.h>
 #include <stridemesh/dist/comm/mpi_communicator.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/launch/mpi_init.h>
+#include <stridemesh/stridemesh.h>
 
 namespace stridemesh::test {
 namespace {
@@ -46,6 +52,114 @@ void transfer(detail::Communicator& comm, std::size_t sent, std::size_t expected
 void barrier_with(void (*trouble)()) {
   const Context ctx = join();
   ctx.rank() == 1 ? trouble() : ctx.barrier();
+}
+
+void say(const std::exception& error) {
+  std::cout << detail::concat(error.what(), "\n") << std::flush;
+}
+
+/// Rank 1 differs in `step`. Every rank catches the error, and the program goes on to a good end.
+void caught(void (*step)(const ProcessMesh&, bool differs)) {
+  // Handlers run in reverse, so this one comes after the library's.
+  std::atexit([] {
+    int finalized = 0;
+    MPI_Finalized(&finalized);
+    if (finalized != 0) std::cout << "finalized\n";
+  });
+  const Context ctx = join();
+  const ProcessMesh mesh(ctx, {ctx.world_size()});
+  try {
+    step(mesh, ctx.rank() == 1);
+  } catch (const CommError& error) {
+    say(error);
+  }
+  try {
+    ctx.barrier();
+  } catch (const CommError& error) {
+    require(std::string_view(error.what()).starts_with("[barrier] the context has failed earlier"),
+            "a refusal");
+    return join().barrier();
+  }
+  require(false, "a broken context");
+}
+
+DistTensor matrix(const ProcessMesh& mesh, const Placement& placement = Shard(0),
+                  DType dtype = DType::float16, std::int64_t rows = 6) {
+  return zeros({rows, 6}, mesh, {placement}, dtype);
+}
+
+void another_op(const ProcessMesh& mesh, bool differs) {
+  differs ? mesh.context().barrier() : void(gather(matrix(mesh)));
+}
+
+void another_shape(const ProcessMesh& mesh, bool differs) {
+  reshard_async(matrix(mesh, Shard(0), DType::float16, differs ? 9 : 6), {Shard(1)}).wait();
+}
+
+void another_dtype(const ProcessMesh& mesh, bool differs) {
+  gather(matrix(mesh, Partial(), differs ? DType::bfloat16 : DType::float16));
+}
+
+void another_layout(const ProcessMesh& mesh, bool differs) {
+  gather(matrix(mesh, Shard(differs ? 1 : 0)));
+}
+
+void layout_that_needs_no_peer(const ProcessMesh& mesh, bool differs) {
+  gather(differs ? matrix(mesh, Replicate()) : matrix(mesh));
+  gather(matrix(mesh));
+}
+
+void another_mesh() {
+  const Context ctx = join();
+  gather(matrix(ctx.rank() == 0 ? ProcessMesh(ctx, {2}, {}, std::vector{0, 1})
+                                : ProcessMesh(ctx, {3})));
+}
+
+/// Each rank says what it was told, and none leaves before the late one has.
+void late_rank_comes_after_all() {
+  const Context ctx = init({.device = DeviceChoice::cpu, .context = {.timeout = 3s}});
+  if (ctx.rank() == 1) MPI_Barrier(MPI_COMM_WORLD);
+  try {
+    gather(matrix(ProcessMesh(ctx, {ctx.world_size()})));
+  } catch (const CommError& error) {
+    say(error);
+  }
+  if (ctx.rank() != 1) MPI_Barrier(MPI_COMM_WORLD);
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+void out_of_memory() {
+  const ProcessMesh mesh(join(), {2});
+  const std::int64_t too_many = std::int64_t{1} << 58;
+  reshard(expand(zeros({1}, mesh, {Shard(0)}, DType::uint8), {too_many}),
+          {Shard(0, {1, too_many - 1})});
+}
+
+void exit_while_nobody_waits() {
+  if (join().rank() == 1) std::exit(7);
+  std::this_thread::sleep_for(1h);
+}
+
+void interrupted_wait() {
+  const Context ctx = join();
+  if (ctx.rank() == 1) std::this_thread::sleep_for(1h);
+  detail::set_interrupt_check([] { throw std::logic_error("the user's interrupt"); });
+  ctx.barrier();
+}
+
+void host_finalizes_early() {
+  MPI_Init(nullptr, nullptr);
+  barrier_with([] { MPI_Finalize(); });
+}
+
+/// An op with messages, one in the background, and both hidden copies.
+void traced_ops() {
+  const ProcessMesh mesh(join(), {2});
+  const DistTensor x = matrix(mesh);
+  gather(x);
+  reshard_async(x, {Shard(1)}).wait();
+  const DistTensor strided = transpose(x);
+  write_back(strided, prepare_data(strided, {.access = Access::in_out, .contiguous = true}));
 }
 
 void ranks_finish_far_apart() {
@@ -112,6 +226,20 @@ const std::map<std::string_view, void (*)()> kScenarios{
     {"returns", [] { barrier_with([] {}); }},
     {"killed", [] { barrier_with([] { std::raise(SIGKILL); }); }},
     {"late", [] { barrier_with([] { std::this_thread::sleep_for(1h); }); }},
+    {"exits", [] { barrier_with([] { std::exit(7); }); }},
+    {"exits_unseen", exit_while_nobody_waits},
+    {"comes_after_all", late_rank_comes_after_all},
+    {"memory", out_of_memory},
+    {"interrupted", interrupted_wait},
+    {"op", [] { caught(another_op); }},
+    {"shape", [] { caught(another_shape); }},
+    {"dtype", [] { caught(another_dtype); }},
+    {"layout", [] { caught(another_layout); }},
+    {"local", [] { caught(layout_that_needs_no_peer); }},
+    {"own_status", [] { caught(another_op), std::exit(42); }},
+    {"mesh", another_mesh},
+    {"guest_leaves", host_finalizes_early},
+    {"traced", traced_ops},
     {"short", [] { transfer(join().state().comm(), 4, 8); }},
     {"long", [] { transfer(join().state().comm(), 8, 4); }},
     {"huge", [] { transfer(join().state().comm(), kPast2GiB, kPast2GiB); }},
@@ -125,6 +253,8 @@ const std::map<std::string_view, void (*)()> kScenarios{
 }  // namespace stridemesh::test
 
 int main(int /*argc*/, char** argv) {
+  // For the test to see that no process is left.
+  std::ofstream(stridemesh::detail::concat(getpid(), ".pid")).close();
   try {
     stridemesh::test::kScenarios.at(argv[1])();
   } catch (const stridemesh::CommError& error) {

@@ -148,6 +148,7 @@ struct ncclComm {
   Group pending = {};
   int polls_left = 0;
   bool broken = false;
+  int device = 0;
 };
 
 namespace {
@@ -201,11 +202,36 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   int group = 0;
   std::memcpy(&group, id.internal, sizeof(group));
   *comm = new ncclComm{std::make_shared<Member>(Member{group, rank, size})};
+  cudaGetDevice(&(*comm)->device);
   const std::lock_guard lock(network().mutex);
   ++network().joined[group];
   ++network().created;
   network().alive.insert(*comm);
   return ncclInProgress;
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* comm,
+                           ncclConfig_t* config) {
+  EXPECT_EQ(color, 0);
+  ncclUniqueId id{};
+  const int group = -parent->member->group;  // So a parent can be split only once.
+  std::memcpy(id.internal, &group, sizeof(group));
+  return ncclCommInitRankConfig(comm, parent->member->size, id, key, config);
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  *count = comm->member->size;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  *rank = comm->member->rank;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
+  *device = comm->device;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {

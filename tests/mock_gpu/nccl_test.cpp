@@ -2,11 +2,15 @@
 #include <latch>
 
 #include <gmock/gmock.h>
+#include <nccl.h>
 
 #include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/comm/interrupt.h>
 #include <stridemesh/dist/comm/nccl_communicator.h>
 #include <stridemesh/dist/comm/thread_communicator.h>
-#include <stridemesh/transform/creation.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/launch/startup.h>
+#include <stridemesh/stridemesh.h>
 
 #include "dist/comm/device_checks.h"
 #include "mock_gpu/mock_gpu.h"
@@ -155,6 +159,81 @@ TEST(Nccl, TurnsANetworkErrorIntoCommErrorOnEveryRank) {
     EXPECT_THAT([&] { synchronize(gpu); },
                 ThrowsMessage<CommError>(HasSubstr("remote error: connection closed")));
   });
+}
+
+/// Two ranks of a program that has an NCCL communicator, on GPUs 1 and 2.
+void on_host_program(const std::function<void(std::unique_ptr<Communicator>, ncclComm_t)>& body,
+                     bool reversed = false) {
+  ncclUniqueId id{};
+  ncclGetUniqueId(&id);
+  const detail::ThreadGroup group({"host", "host"}, kPatient);
+  run_threads(2, [&](const Context& outer) {
+    const int rank = outer.rank();
+    cudaSetDevice(1 + rank);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclComm_t own = nullptr;
+    ncclCommInitRankConfig(&own, 2, id, reversed ? 1 - rank : rank, &config);
+    body(group.communicator(rank), own);
+    outer.barrier();
+    EXPECT_EQ(mock::communicators_alive(), 2) << "the program's own, and no other";
+    outer.barrier();
+    ncclCommDestroy(own);
+  });
+}
+
+TEST(Nccl, BorrowsAProgramsCommunicatorAndChecksFingerprintsWithNoSync) {
+  on_host_program([](std::unique_ptr<Communicator> host, ncclComm_t own) {
+    const Context ctx = detail::start_on_nccl(std::move(host), own, {});
+    EXPECT_EQ(ctx.comm_name(), "nccl");
+    EXPECT_EQ(ctx.device(), Device::cuda(1 + ctx.rank()));
+    const DistTensor x = distribute(arange(4), ProcessMesh(ctx, {2}), {Shard(0)});
+    DenseTensor whole;
+    {
+      const mock::Gate busy(nullptr);
+      whole = gather(x);
+      EXPECT_THAT([&] { gather(ctx.rank() == 0 ? x : flip(x, {0})); },
+                  ThrowsMessage<CommError>(HasSubstr("not running the same op")));
+    }
+    EXPECT_THAT(to_vector<int>(whole), ::testing::ElementsAre(0, 1, 2, 3));
+  });
+}
+
+TEST(Nccl, AbortsOnlyItsOwnCommunicatorsWhenARankIsLate) {
+  std::latch timed_out(1);
+  on_host_program([&](std::unique_ptr<Communicator> host, ncclComm_t own) {
+    const Context ctx = detail::start_on_nccl(std::move(host), own, {.timeout = 4 * kImpatient});
+    const DistTensor x = zeros({4}, ProcessMesh(ctx, {2}), {Shard(0)});
+    if (ctx.rank() == 1) timed_out.wait();
+    EXPECT_THAT([&] { gather(x); }, ThrowsMessage<CommError>(HasSubstr("of waiting for rank 1")));
+    if (ctx.rank() == 0) timed_out.count_down();
+    EXPECT_THAT(to_vector<int>(x.local()), Each(0)) << "the GPU still works";
+  });
+}
+
+TEST(Nccl, RefusesAProgramsCommunicatorWithOtherRanks) {
+  const auto start = [](std::unique_ptr<Communicator> host, ncclComm_t own) {
+    EXPECT_THAT([&] { detail::start_on_nccl(std::move(host), own, {}); },
+                ThrowsMessage<ValueError>(HasSubstr("rank 0 of 2 is rank 1 of 2 in the NCCL")));
+  };
+  on_host_program(start, /*reversed=*/true);
+}
+
+TEST(Nccl, LetsAnInterruptEndTheWaitForAPeerThatNeverJoins) {
+  const detail::ThreadGroup group({"host", "host"}, kPatient);
+  std::thread peer([&] {  // It takes part in the start on the host, and no further.
+    const auto host = group.communicator(1);
+    detail::agree(*host, "init", [] {});
+    detail::agree(*host, "init", [] {});
+    detail::broadcast_bytes(*host, "init", 0, "");
+    detail::set_interrupt_check([] { throw std::logic_error("interrupt"); });
+  });
+  EXPECT_THROW(
+      detail::make_nccl_communicator(group.communicator(0), Device::cuda(), kPatient, false),
+      std::logic_error);
+  peer.join();
+  detail::set_interrupt_check(nullptr);
+  EXPECT_EQ(mock::communicators_alive(), 0);
 }
 
 TEST(Nccl, RefusesATensorOnAnotherGpu) {

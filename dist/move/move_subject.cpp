@@ -1,0 +1,68 @@
+#include <boost/container_hash/hash.hpp>
+
+#include <stridemesh/dist/comm/supervisor.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/lockstep.h>
+#include <stridemesh/dist/move/move_subject.h>
+
+namespace stridemesh::detail {
+namespace {
+
+void add_side(std::size_t& digest, const Holdings& side, DType dtype, Device device) {
+  boost::hash_combine(digest, digest_of(side.layout));
+  boost::hash_combine(digest, dtype);
+  boost::hash_combine(digest, device.type);
+  if (!side.windows) return;
+  boost::hash_combine(digest, side.windows->dim);
+  boost::hash_combine(digest, side.windows->size);
+  boost::hash_combine(digest, side.windows->step);
+}
+
+std::string describe_side(const Holdings& side, DType dtype, Device device) {
+  return concat(device.is_cpu() ? "" : concat(device.type, " "), dtype, " ", side.layout,
+                side.windows ? concat(", in windows of ", side.windows->size, " every ",
+                                      side.windows->step, " along dim ", side.windows->dim)
+                             : "");
+}
+
+}  // namespace
+
+Roster& roster_of(const std::vector<Move>& moves) {
+  const ProcessMesh& first = moves.front().spec.source.layout.mesh;
+  Rosters& rosters = first.context().state().supervisor().rosters();
+  Roster* all = &roster_of(first);
+  for (const Move& move : moves) {
+    for (const Holdings* side : {&move.spec.source, &move.spec.target}) {
+      if (side->layout.mesh != first) all = &rosters.union_of(*all, roster_of(side->layout.mesh));
+    }
+  }
+  return *all;
+}
+
+std::uint64_t digest_of(const std::vector<Move>& moves) {
+  std::size_t digest = moves.size();
+  for (const Move& move : moves) {
+    add_side(digest, move.spec.source, move.source.dtype(), move.source_device);
+    add_side(digest, move.spec.target, move.target.dtype(), move.target_device);
+    boost::hash_combine(digest, move.spec.repeated.to_ulong());
+    boost::hash_combine(digest, move.spec.may_stay_partial);
+    boost::hash_combine(digest, move.transposes);
+    boost::hash_combine(digest, move.wave);
+  }
+  return digest;
+}
+
+std::string describe_moves(const std::vector<Move>& moves) {
+  std::vector<std::string> lines;
+  lines.reserve(moves.size());
+  for (const Move& move : moves) {
+    lines.push_back(concat(
+        moves.size() == 1 ? ""
+                          : concat("of ", moves.size(), " tensors, number ", lines.size(), " "),
+        "from ", describe_side(move.spec.source, move.source.dtype(), move.source_device), " to ",
+        describe_side(move.spec.target, move.target.dtype(), move.target_device)));
+  }
+  return join(lines, "\n");
+}
+
+}  // namespace stridemesh::detail
