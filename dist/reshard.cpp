@@ -7,26 +7,9 @@ namespace stridemesh {
 
 using detail::Distribution;
 
-namespace {
-
-DistTensor result_of_move(std::string_view op, const DistTensor& x, const Distribution& layout,
-                          DType dtype) {
-  try {
-    return allocate(op, layout, dtype, x.device(), x.memory_layout());
-  } catch (const ValueError&) {
-    throw;  // The layout itself is at fault, on every rank.
-  } catch (...) {
-    abandon_if_awaited(op, x.context(),
-                       detail::MoveSpec{{detail::DistAccess::layout(x)}, {layout}});
-    throw;
-  }
-}
-
-}  // namespace
-
 DistTensor detail::moved_to(std::string_view op, const DistTensor& x, const Distribution& layout,
                             DType dtype) {
-  DistTensor result = result_of_move(op, x, layout, dtype);
+  DistTensor result = allocate_target(op, x, layout, dtype);
   move_into(op, result, x);
   return result;
 }
@@ -64,7 +47,7 @@ DistTensor rebalance(const DistTensor& x) {
 ReshardHandle reshard_async(const DistTensor& x, const Placements& placements,
                             const std::optional<ProcessMesh>& mesh) {
   constexpr std::string_view kOp = "reshard_async";
-  const DistTensor out = result_of_move(
+  const DistTensor out = allocate_target(
       kOp, x, Distribution::from(kOp, mesh.value_or(x.mesh()), x.shape(), placements), x.dtype());
   return {out, detail::start_moves(kOp, x.context(), {detail::copy_move(kOp, out, x)})};
 }

@@ -1,9 +1,11 @@
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/transform/call_kernel.h>
 
 namespace stridemesh {
 
 void detail::run_kernel(const Kernel& kernel, std::span<const DenseTensor> tensors,
                         std::span<const Scalar> attributes, TransformFlag flag) {
+  const TraceScope span(kernel.op);
   const Device device = tensors.front().device();
   std::vector<ArgNeeds> needs = kernel.args;
   for (std::size_t i = 0; i < needs.size(); ++i) {

@@ -138,9 +138,9 @@ std::uint64_t place_of_failure(std::string_view failure) {
 }
 
 /// Checks that all are in the same `step` of the op. Returns false if it is known that no rank
-/// passed `flag`.
+/// `has_failed`.
 bool meet_for(Communicator& comm, std::string_view op, std::span<const int> ranks,
-              std::string_view step, bool flag = false) {
+              std::string_view step, bool has_failed = false) {
   auto* const supervisor = dynamic_cast<Supervisor*>(&comm);
   if (supervisor == nullptr) return true;
   Roster& roster = supervisor->rosters().of(ranks);
@@ -150,8 +150,7 @@ bool meet_for(Communicator& comm, std::string_view op, std::span<const int> rank
     boost::hash_range(digest, ranks.begin(), ranks.end());
   }
   const auto describe = [&] { return std::string(step); };
-  return Meeting(op, roster, {digest, describe, /*counts_local_ops=*/false})
-      .hold(*supervisor, flag);
+  return Meeting(op, roster, {digest, describe}).hold(*supervisor, has_failed);
 }
 
 }  // namespace

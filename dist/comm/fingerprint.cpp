@@ -23,10 +23,12 @@ constexpr std::size_t kMostRequestsShown = 6;
 struct Fingerprint {
   std::uint64_t roster;
   std::uint64_t digest;
+  std::uint64_t local_ops;
   std::int32_t ranks;
-  bool differs;  // These two gather what the sender has heard.
-  bool flag;
-  std::array<char, 42> op;  // Ends in 0.
+  bool differs;  // These three gather what the sender has heard.
+  bool local_ops_differ;
+  bool has_failed;
+  std::array<char, 33> op;  // Ends in 0.
 };
 static_assert(sizeof(Fingerprint) == 64, "padding would travel uninitialised");
 
@@ -75,23 +77,21 @@ std::string mismatch_cause(const std::vector<Faction>& factions, std::size_t lef
 
 Meeting::Meeting(std::string_view op, Roster& roster, Subject subject)
     : op_(op), roster_(roster), turn_(roster.take_turn(op)), subject_(std::move(subject)) {
-  if (!subject_.counts_local_ops) turn_.local = 0;
   std::size_t digest = std::hash<std::string_view>()(op);
-  for (const std::uint64_t part : {turn_.number, turn_.local, subject_.digest}) {
-    boost::hash_combine(digest, part);
-  }
+  boost::hash_combine(digest, turn_.number);
+  boost::hash_combine(digest, subject_.digest);
   digest_ = digest;
 }
 
 // A dissemination barrier. Each rank hears of every other through a chain of direct comparisons.
-bool Meeting::hold(Supervisor& comm, bool flag) const {
+bool Meeting::hold(Supervisor& comm, bool has_failed) const {
   comm.check_usable(op_);
   if (!comm.checks_fingerprints()) return true;
   const int size = roster_.size();
-  if (size == 1) return flag;
+  if (size == 1) return has_failed;
   const TraceScope span(TraceKind::message, "fingerprint");
   const Supervisor::Occasion occasion{op_, roster_.digest() + turn_.number, roster_.ranks()};
-  Fingerprint own{roster_.digest(), digest_, size, false, flag, {}};
+  Fingerprint own{roster_.digest(), digest_, turn_.local, size, false, false, has_failed, {}};
   op_.copy(own.op.data(), own.op.size() - 1);
   for (int distance = 1; distance < size; distance *= 2) {
     const int to = roster_.ranks()[(roster_.place() + distance) % size];
@@ -107,10 +107,13 @@ bool Meeting::hold(Supervisor& comm, bool flag) const {
                                other.op.data(), " on another set of ", other.ranks, " ranks"));
     }
     own.differs = own.differs || other.differs || other.digest != own.digest;
-    own.flag = own.flag || other.flag;
+    own.local_ops_differ =
+        own.local_ops_differ || other.local_ops_differ || other.local_ops != own.local_ops;
+    own.has_failed = own.has_failed || other.has_failed;
   }
-  if (own.differs) report_mismatch(comm);
-  return own.flag;
+  // A failed allocation counts as a local op, which is no matter if all are about to hear of it.
+  if (own.differs || (own.local_ops_differ && !own.has_failed)) report_mismatch(comm);
+  return own.has_failed;
 }
 
 std::string Meeting::request() const {
@@ -122,7 +125,7 @@ std::string Meeting::request() const {
 void Meeting::report_mismatch(Supervisor& comm) const {
   const std::vector<int>& ranks = roster_.ranks();
   const std::vector<std::string> digests =
-      all_gather_unchecked(comm, op_, std::to_string(digest_), ranks);
+      all_gather_unchecked(comm, op_, concat(digest_, " ", turn_.local), ranks);
   std::map<std::string_view, std::size_t> by_digest;
   std::vector<Faction> factions;
   for (std::size_t place = 0; place < ranks.size(); ++place) {

@@ -28,8 +28,6 @@ struct Subject {
   std::uint64_t digest = 0;
   /// Text to follow the op's name, with a line for each tensor. It runs only after a mismatch.
   std::function<std::string()> describe = nullptr;
-  /// False for a step that is never local. It may be the one in which ranks share a failure.
-  bool counts_local_ops = true;
 };
 
 class Meeting {
@@ -37,9 +35,9 @@ class Meeting {
   /// Takes the op's turn, on the thread that issues ops. This rank is on the roster.
   Meeting(std::string_view op, Roster& roster, Subject subject);
 
-  /// Returns whether any rank passed `flag`. On a mismatch all throw CommError. With fingerprints
+  /// Returns whether any rank `has_failed`. On a mismatch all throw CommError. With fingerprints
   /// off it does not communicate, and returns true.
-  bool hold(Supervisor& comm, bool flag = false) const;
+  bool hold(Supervisor& comm, bool has_failed = false) const;
 
  private:
   std::string request() const;

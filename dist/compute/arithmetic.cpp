@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/compute/compute.h>
 #include <stridemesh/dist/compute/rule_engine.h>
 #include <stridemesh/dist/move/move.h>
@@ -12,6 +13,7 @@ using DistOps = ComputeOps<DistTensor>;
 
 DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand<T>> operands,
                                 const T* out) {
+  const TraceScope span(spec.name);
   const std::string_view op = spec.name;
   const T* leader = out;
   for (const Operand<T>& operand : operands) {
@@ -66,6 +68,7 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
 }
 
 DistTensor DistOps::matmul(std::string_view op, const T& a, const T& b, const Dims& shape) {
+  const TraceScope span(op);
   find_kernel("matmul", a.device().type, a.dtype());
   const int row = shape.ndim() - 2;
   const int column = row + 1;

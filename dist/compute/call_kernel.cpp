@@ -2,6 +2,7 @@
 #include <optional>
 #include <utility>
 
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/compute/call_kernel.h>
 #include <stridemesh/dist/compute/compute.h>
 #include <stridemesh/dist/compute/rule_engine.h>
@@ -29,6 +30,7 @@ class KernelCall {
 
   /// Returns the new outputs.
   std::vector<DistTensor> run(std::span<const Scalar> attributes, TransformFlag flag) const {
+    const TraceScope span(kernel_.op);
     check_arguments(attributes);
     const Alignment alignment(kernel_.op, inputs_, targets_,
                               {rule_.whole, kernel_.rule.reduce.value_or(ReduceOp::sum)});

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/compute/compute.h>
 #include <stridemesh/dist/compute/rule_engine.h>
 #include <stridemesh/transform/creation.h>
@@ -48,6 +49,7 @@ DenseTensor global_positions(DenseTensor local, const Distribution& layout, cons
 using DistOps = ComputeOps<DistTensor>;
 
 DistTensor DistOps::reduce(std::string_view op, const T& x, ReduceOp how, const Dims& dims) {
+  const TraceScope span(op);
   find_kernel(reduction_name(how), x.device().type, x.dtype());
   const std::array input{Labelled{&x, broadcast_labels(x.shape(), x.shape())}};
   const DType dtype = reduced_dtype(how, x.dtype());
@@ -63,6 +65,7 @@ DistTensor DistOps::reduce(std::string_view op, const T& x, ReduceOp how, const 
 
 DistTensor DistOps::find_best(std::string_view op, const T& x, ReduceOp how,
                               std::optional<int> dim) {
+  const TraceScope span(op);
   constexpr std::int64_t kNowhere = INT64_MAX;
   find_kernel(search_name(how), x.device().type, x.dtype());
   const std::array input{Labelled{&x, broadcast_labels(x.shape(), x.shape())}};

@@ -3,6 +3,7 @@
 
 #include <stridemesh/dense/views.h>
 #include <stridemesh/dist/compute/rule_engine.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 
 namespace stridemesh::detail {
@@ -135,19 +136,18 @@ PerOperand<DenseTensor> Alignment::fetch() const {
     const Labelled* first = std::find_if(inputs_.data(), &input, [&](const Labelled& other) {
       return other.tensor == input.tensor && other.labels == input.labels;
     });
-    Distribution wanted = operand_layout(input.labels, x.shape());
+    const Distribution wanted = operand_layout(input.labels, x.shape());
     if (first != &input) {
       shards.push_back(DenseTensor(shards[first - inputs_.data()]));
     } else if (can_slice(DistAccess::layout(x), wanted)) {
       shards.push_back(sliced_shard(x, wanted));
     } else {
-      const DistTensor copy =
-          allocate(op_, std::move(wanted), x.dtype(), x.device(), x.memory_layout());
+      const DistTensor copy = allocate_target(op_, x, wanted, x.dtype());
       moves.push_back(copy_move(op_, copy, x));
       shards.push_back(copy.local());
     }
   }
-  if (!moves.empty()) run_moves(op_, chosen_.mesh.context(), moves);
+  moves.empty() ? count_local_op(op_, chosen_.mesh) : run_moves(op_, chosen_.mesh.context(), moves);
   return shards;
 }
 

@@ -6,6 +6,7 @@
 #include <stridemesh/dist/indexing/indexing.h>
 #include <stridemesh/dist/indexing/ragged.h>
 #include <stridemesh/dist/indexing/requests.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/transform/creation.h>
 
 namespace stridemesh {
@@ -41,7 +42,10 @@ Distribution in_intervals(const Distribution& layout) {
 Distribution with_counted_rows(std::string_view op, Distribution layout, std::int64_t count) {
   const ProcessMesh& mesh = layout.mesh;
   layout.shape[0] = count;
-  if (layout.splits.empty() && mesh.size() == mesh.context().world_size()) return layout;
+  if (layout.splits.empty() && mesh.size() == mesh.context().world_size()) {
+    count_local_op(op, mesh);
+    return layout;
+  }
 
   const std::vector<std::string> counts =
       all_gather_bytes(mesh.context().state().comm(), op, std::to_string(count));

@@ -174,6 +174,11 @@ bool admit(std::string_view op, ContextState& state, const std::vector<Move>& mo
   return !state.dry_run;
 }
 
+/// In a catch block, before a move has begun.
+void abandon_if_awaited(std::string_view op, const Context& context, const MoveSpec& spec) {
+  if (context.state().plan_for(spec)->communicates) among_peers(op, context, [] { throw; });
+}
+
 Job make_job(std::string_view op, const Context& context, const std::vector<Move>& moves) {
   try {
     return {op, context.state(), moves};
@@ -265,8 +270,16 @@ CopyHandle start_moves(std::string_view op, const Context& context,
   }});
 }
 
-void abandon_if_awaited(std::string_view op, const Context& context, const MoveSpec& spec) {
-  if (context.state().plan_for(spec)->communicates) among_peers(op, context, [] { throw; });
+DistTensor allocate_target(std::string_view op, const DistTensor& x, const Distribution& layout,
+                           DType dtype) {
+  try {
+    return allocate(op, layout, dtype, x.device(), x.memory_layout());
+  } catch (const ValueError&) {
+    throw;  // The layout itself is at fault, on every rank.
+  } catch (...) {
+    abandon_if_awaited(op, x.context(), {{DistAccess::layout(x)}, {layout}});
+    throw;
+  }
 }
 
 void move_into(std::string_view op, const DistTensor& target, const DistTensor& source) {

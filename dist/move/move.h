@@ -33,9 +33,10 @@ void run_moves(std::string_view op, const Context& context, const std::vector<Mo
 /// Starts run_moves beside the caller.
 CopyHandle start_moves(std::string_view op, const Context& context, const std::vector<Move>& moves);
 
-/// In a catch block, before a move has begun. If the error is one of memory and other ranks are
-/// about to wait for this one, it breaks the context and throws CommError.
-void abandon_if_awaited(std::string_view op, const Context& context, const MoveSpec& spec);
+/// A new tensor for x to move into, with x's device and memory layout. If this rank has no memory
+/// for it and others are about to wait, the context breaks.
+DistTensor allocate_target(std::string_view op, const DistTensor& x, const Distribution& layout,
+                           DType dtype);
 
 /// copy_move and run_moves for one tensor.
 void move_into(std::string_view op, const DistTensor& target, const DistTensor& source);

@@ -1,6 +1,7 @@
 #include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dist/layout/layout_views.h>
 #include <stridemesh/dist/layout/reshape_groups.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/view_editor.h>
@@ -29,6 +30,7 @@ DistTensor merged(const DistTensor& x, const Dims& shape) {
 DistTensor reshaped_copy(const DistTensor& x, const Dims& shape) {
   const Distribution& layout = DistAccess::layout(x);
   if (std::optional<Distribution> same_owners = try_reshape(layout, shape)) {
+    detail::count_local_op(kReshape, x.mesh());
     DistTensor result = detail::allocate(kReshape, std::move(*same_owners), x.dtype(), x.device());
     if (result.has_local()) {
       detail::copy_disjoint(view(result.local(), x.local().shape()), x.local());
@@ -80,7 +82,10 @@ DistTensor view(const DistTensor& x, const Dims& shape) {
 DistTensor reshape(const DistTensor& x, const Dims& shape) {
   const Dims wanted = detail::infer_shape(kReshape, x.shape(), shape);
   DistTensor result = x;
-  if (try_alias(result, x, wanted)) return result;
+  if (try_alias(result, x, wanted)) {
+    detail::count_local_op(kReshape, x.mesh());
+    return result;
+  }
   result = reshaped_copy(x, wanted);
   if (const std::optional<Geometry> one_rank_view = try_view(DistAccess::parts(x).model, wanted)) {
     result = detail::as_snapshot(std::move(result), *one_rank_view);

@@ -1,5 +1,6 @@
 #include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/unfold.h>
 #include <stridemesh/dist/ops/view_editor.h>
@@ -40,6 +41,7 @@ DistTensor unfold(const DistTensor& x, std::int64_t dim, std::int64_t size, std:
   detail::check_shape(kOp, model.shape, element_size(x.dtype()));
 
   if (detail::Distribution layout = DistAccess::layout(x); try_unsplit(layout, d)) {
+    detail::count_local_op(kOp, x.mesh());
     return detail::edited(x, [&](detail::ViewEditor& view) {
       view.model = model;
       view.layout = layout;

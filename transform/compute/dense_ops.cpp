@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/kernels/compute_ops.h>
 #include <stridemesh/transform/compute/reductions.h>
 #include <stridemesh/transform/creation.h>
@@ -103,6 +104,7 @@ DenseTensor DenseOps::beside(std::string_view op, const T& leader, const T& x) {
 
 DenseTensor DenseOps::elementwise(const ElementSpec& spec, std::span<const Operand<T>> operands,
                                   const T* out) {
+  const TraceScope span(spec.name);
   PerInput<const T*> inputs;
   const T* leader = out;
   for (const Operand<T>& operand : operands) {
@@ -132,6 +134,7 @@ DenseTensor DenseOps::elementwise(const ElementSpec& spec, std::span<const Opera
 }
 
 DenseTensor DenseOps::reduce(std::string_view op, const T& x, ReduceOp how, const Dims& dims) {
+  const TraceScope span(op);
   check_has_storage(op, x);
   T result = empty(reduced_shape(x.shape(), dims), reduced_dtype(how, x.dtype()), x.device());
   reduce_into(result, x, how);
@@ -140,12 +143,14 @@ DenseTensor DenseOps::reduce(std::string_view op, const T& x, ReduceOp how, cons
 
 DenseTensor DenseOps::find_best(std::string_view op, const T& x, ReduceOp how,
                                 std::optional<int> dim) {
+  const TraceScope span(op);
   check_has_storage(op, x);
   if (x.numel() > 0) return best_of(x, how, dim).second;
   return empty(reduced_shape(x.shape(), {dim.value_or(0)}), DType::int64, x.device());
 }
 
-DenseTensor DenseOps::matmul(std::string_view /*op*/, const T& a, const T& b, const Dims& shape) {
+DenseTensor DenseOps::matmul(std::string_view op, const T& a, const T& b, const Dims& shape) {
+  const TraceScope span(op);
   T result = empty(shape, a.dtype(), a.device());
   matmul_into(result, a, b);
   if (a.ndim() == result.ndim() && a.shape()[0] == shape[0]) DenseAccess::share_lod(result, a);

@@ -1,3 +1,4 @@
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/kernels/index_ops.h>
 #include <stridemesh/kernels/key_groups.h>
 #include <stridemesh/transform/creation.h>
@@ -68,6 +69,7 @@ Selection<DenseTensor> Ops::resolve(std::string_view op, const T& x,
 void Ops::check(const Selection<T>& selection) { keys_of(selection, true); }
 
 DenseTensor Ops::read(const Selection<T>& selection, Items items) {
+  const TraceScope span(selection.op);
   const DenseTensor& table = selection.table;
   check_has_storage(selection.op, table);
   DenseTensor keys = keys_of(selection);
@@ -86,6 +88,7 @@ DenseTensor Ops::read(const Selection<T>& selection, Items items) {
 }
 
 void Ops::write(const Selection<T>& selection, const T& values, bool accumulate) {
+  const TraceScope span(selection.op);
   const DenseTensor& table = selection.table;
   check_writable(selection.op, table);
   const DenseTensor rows = rows_of(selection, to(values, table.device()), accumulate);
@@ -93,6 +96,7 @@ void Ops::write(const Selection<T>& selection, const T& values, bool accumulate)
 }
 
 SelectedRows Ops::collect(const Selection<T>& selection, const T& values) {
+  const TraceScope span(selection.op);
   return merge_rows(selection.op, rows_of(selection, values, true), selection.items.ndim(),
                     from_list(keys_of(selection)), selection.table.size(0),
                     selection.table.dtype());

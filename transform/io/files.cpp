@@ -2,6 +2,7 @@
 
 #include <stridemesh/dense/format/checkpoint.h>
 #include <stridemesh/dense/format/pending_save.h>
+#include <stridemesh/dense/trace.h>
 #include <stridemesh/transform/io/blocks.h>
 #include <stridemesh/transform/npy.h>
 #include <stridemesh/transform/safetensors.h>
@@ -31,6 +32,7 @@ void read_all(const Checkpoint& checkpoint, std::span<const TensorInfo> tensors,
 
 DenseTensorMap load_new(std::string_view op, const fs::path& source, Format format, Device device,
                         const LoadOptions& options) {
+  const detail::TraceScope span(op);
   const Checkpoint checkpoint(op, source, format);
   const std::vector<TensorInfo> tensors = checkpoint.select(options.names);
   DenseTensorMap targets;
@@ -43,6 +45,7 @@ DenseTensorMap load_new(std::string_view op, const fs::path& source, Format form
 
 void load_existing(std::string_view op, const fs::path& source, Format format,
                    const DenseTensorMap& targets, const Progress& progress) {
+  const detail::TraceScope span(op);
   const Checkpoint checkpoint(op, source, format);
   const std::vector<TensorInfo> tensors = checkpoint.select(detail::names_of(targets));
   for (const TensorInfo& tensor : tensors) {
@@ -54,6 +57,7 @@ void load_existing(std::string_view op, const fs::path& source, Format format,
 
 void save_all(std::string_view op, const fs::path& target, Format format,
               const DenseTensorMap& sources, const SaveOptions& options) {
+  const detail::TraceScope span(op);
   for (const auto& [name, x] : sources) detail::check_has_storage(op, x);
   const detail::SavePlan plan =
       plan_save(op, target, format, saves_as_folder(target, format, options),

@@ -164,6 +164,26 @@ TEST_F(Failures, ARankThatRanAnOpAloneDoesNotJoinItWithItsNextStep) {
               Each(HasSubstr("rank 1 asked for gather (op 1, after 1 that moved no data)")));
 }
 
+TEST_F(Failures, NorDoesOneThatNeededNoPeerForArithmeticOrAView) {
+  const std::vector<void (*)(const DistTensor&)> steps{
+      [](const DistTensor& x) { add(x, transpose(x)); },
+      [](const DistTensor& x) { argmax(x); },
+      [](const DistTensor& x) {
+        reshape(x, {4, 16});
+      },
+      [](const DistTensor& x) { unfold(x, 0, 2, 1); },
+      [](const DistTensor& x) { nonzero(x); },
+      [](const DistTensor& x) { index_select(x, 0, arange(8)); },
+      [](const DistTensor& x) { cross_entropy(x, to(select(x, 1, 0), DType::int64)); }};
+  for (std::size_t k = 0; k < steps.size(); ++k) {
+    const auto causes = causes_of(3, 1, [&](const ProcessMesh& mesh, bool odd) {
+      steps[k](odd ? zeros({8, 8}, mesh, {Replicate()}) : rows(mesh));
+      if (odd) steps[k](rows(mesh));
+    });
+    EXPECT_THAT(causes, Each(HasSubstr("not running the same op"))) << "step " << k;
+  }
+}
+
 TEST_F(Failures, RanksThatExpectOtherPartnersFailToo) {
   const auto causes = causes_of(3, 0, [](const ProcessMesh& mesh, bool odd) {
     gather(rows(odd ? ProcessMesh(mesh.context(), {2}, {}, std::vector{0, 1}) : mesh));
