@@ -65,6 +65,7 @@ need_test_tools() {
   need libgmock-dev find_header gmock/gmock.h
   need python3-venv python3 -c 'import ensurepip'
   need python3-dev has_python_headers
+  need iproute2 test -x /sbin/ip
 }
 
 # The tests' Python and its packages live in a venv of the project.

@@ -1,7 +1,9 @@
 #include <iostream>
+#include <set>
 
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/mpi_world.h>
+#include <stridemesh/dist/context_state.h>
 #include <stridemesh/launch/command/start.h>
 #include <stridemesh/launch/startup.h>
 
@@ -25,9 +27,16 @@ Context join_job(std::string_view command, const StartOptions& options) {
   return context;
 }
 
+int count_hosts(const Context& context) {
+  const std::vector<int>& hosts = context.state().comm().hosts();
+  return static_cast<int>(std::set(hosts.begin(), hosts.end()).size());
+}
+
 std::string describe_job(const Context& context) {
+  const int hosts = count_hosts(context);
   return detail::concat(context.world_size(), context.world_size() == 1 ? " rank" : " ranks",
-                        " on ", context.device().type, ", over ", context.comm_name());
+                        " on ", context.device().type, ", over ", context.comm_name(),
+                        hosts > 1 ? detail::concat(", across ", hosts, " hosts") : "");
 }
 
 }  // namespace stridemesh::command

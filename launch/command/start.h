@@ -22,7 +22,9 @@ struct StartOptions {
 /// Joins the job that this process was started in, or is one rank alone.
 Context join_job(std::string_view command, const StartOptions& options);
 
-/// "4 ranks on cpu, over mpi".
+int count_hosts(const Context& context);
+
+/// "4 ranks on cpu, over mpi", and how many hosts if there are several.
 std::string describe_job(const Context& context);
 
 }  // namespace stridemesh::command

@@ -59,6 +59,7 @@ struct VerifyReport {
     boost::json::object report;
     report["verified"] = !outcome.failure;
     report["world_size"] = context.world_size();
+    report["hosts"] = count_hosts(context);
     report["device"] = to_string(context.device().type);
     report["comm"] = context.comm_name();
     report["seed"] = seed;

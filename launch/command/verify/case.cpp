@@ -51,8 +51,8 @@ void Case::state(std::string_view op, const std::vector<Word>& arguments) {
   lines_.push_back(call_text(op, arguments));
 }
 
-Variable Case::expect(const DistTensor& result, Expected expected) {
-  check(result, expected);
+Variable Case::expect(const DistTensor& result, Expected expected, Depth depth) {
+  check(result, expected, depth);
   Variable x{detail::concat("t", names_), result, std::move(expected.values)};
   const bool has_wild_addends = expected.is_computed && result.dist_attr().pending();
   const bool is_as_modelled = result.shape() == Dims(x.shape()) && result.dtype() == x.dtype();
@@ -60,7 +60,7 @@ Variable Case::expect(const DistTensor& result, Expected expected) {
   return x;
 }
 
-void Case::check(const DistTensor& x, const Expected& expected) {
+void Case::check(const DistTensor& x, const Expected& expected, Depth depth) {
   const Reference& model = expected.values;
   if (x.dtype() != model.dtype || x.shape() != Dims(model.shape)) {
     return report(detail::Difference{-1, detail::concat("it should be ", model.dtype, " of shape ",
@@ -74,9 +74,12 @@ void Case::check(const DistTensor& x, const Expected& expected) {
       return expected.allowed.empty() ? 0 : expected.allowed[position];
     };
   }
-  if (!x.dist_attr().pending()) report(detail::compare_shard(x, values, allowance), x);
+  const bool is_partial = x.dist_attr().pending().has_value();
+  if (!is_partial) report(detail::compare_shard(x, values, allowance), x);
   if (!expected.allowed.empty()) report(detail::compare_replicas(x, nullptr), x);
-  report(detail::compare_gathered(x, values, allowance), x);
+  if (is_partial || depth == Depth::gathered) {
+    report(detail::compare_gathered(x, values, allowance), x);
+  }
   ++tally_.tensors;
   tally_.elements += x.numel();
 }
@@ -94,7 +97,7 @@ void Case::check_aliases(const Variable& target) {
   for (const Variable& x : variables_) {
     if (x.model.bytes != target.model.bytes) continue;
     const bool was_clean = !fault_;
-    check(x.tensor, {x.model});
+    check(x.tensor, {x.model}, x.name == target.name ? Depth::gathered : Depth::shards);
     if (was_clean && fault_) fault_->text = detail::concat("in ", x.name, ", ", fault_->text);
   }
 }

@@ -61,6 +61,9 @@ struct Wish {
   std::optional<std::pair<std::int64_t, std::int64_t>> range = std::nullopt;
 };
 
+/// New operands are many, so only their shards are checked, unless they are Partial.
+enum class Depth : std::uint8_t { shards, gathered };
+
 class Case {
  public:
   Case(Context context, std::uint64_t seed, Tally& tally);
@@ -76,6 +79,8 @@ class Case {
 
   /// Mostly a tensor that the program already has, if one fits.
   Variable operand(const Wish& wish = {});
+  /// The same with x's dtype and mesh.
+  Variable operand_like(const Variable& x, const Shape& shape);
   /// A new tensor in any layout, often a strided view.
   Variable fresh(const Wish& wish);
   /// distribute(), with real addends on the ranks of Partial axes.
@@ -102,9 +107,9 @@ class Case {
   // Checking.
 
   /// Checks the result of the last line, and keeps it for later steps if its value is exact.
-  Variable expect(const DistTensor& result, Expected expected);
+  Variable expect(const DistTensor& result, Expected expected, Depth depth = Depth::gathered);
   /// Checks without keeping.
-  void check(const DistTensor& x, const Expected& expected);
+  void check(const DistTensor& x, const Expected& expected, Depth depth = Depth::gathered);
   /// After the last line has given `target` these values: checks it and all that alias it.
   void expect_written(const Variable& target, const Expected& expected);
   /// Checks all that share memory with `target`, whose model is up to date.
@@ -143,6 +148,7 @@ class Case {
 };
 
 /// x with a view in the language of --view. It throws where the mesh has none.
-Variable take_view(Case& c, const Variable& x, const std::string& text);
+Variable take_view(Case& c, const Variable& x, const std::string& text,
+                   Depth depth = Depth::gathered);
 
 }  // namespace stridemesh::command::cases

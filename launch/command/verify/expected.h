@@ -24,11 +24,14 @@ using Number = std::complex<double>;
 /// A magnitude that allows any result.
 inline constexpr double kUnknown = std::numeric_limits<double>::infinity();
 
+/// Added to a magnitude, it allows for the gaps between the smallest numbers of float16.
+inline constexpr double kNearZero = 0x1p-12;
+
 struct Estimate {
   Number value;
   double magnitude = 0;  ///< Of the terms that made it. 0 means that it is exact.
 
-  void add(Number term) { add({term, std::abs(term.real()) + std::abs(term.imag())}); }
+  void add(Number term) { add(Estimate{term, std::abs(term.real()) + std::abs(term.imag())}); }
   void add(const Estimate& term) {
     value += term.value;
     magnitude += term.magnitude;

@@ -160,13 +160,9 @@ Expected accumulated(const Case& c, const Variable& x, const Lookup& lookup, con
   return c.estimated(x.shape(), x.dtype(), sums, Rounding::of_sums);
 }
 
-Variable operand_like(Case& c, const Variable& x, const Shape& shape) {
-  return c.operand({.shape = shape, .dtype = x.dtype(), .mesh = x.tensor.mesh()});
-}
-
 void check_sparse_rows(Case& c, const Variable& x, const Variable& ids, const Lookup& lookup) {
   const Reference read = lookup.of(copy_of(x.model));
-  const Variable dout = operand_like(c, x, read.shape);
+  const Variable dout = c.operand_like(x, read.shape);
   const Expected grad = scattered_sum(c, x, read, dout.model);
   c.define("embedding_grad", {x, dout, ids});
   c.check(embedding_grad(x.tensor, dout.tensor, ids.tensor), grad);
@@ -177,7 +173,7 @@ void check_sparse_rows(Case& c, const Variable& x, const Variable& ids, const Lo
   const Reference rows =
       reference_from({std::ssize(distinct)}, DType::int64, {distinct.begin(), distinct.end()});
   c.check(sparse.rows(), {rows});
-  c.define("to_dense", {"that"});
+  c.define("to_dense", {"merge_duplicates(those rows)"});
   c.check(to_dense(merge_duplicates(sparse)), grad);
 }
 
@@ -209,7 +205,7 @@ void index_grad_step(Case& c) {
   const Lookup lookup = draw_lookup(c, x.shape());
   if (c.random.one_in(2)) {
     const Reference read = lookup.of(copy_of(x.model));
-    const Variable dout = operand_like(c, x, read.shape);
+    const Variable dout = c.operand_like(x, read.shape);
     c.define("index_get_grad", {x, dout, lookup.text()});
     c.expect(index_get_grad(x.tensor, dout.tensor, lookup.entries),
              scattered_sum(c, x, read, dout.model));
@@ -217,10 +213,10 @@ void index_grad_step(Case& c) {
   }
 
   const bool adds = c.random.one_in(2);
-  const Variable dout = operand_like(c, x, x.shape());
+  const Variable dout = c.operand_like(x, x.shape());
   const Reference dx = copy_of(dout.model);
   const Reference places = lookup.of(dx);
-  const Variable values = operand_like(c, x, c.draw_narrower(places.shape));
+  const Variable values = c.operand_like(x, c.draw_narrower(places.shape));
   // Going backwards, the write that won takes its gradient and leaves 0.
   const Reference picked = copy_of(places);
   const std::size_t size = element_size(x.dtype());
@@ -258,7 +254,7 @@ void rows_step(Case& c) {
     return;
   }
 
-  const Variable terms = operand_like(c, x, read.shape);
+  const Variable terms = c.operand_like(x, read.shape);
   if (kind == kSelectGrad) {
     c.define("index_select_grad", {x, terms, dim, ids});
     c.expect(index_select_grad(x.tensor, terms.tensor, dim, ids.tensor),
@@ -268,6 +264,11 @@ void rows_step(Case& c) {
   const std::int64_t alpha = x.dtype() == DType::bool_ ? 1 : c.random.between(1, 2);
   const Expected sums = accumulated(c, x, lookup, terms.model, static_cast<double>(alpha));
   if (kind == kAdd) {
+    const Variable dout = c.operand_like(x, x.shape());
+    c.define("index_add_grad", {x, dout, dim, ids, terms});
+    const auto grads = index_add_grad(x.tensor, dout.tensor, dim, ids.tensor, terms.tensor);
+    c.check(grads.first, {dout.model});
+    c.check(grads.second, {lookup.of(dout.model)});
     c.state("index_add_", {x, dim, ids, terms, alpha});
     index_add_(x.tensor, dim, ids.tensor, terms.tensor, alpha);
   } else {

@@ -48,13 +48,20 @@ void reshard_step(Case& c) {
 
 /// Megabytes, which travel in several rounds and by the transports' protocols for long messages.
 void bulk_step(Case& c) {
-  const Shape shape{c.random.between(100, 700), c.random.between(100, 700)};
+  const Shape shape{c.random.between(400, 520), c.random.between(400, 520)};
   const DType dtype = c.random.among({DType::bfloat16, DType::float32, DType::complex128});
   check_reshard(c, c.fresh({.shape = shape, .dtype = dtype}));
 }
 
 void copy_step(Case& c) {
   const Variable x = c.operand();
+  if (x.model.places.size() == 1 && !c.moves_bits) {
+    c.define("item", {x});
+    const std::optional<Scalar> value = item(x.tensor);
+    if (value && value->to<Number>() != numbers_of(x.model).front()) {
+      c.report(detail::Difference{0, detail::concat("it is ", *value)}, x.tensor);
+    }
+  }
   const std::optional<Placements> placements = x.tensor.dist_attr().placements();
   if (placements && c.random.one_in(3)) {
     c.define("from_local", {x.name + ".local()", x.tensor.mesh(), *placements});

@@ -82,6 +82,10 @@ Variable Case::operand(const Wish& wish) {
   return fresh(wish);
 }
 
+Variable Case::operand_like(const Variable& x, const Shape& shape) {
+  return operand({.shape = shape, .dtype = x.dtype(), .mesh = x.tensor.mesh()});
+}
+
 Variable Case::fresh(const Wish& wish) {
   const DType dtype = wish.dtype ? *wish.dtype : draw_dtype(wish.kinds);
   const ProcessMesh mesh = wish.mesh ? *wish.mesh : draw_mesh();
@@ -99,7 +103,7 @@ Variable Case::fresh(const Wish& wish) {
   }
   const Variable base = distributed(std::move(values), mesh, placements);
   if (disguise.view.empty()) return base;
-  const Variable view = take_view(*this, base, disguise.view);
+  const Variable view = take_view(*this, base, disguise.view, Depth::shards);
   return wish.writable && view.tensor.is_read_only() ? fresh(wish) : view;
 }
 
@@ -130,7 +134,7 @@ Variable Case::distributed(Reference values, const ProcessMesh& mesh,
         distribute(dense(addend_of(values, *op, own, count)), mesh, replicated);
     if (x.has_local()) copy_(x.local(), addend.local());
   }
-  return expect(x, {std::move(values)});
+  return expect(x, {std::move(values)}, Depth::shards);
 }
 
 /// Two of the `count` ranks share each value, such that every dtype reduces any of them exactly.

@@ -29,6 +29,16 @@ constexpr auto kSteps = std::to_array<Step>({
     {view_grad_step, 8, true},
     {write_grad_step, 1, true},
     {index_grad_step, 2, true},
+    {creation_step, 2, true},
+    {element_step, 24, true},
+    {unary_grad_step, 3, true},
+    {binary_grad_step, 2, true},
+    {reduce_step, 9, true},
+    {reduce_grad_step, 1, true},
+    {matmul_step, 4, true},
+    {softmax_step, 1, true},
+    {layer_norm_step, 1, true},
+    {cross_entropy_step, 1, true},
 });
 
 const Step& draw_step(Case& c) {

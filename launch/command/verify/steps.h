@@ -29,6 +29,24 @@ void index_grad_step(Case& c);
 void rows_step(Case& c);
 void nonzero_step(Case& c);
 
+// creation_step.cpp
+void creation_step(Case& c);
+
+// element_steps.cpp
+void element_step(Case& c);
+void unary_grad_step(Case& c);
+void binary_grad_step(Case& c);
+
+// reduce_steps.cpp
+void reduce_step(Case& c);
+void reduce_grad_step(Case& c);
+void matmul_step(Case& c);
+
+// layer_steps.cpp
+void softmax_step(Case& c);
+void layer_norm_step(Case& c);
+void cross_entropy_step(Case& c);
+
 /// The gradient of x, if element i of `dout` belongs to the one at `view.places[i]`, where `view`
 /// is taken of a row-major x. Elements that no place names get 0.
 Expected scattered_sum(const Case& c, const Variable& x, const Reference& view,

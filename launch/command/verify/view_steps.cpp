@@ -184,7 +184,7 @@ void check_view_grad(Case& c, const Variable& x, const std::string& text) {
 
 }  // namespace
 
-Variable take_view(Case& c, const Variable& x, const std::string& text) {
+Variable take_view(Case& c, const Variable& x, const std::string& text, Depth depth) {
   const ViewChain chain = parse_view_chain(text);
   const ViewStep& step = chain.front();
   Reference model = apply_view_chain(x.model, chain);
@@ -201,7 +201,7 @@ Variable take_view(Case& c, const Variable& x, const std::string& text) {
   if (may_copy && DistAccess::parts(view).base != DistAccess::parts(x.tensor).base) {
     model = copy_of(model);
   }
-  return c.expect(view, {std::move(model)});
+  return c.expect(view, {std::move(model)}, depth);
 }
 
 Expected scattered_sum(const Case& c, const Variable& x, const Reference& view,
@@ -269,7 +269,7 @@ void pieces_grad_step(Case& c) {
   for (std::size_t i = 0; i < sizes.size(); ++i) {
     const Reference piece =
         apply_view_chain(grad, parse_view_chain(detail::concat(text, "[", i, "]")));
-    douts.push_back(c.operand({.shape = piece.shape, .dtype = x.dtype(), .mesh = x.tensor.mesh()}));
+    douts.push_back(c.operand_like(x, piece.shape));
     tensors.push_back(douts.back().tensor);
     write_through(piece, douts.back().model);
   }
