@@ -75,7 +75,7 @@ nb::object prepared(nb::handle x, const ArgNeeds& needs, const std::optional<Tra
       if (PyList_Check(item.ptr())) refuse({"prepare_data", "each item of x"}, "a tensor", item);
       results.append(prepared(item, needs, flag));
     }
-    return std::move(results);
+    return results;
   }
   if (const auto* sparse = instance_of<SparseRows>(x)) {
     return std::visit([&](const auto& rows) { return to_python(SparseRows{prepare(rows)}); },
