@@ -7,6 +7,7 @@
 #include <stridemesh/dist/dist_tensor.h>
 
 #include "arrays.h"
+#include "dlpack.h"
 
 namespace stridemesh::python {
 namespace {
@@ -60,8 +61,8 @@ nb::tuple items_of(const Site& site, nb::handle object) {
 
 bool is_integer_like(nb::handle object) {
   if (PyLong_Check(object.ptr())) return true;
-  return PyIndex_Check(object.ptr()) != 0 && !nb::hasattr(object, "__dlpack__") &&
-         !nb::isinstance<DistTensor>(object);
+  if (PyIndex_Check(object.ptr()) == 0) return false;
+  return is_numpy_scalar(object) || !(speaks_dlpack(object) || nb::isinstance<DistTensor>(object));
 }
 
 std::optional<Scalar> as_scalar(const Site& site, nb::handle object) {

@@ -25,7 +25,7 @@ bool can_describe(nb::handle array, DType dtype) {
 }
 
 /// For an array that DLPack has refused.
-DenseTensor from_unusual_array(const Site& site, nb::object array, bool may_copy) {
+DenseTensor from_unusual_array(const Site& site, nb::handle array, bool may_copy) {
   const nb::object described = array.attr("dtype");
   DType dtype = DType::float32;
   try {
@@ -39,9 +39,10 @@ DenseTensor from_unusual_array(const Site& site, nb::object array, bool may_copy
       fail<ValueError>(site.op, "the memory of ", site.name,
                        " cannot be shared: it is misaligned or in a foreign byte order");
     }
-    array = array.attr("astype")(described.attr("newbyteorder")("="));
+    const nb::object copy = array.attr("astype")(described.attr("newbyteorder")("="));
+    return as_dense(site, copy)->as_read_only();  // A write to it would be lost.
   }
-  if (!is_extension(dtype)) return from_dlpack(array);
+  if (!is_extension(dtype)) return from_dlpack(array);  // It says why not.
   return view(from_dlpack(array.attr("view")(to_string(bits_of(dtype)).c_str())), dtype);
 }
 
@@ -66,7 +67,7 @@ std::optional<DenseTensor> as_dense(const Site& site, nb::handle object, bool ma
     try {
       return from_dlpack(object);
     } catch (const Error&) {
-      return from_unusual_array(site, nb::borrow(object), may_copy);
+      return from_unusual_array(site, object, may_copy);
     }
   }
   if (is_literal(object)) return as_dense(site, numpy_attr("asarray")(object));

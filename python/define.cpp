@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 
@@ -11,6 +13,15 @@
 
 namespace stridemesh::python {
 namespace {
+
+struct Definition {
+  std::string_view text;
+  const char* doc;
+  std::vector<std::string> parameter_types;
+  std::string dense_result;
+  std::string dist_result;
+  std::function<nb::object(const Call&)> run;
+};
 
 struct Parameter {
   std::string name;
@@ -194,14 +205,19 @@ nb::object evaluate(const std::string& text) {
 
 }  // namespace
 
-void Scope::add_operator(Definition definition) const {
-  definition.run = [run = std::move(definition.run)](const Call& call) {
-    return is_operand(call.objects[1]) ? run(call) : nb::borrow(Py_NotImplemented);
+void Scope::add(Kind kind, std::string_view text, const char* doc, const Erased& erased,
+                const void* function) const {
+  Definition definition{text, doc, {}, erased.dense_result(), erased.dist_result(), {}};
+  for (std::size_t i = 0; i < erased.parameter_count; ++i) {
+    definition.parameter_types.push_back(erased.parameter_types[i]());
+  }
+  std::vector<std::byte> bytes(erased.function_size);
+  std::memcpy(bytes.data(), function, bytes.size());
+  definition.run = [kind, run = erased.run, bytes](const Call& call) {
+    const bool declines = kind == Kind::binary_operator && !is_operand(call.objects[1]);
+    return declines ? nb::borrow(Py_NotImplemented) : run(bytes.data(), call);
   };
-  add(definition, false);
-}
 
-void Scope::add(const Definition& definition, bool is_property) const {
   Draft draft{std::make_shared<const Body>(parse_signature(definition), definition),
               {},
               definition.doc,
@@ -216,7 +232,7 @@ void Scope::add(const Definition& definition, bool is_property) const {
     draft.declaration = declaration(signature, definition, owner);
     const nb::object callable =
         signature.parameters.back().is_variadic ? make_variadic(draft) : make_callable(draft);
-    if (is_property) {
+    if (kind == Kind::property) {
       nb::setattr(owner, signature.name.c_str(), nb::builtins()["property"](callable));
     }
   }

@@ -16,11 +16,10 @@
 // nanobind sees only handles, so its templates are compiled once for each number of arguments, and
 // a wrong argument gets an error of its own instead of a list of overloads.
 
+#include <array>
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -39,14 +38,90 @@ struct Call {
   const nb::handle* objects;
 };
 
-struct Definition {
-  std::string_view text;
-  const char* doc;
-  std::vector<std::string> parameter_types;
-  std::string dense_result;
-  std::string dist_result;
-  std::function<nb::object(const Call&)> run;
+/// A function with its types erased. It is plain data, as there are hundreds of them to compile.
+struct Erased {
+  using TypeName = std::string (*)();
+
+  nb::object (*run)(const void* function, const Call& call);
+  std::size_t function_size;
+  const TypeName* parameter_types;
+  std::size_t parameter_count;
+  TypeName dense_result;
+  TypeName dist_result;
 };
+
+template <class P>
+std::string accepted_name() {
+  return accepted(As<P>());
+}
+
+template <class R>
+std::string returned_name() {
+  return returned(As<R>());
+}
+
+template <class... P>
+inline constexpr std::array<Erased::TypeName, sizeof...(P)> kAcceptedNames{accepted_name<P>...};
+
+struct KeptGil {};
+
+/// Reads the arguments, fits them to the call's tensor type, and runs the function under `Gil`.
+template <class Gil, class Function, class Places, class... P>
+struct Invoker;
+
+template <class Gil, class Function, std::size_t... I, class... P>
+struct Invoker<Gil, Function, std::index_sequence<I...>, P...> {
+  static_assert(std::is_trivially_copyable_v<Function>);
+
+  template <class T>
+  using Result = std::decay_t<decltype(std::declval<const Function&>()(
+      std::declval<Home>().fit(As<T>(), std::declval<P&>())...))>;
+
+  template <class T, class... Fitted>
+  static Result<T> call_with(const Function& function, Fitted&&... arguments) {
+    [[maybe_unused]] const Gil gil;
+    return function(arguments...);
+  }
+
+  template <class T, class... Read>
+  static nb::object run_as(const Function& function, const Home& home, Read&... arguments) {
+    if constexpr (std::is_void_v<Result<T>>) {
+      call_with<T>(function, home.fit(As<T>(), arguments)...);
+      return nb::none();
+    } else {
+      Result<T> result = call_with<T>(function, home.fit(As<T>(), arguments)...);
+      if constexpr ((kIsTarget<P> || ...)) {
+        if (home.target()) return nb::borrow(home.target());
+      }
+      return to_python(As<Result<T>>(), std::move(result));
+    }
+  }
+
+  template <class... Read>
+  static nb::object choose(const Function& function, std::string_view op, Read&&... arguments) {
+    Home home(op);
+    if constexpr ((kHoldsTensors<P> || ...)) {
+      (home.consider(arguments), ...);
+      if (home.is_sharded()) return run_as<DistTensor>(function, home, arguments...);
+    }
+    return run_as<DenseTensor>(function, home, arguments...);
+  }
+
+  static nb::object run(const void* function, const Call& call) {
+    return choose(*static_cast<const Function*>(function), call.sites->op,
+                  read(As<P>(), call.sites[I], call.objects[I])...);
+  }
+
+  static constexpr Erased kErased{run,
+                                  sizeof(Function),
+                                  kAcceptedNames<P...>.data(),
+                                  sizeof...(P),
+                                  returned_name<Result<DenseTensor>>,
+                                  returned_name<Result<DistTensor>>};
+};
+
+template <class Gil, class Function, class... P>
+using InvokerOf = Invoker<Gil, Function, std::index_sequence_for<P...>, P...>;
 
 /// Where definitions go: the module, classes, or both. A class takes the first parameter for self.
 class Scope {
@@ -55,97 +130,31 @@ class Scope {
 
   template <class... P, class Function>
   void def(std::string_view text, const char* doc, Function function) const {
-    add(describe<false, P...>(text, doc, function), false);
+    add(Kind::function, text, doc, InvokerOf<WithoutGil, Function, P...>::kErased, &function);
   }
 
   /// Keeps the GIL: for functions that use Python's objects, or do neither work nor waiting.
   template <class... P, class Function>
   void def_with_gil(std::string_view text, const char* doc, Function function) const {
-    add(describe<true, P...>(text, doc, function), false);
+    add(Kind::function, text, doc, InvokerOf<KeptGil, Function, P...>::kErased, &function);
   }
 
   /// A method that returns NotImplemented if its second argument is no operand.
   template <class... P, class Function>
   void def_operator(std::string_view text, Function function) const {
-    add_operator(describe<false, P...>(text, "", function));
+    add(Kind::binary_operator, text, "", InvokerOf<WithoutGil, Function, P...>::kErased, &function);
   }
 
   template <class Self, class Function>
   void property(std::string_view text, const char* doc, Function function) const {
-    add(describe<true, Self>(text, doc, function), true);
+    add(Kind::property, text, doc, InvokerOf<KeptGil, Function, Self>::kErased, &function);
   }
 
  private:
-  template <class P>
-  using Read = decltype(read(As<P>(), std::declval<Site>(), nb::handle()));
-  template <class T, class P>
-  using Fitted = decltype(std::declval<Home>().fit(As<T>(), std::declval<P&>()));
-  template <class T, class Function, class... P>
-  using Result = std::decay_t<std::invoke_result_t<const Function&, Fitted<T, P>...>>;
+  enum class Kind : std::uint8_t { function, binary_operator, property };
 
-  template <bool KeepsGil, class Function, class... Args>
-  static auto run(const Function& function, Args&&... args) {
-    if constexpr (KeepsGil) {
-      return function(args...);
-    } else {
-      const WithoutGil released;
-      return function(args...);
-    }
-  }
-
-  template <bool KeepsGil, class T, class Function, class First, class... Rest>
-  static nb::object run_as(const Function& function, const Home& home, First& first,
-                           Rest&... rest) {
-    const auto fit_and_run = [&] {
-      return run<KeepsGil>(function, home.fit(As<T>(), first), home.fit(As<T>(), rest)...);
-    };
-    if constexpr (std::is_void_v<decltype(fit_and_run())>) {
-      fit_and_run();
-      return nb::none();
-    } else if constexpr (std::same_as<First, Target>) {
-      fit_and_run();
-      return first.owner;
-    } else if constexpr ((std::same_as<Rest, std::optional<Target>> || ...)) {
-      // The last parameter is `out`.
-      auto result = fit_and_run();
-      const std::optional<Target>& out = std::get<sizeof...(Rest) - 1>(std::tie(rest...));
-      return out ? out->owner : to_python(std::move(result));
-    } else {
-      return to_python(fit_and_run());
-    }
-  }
-
-  template <class P>
-  static void consider(Home& home, const P& argument) {
-    if constexpr (kHoldsTensors<P>) home.consider(argument);
-  }
-
-  template <bool KeepsGil, class... P, class Function, std::size_t... I>
-  static nb::object invoke(const Function& function, const Call& call, std::index_sequence<I...>) {
-    return [&](Read<P>... args) {
-      Home home(call.sites->op);
-      if constexpr ((kHoldsTensors<P> || ...)) {
-        (consider(home, args), ...);
-        if (home.is_sharded()) return run_as<KeepsGil, DistTensor>(function, home, args...);
-      }
-      return run_as<KeepsGil, DenseTensor>(function, home, args...);
-    }(read(As<P>(), call.sites[I], call.objects[I])...);
-  }
-
-  template <bool KeepsGil, class... P, class Function>
-  static Definition describe(std::string_view text, const char* doc, Function function) {
-    return {text,
-            doc,
-            {accepted(As<P>())...},
-            returned(As<Result<DenseTensor, Function, P...>>()),
-            returned(As<Result<DistTensor, Function, P...>>()),
-            [function](const Call& call) {
-              return invoke<KeepsGil, P...>(function, call, std::index_sequence_for<P...>());
-            }};
-  }
-
-  void add(const Definition& definition, bool is_property) const;
-  void add_operator(Definition definition) const;
+  void add(Kind kind, std::string_view text, const char* doc, const Erased& erased,
+           const void* function) const;
 
   std::vector<nb::handle> owners_;
 };

@@ -163,6 +163,20 @@ DenseTensor read(As<DenseTensor>, const Site& site, nb::handle object) {
   return *x.dense;
 }
 
+void Home::note(const Tensor& x) {
+  if (dist_ == nullptr) dist_ = x.dist;
+  if (x.dense != nullptr && device_.is_cpu()) device_ = x.dense->device();
+}
+
+void Home::note(const Target& x) {
+  note(static_cast<const Tensor&>(x));
+  target_ = x.owner;
+}
+
+void Home::note(const Key& key) {
+  for (const auto& array : key.arrays) note(array.second);
+}
+
 void Home::follow(Tensor& x) const {
   const Device device = dist_ != nullptr ? dist_->device() : device_;
   if (x.is_foreign && x.dense->device().is_cpu() && !device.is_cpu()) hold(x, to(*x.dense, device));

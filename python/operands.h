@@ -101,32 +101,32 @@ inline std::string accepted(As<Key>) { return "_Key"; }
 inline std::string accepted(As<Indices>) { return "_Key"; }
 inline std::string accepted(As<DenseTensor>) { return "_Array"; }
 
+/// Whether an argument of type P has a say in where a call runs.
+template <class P>
+inline constexpr bool kHoldsTensors = std::derived_from<P, Tensor> || std::derived_from<P, Key>;
+template <class P>
+inline constexpr bool kHoldsTensors<std::optional<P>> = kHoldsTensors<P>;
+template <class P>
+inline constexpr bool kHoldsTensors<std::vector<P>> = kHoldsTensors<P>;
+template <class P>
+inline constexpr bool kHoldsTensors<std::map<std::string, P>> = kHoldsTensors<P>;
+
+template <class P>
+inline constexpr bool kIsTarget = std::same_as<P, Target> || std::same_as<P, std::optional<Target>>;
+
 /// Where a call runs, as its arguments decide.
 class Home {
  public:
   explicit Home(std::string_view op) : op_(op) {}
 
-  void consider(const Tensor& x) {
-    if (dist_ == nullptr) dist_ = x.dist;
-    if (x.dense != nullptr && device_.is_cpu()) device_ = x.dense->device();
-  }
-  void consider(const Key& key) {
-    for (const auto& array : key.arrays) consider(array.second);
-  }
-  template <class T>
-  void consider(const std::optional<T>& x) {
-    if (x) consider(*x);
-  }
-  template <class T>
-  void consider(const std::vector<T>& list) {
-    for (const T& x : list) consider(x);
-  }
-  template <class T>
-  void consider(const std::map<std::string, T>& named) {
-    for (const auto& entry : named) consider(entry.second);
+  template <class P>
+  void consider(const P& argument) {
+    if constexpr (kHoldsTensors<P>) note(argument);
   }
 
   bool is_sharded() const { return dist_ != nullptr; }
+  /// The object that the op writes to, and so returns.
+  nb::handle target() const { return target_; }
 
   const DenseTensor& fit(As<DenseTensor>, Tensor& x) const;
   const DistTensor& fit(As<DistTensor>, Tensor& x) const;
@@ -168,21 +168,28 @@ class Home {
   }
 
  private:
+  void note(const Tensor& x);
+  void note(const Target& x);
+  void note(const Key& key);
+  template <class T>
+  void note(const std::optional<T>& x) {
+    if (x) note(*x);
+  }
+  template <class T>
+  void note(const std::vector<T>& list) {
+    for (const T& x : list) note(x);
+  }
+  template <class T>
+  void note(const std::map<std::string, T>& named) {
+    for (const auto& entry : named) note(entry.second);
+  }
+
   void follow(Tensor& x) const;
 
   std::string_view op_;
   const DistTensor* dist_ = nullptr;
   Device device_;
+  nb::handle target_;
 };
-
-/// Whether an argument of type P has a say in where a call runs.
-template <class P>
-inline constexpr bool kHoldsTensors = std::derived_from<P, Tensor> || std::derived_from<P, Key>;
-template <class P>
-inline constexpr bool kHoldsTensors<std::optional<P>> = kHoldsTensors<P>;
-template <class P>
-inline constexpr bool kHoldsTensors<std::vector<P>> = kHoldsTensors<P>;
-template <class P>
-inline constexpr bool kHoldsTensors<std::map<std::string, P>> = kHoldsTensors<P>;
 
 }  // namespace stridemesh::python

@@ -70,8 +70,8 @@ void bind_metadata(const Scope& own) {
       [](const auto& x, MemoryLayout layout) { return x.is_contiguous(layout); });
   own.def_with_gil<Tensor>("__len__", "", [](const auto& x) { return length_of(x); });
   own.def_with_gil<Tensor>("__iter__(self) -> Iterator[Self]", "", [](const auto& x) {
-    length_of(x);
-    return nb::iter(to_python(unbind(x)));
+    const nb::dict builtins = nb::builtins();
+    return builtins["map"](to_python(x).attr("__getitem__"), builtins["range"](length_of(x)));
   });
 }
 

@@ -110,6 +110,7 @@ def test_arrays_that_dlpack_cannot_carry_are_operands() -> None:
         check(sm.clone(array), A)
         with pytest.raises(ValueError, match="cannot be shared"):
             sm.zero_(array)
+        assert sm.flip(array, 0).is_read_only
     for dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2):
         array = A.astype(dtype)
         check(sm.to(array, np.float64), array.astype("f8"))
@@ -149,6 +150,7 @@ def test_unusual_indices() -> None:
         check(x[key], A[key])
     check(x[sm.from_dlpack(np.array([2, 0]))], A[[2, 0]])
     check(sm.index_get(x, [[0, 1], [2, 3]]), A[[0, 1], [2, 3]])
+    assert np.shares_memory(x[np.int64(1)].numpy(), A)
     check(sm.index_get(x, [2, 0]), A[[2, 0]])
 
 

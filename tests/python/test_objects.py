@@ -77,6 +77,17 @@ def test_python_protocols(mesh: sm.ProcessMesh) -> None:
     assert repr(sm.arange(3)) == "DenseTensor(int64, shape (3,), strides (1,), cpu)\n[0 1 2]"
 
 
+@on_mesh(2)
+def test_an_update_through_brackets_stays_local(mesh: sm.ProcessMesh) -> None:
+    x, total = sm.distribute(A, mesh, ROWS), sm.distribute(A, mesh, ROWS).sum(0)
+    with sm.no_communication(mesh.context):
+        x[1:, ::-2] += 100
+        x[2] *= 2
+        total[1:] *= 2
+    check(x, [A[0], A[1] + [0, 100, 0, 100], 2 * A[2] + [0, 200, 0, 200]])
+    check(total, A.sum(0) * [1, 2, 2, 2])
+
+
 @on_mesh(3)
 def test_creation(mesh: sm.ProcessMesh) -> None:
     check(sm.zeros((3, 4), mesh, COLUMNS), np.zeros((3, 4), "f4"))
