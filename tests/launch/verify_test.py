@@ -22,7 +22,9 @@ class VerifyTest(ProgramTest):
 
     def test_it_covers_every_family_of_ops(self) -> None:
         report = self.report("--cases", 2000)
-        self.assertEqual((report["verified"], report["cases"], report["failure"]), (True, 2000, None))
+        self.assertEqual(
+            (report["verified"], report["cases"], report["failure"]), (True, 2000, None)
+        )
         self.assertEqual([op for op in FAMILIES if op not in report["ops"]], [])
         self.assertLess(report["refusals"], report["tensors"] / 100)
 
