@@ -46,8 +46,10 @@ void run_on_threads(int ranks, const std::function<void(const Context&)>& body,
       omp_set_num_threads(kernel_threads);
       std::unique_ptr<Communicator> communicator = group.communicator(rank);
       if (wrap) communicator = wrap(std::move(communicator));
-      body(make_context(with_host_staging(std::move(communicator)), options.device,
-                        options.context));
+      const Context context =
+          make_context(with_host_staging(std::move(communicator)), options.device, options.context);
+      body(context);
+      context.state().comm();  // A handle that the body returned may still be at work.
     } catch (...) {
       keep_error(concat("rank ", rank, " has failed"));
     }

@@ -147,9 +147,14 @@ void NcclSession::abandon(const std::string& cause) {
   const cuda::DeviceScope scope(index_);
   const std::lock_guard lock(mutex_);
   inspect_queue();
-  if (failure_) return;
+  if (!failure_)
+    abort_for_caller(queue_.empty() ? std::string_view("nccl") : queue_.front().op, cause);
+}
+
+/// The caller is throwing already, so a later call needs to only if queued work is lost.
+void NcclSession::abort_for_caller(std::string_view op, std::string_view cause) {
   const bool spoils_results = !queue_.empty();
-  abort_with(concat("[", spoils_results ? queue_.front().op : "nccl", "] ", cause));
+  abort_with(concat("[", op, "] ", cause));
   if (!spoils_results) cuda::set_pending_error(index_, nullptr);
 }
 
@@ -158,14 +163,14 @@ void NcclSession::pause(const Operation& operation, Clock::time_point& next_poll
   abort_if_late(operation);
   rethrow_failure();
   const Clock::time_point now = Clock::now();
-  if (now - operation.start < kSpinTime) return std::this_thread::yield();
-  std::this_thread::sleep_for(kSpinTime / 10.0);
+  if (now - operation.start < kNcclSpinTime) return std::this_thread::yield();
+  std::this_thread::sleep_for(kNcclSpinTime / 10.0);
   if (now < next_poll) return;
   next_poll = deadline_after(kWaitSlice);
   try {
     poll_interrupt();
   } catch (...) {
-    abort(operation, "interrupted");
+    abort_for_caller(operation.op, "the wait for NCCL was interrupted");
     throw;
   }
 }

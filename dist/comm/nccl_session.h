@@ -66,6 +66,7 @@ class NcclSession {
   void inspect_queue();
   void abort(const Operation& operation, const std::string& cause);
   void abort_with(const std::string& message);
+  void abort_for_caller(std::string_view op, std::string_view cause);
   void abort_if_late(const Operation& operation);
   void rethrow_failure();
 

@@ -233,6 +233,7 @@ TEST(Nccl, LetsAnInterruptEndTheWaitForAPeerThatNeverJoins) {
       std::logic_error);
   peer.join();
   detail::set_interrupt_check(nullptr);
+  EXPECT_NO_THROW(synchronize(Device::cuda())) << "no queued work was lost";
   EXPECT_EQ(mock::communicators_alive(), 0);
 }
 

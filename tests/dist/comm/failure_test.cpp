@@ -309,9 +309,7 @@ TEST_F(Failures, AnInterruptOfRunThreadsEndsItsRanks) {
 TEST_F(Failures, AHandleAndATensorOutliveTheirContext) {
   auto handles = run_threads(2, [](const Context& ctx) {
     const DistTensor x = distribute(arange(4), ProcessMesh(ctx, {2}), {Shard(0)});
-    ReshardHandle handle = reshard_async(x, {Replicate()});
-    ctx.barrier();
-    return handle;
+    return reshard_async(x, {Replicate()});
   });
   for (ReshardHandle& handle : handles) {
     const DistTensor whole = handle.wait();
