@@ -55,7 +55,6 @@ class DeviceBackend {
 
 namespace detail {
 
-using stridemesh::DeviceBackend;
 using Handle = DeviceBackend::Handle;
 
 DeviceBackend& host_backend();

@@ -7,19 +7,42 @@
 
 #include <stridemesh/kernels/backend.h>
 #include <stridemesh/kernels/builtins.h>
+#include <stridemesh/kernels/element_op.h>
 
 namespace stridemesh {
 namespace {
 
 constexpr std::string_view kRegisterBackend = "register_backend";
 
-/// These run in the middle of exchanges, where only some ranks would miss them.
-constexpr auto kRequiredOps = std::to_array<std::string_view>(
+constexpr auto kMovingOps = std::to_array<std::string_view>(
     {"copy", "cast", "fill", "combine", "index_get", "index_put", "index_add", "index_keys",
      "index_digits", "mask_counts", "mask_positions"});
 
+bool moves_data(const Kernel& kernel) {
+  return std::count(kMovingOps.begin(), kMovingOps.end(), kernel.op) > 0;
+}
+
+bool is_arithmetic(const Kernel& kernel) { return !moves_data(kernel) && kernel.op != "checksum"; }
+
+using Offers = std::set<std::pair<std::string, DType>>;
+
+/// The dtypes that have some arithmetic, and those that ops on them work in.
+std::set<DType> computed_dtypes(const std::vector<Kernel>& reference, const Offers& offered) {
+  std::set<DType> dtypes;
+  for (const Kernel& kernel : reference) {
+    for (const DType dtype : kernel.dtypes) {
+      if (!is_arithmetic(kernel) || !offered.contains({kernel.op, dtype})) continue;
+      dtypes.insert(
+          {dtype, detail::real_dtype_of(dtype), DType::bool_, DType::int64, DType::float32});
+    }
+  }
+  return dtypes;
+}
+
+/// An op looks up its first kernel before it sends anything. The others run in the middle of
+/// exchanges, where only some ranks would miss them, so they must all be there.
 void check_kernels_suffice(const std::string& name, const std::vector<Kernel>& kernels) {
-  std::set<std::pair<std::string, DType>> offered;
+  Offers offered;
   for (const Kernel& kernel : kernels) {
     if (!kernel.function || kernel.args.empty() || kernel.dtypes.empty()) {
       detail::fail<ValueError>(kRegisterBackend, "'", kernel.op,
@@ -33,19 +56,21 @@ void check_kernels_suffice(const std::string& name, const std::vector<Kernel>& k
     }
   }
   std::vector<std::string> missing;
-  for (Kernel& kernel : reference_kernels()) {
-    if (std::count(kRequiredOps.begin(), kRequiredOps.end(), kernel.op) == 0) continue;
-    const std::size_t served = std::erase_if(kernel.dtypes, [&](DType dtype) {
-      return offered.contains({kernel.op, dtype});
+  std::vector<Kernel> reference = reference_kernels();
+  const std::set<DType> computed = computed_dtypes(reference, offered);
+  for (Kernel& kernel : reference) {
+    const std::size_t spared = std::erase_if(kernel.dtypes, [&](DType dtype) {
+      const bool needed = moves_data(kernel) || (is_arithmetic(kernel) && computed.contains(dtype));
+      return !needed || offered.contains({kernel.op, dtype});
     });
     if (kernel.dtypes.empty()) continue;
-    missing.push_back(served == 0
+    missing.push_back(spared == 0
                           ? kernel.op
                           : detail::concat(kernel.op, " (", detail::join(kernel.dtypes), ")"));
   }
   if (!missing.empty()) {
     detail::fail<ValueError>(kRegisterBackend, name,
-                             " lacks kernels that every back end needs: ", detail::join(missing));
+                             " lacks kernels that it needs: ", detail::join(missing));
   }
 }
 

@@ -16,8 +16,9 @@ namespace stridemesh {
 std::vector<Kernel> reference_kernels();
 
 /// Makes `backend` serve DeviceType::custom, with these kernels, for the rest of the process. It
-/// refuses a second back end, and one that lacks a kernel that moves or indexes data. The others
-/// may be left out, or added later with register_kernel(); an op that lacks one throws TypeError.
+/// refuses a second back end, and one that lacks a kernel that moves or indexes data. Arithmetic
+/// may be left out, for all dtypes or for some, but not in part; an op that needs it throws
+/// TypeError.
 void register_backend(std::unique_ptr<DeviceBackend> backend, std::vector<Kernel> kernels);
 
 }  // namespace stridemesh

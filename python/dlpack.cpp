@@ -40,7 +40,7 @@ nb::handle loaded_torch() {
 }
 
 std::intptr_t own_stream_number(Device device) {
-  detail::DeviceBackend& backend = detail::backend_of("from_dlpack", device);
+  DeviceBackend& backend = detail::backend_of("from_dlpack", device);
   void* stream = backend.exchange_stream(device.index, nullptr);
   backend.exchange_stream(device.index, stream);
   return stream == nullptr ? kLegacyStream : reinterpret_cast<std::intptr_t>(stream);
@@ -164,7 +164,7 @@ void check_consumer_stream(Device device, std::optional<std::intptr_t> stream) {
 /// Makes the consumer's stream wait for the work that this thread has queued.
 void order_consumer_stream(Device device, std::intptr_t stream) {
   if (device.is_cpu() || stream == kUnorderedStream) return;
-  detail::DeviceBackend& backend = detail::backend_of("__dlpack__", device);
+  DeviceBackend& backend = detail::backend_of("__dlpack__", device);
   const detail::Handle ready = backend.record_event(device.index);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the protocol passes handles as integers.
   const StreamGuard consumer(device, reinterpret_cast<void*>(stream));

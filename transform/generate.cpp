@@ -33,9 +33,15 @@ Sequence::Sequence(const Scalar& first, const Scalar& end, const Scalar& stride,
   }
 }
 
+DType Sequence::check_kernel(Device device) const {
+  const DType computed = (kind_of(dtype) & kReals) != 0 ? dtype : start.dtype();
+  find_kernel("arange", device.type, computed);
+  return computed;
+}
+
 void Sequence::write(const DenseTensor& out, std::int64_t first) const {
   if (out.numel() == 0) return;
-  const DType computed = (kind_of(dtype) & kReals) != 0 ? dtype : start.dtype();
+  const DType computed = check_kernel(out.device());
   const DenseTensor values = prepare_data(out, {.access = Access::out, .dtype = computed});
   find_kernel("arange", out.device().type, computed)
       .function(std::array{values}, std::array{start, step, Scalar(first)});

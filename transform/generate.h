@@ -21,6 +21,9 @@ struct Sequence {
   Sequence(const Scalar& first, const Scalar& end, const Scalar& stride,
            std::optional<DType> wanted);
 
+  /// Refuses a device that has no kernel for it, and else gives the dtype that the kernel writes.
+  DType check_kernel(Device device) const;
+
   /// Writes the values from index `first` on to a contiguous vector.
   void write(const DenseTensor& out, std::int64_t first) const;
 };

@@ -70,6 +70,7 @@ DistTensor arange(const Scalar& start, const Scalar& end, const Scalar& step,
                   const ProcessMesh& mesh, const Placements& placements,
                   std::optional<DType> dtype) {
   const detail::Sequence sequence(start, end, step, dtype);
+  sequence.check_kernel(mesh.context().device());
   return generated(
       create("arange", {sequence.count}, mesh, placements, sequence.dtype),
       [&](const DenseTensor& shard, const Dims& corner) { sequence.write(shard, corner[0]); });

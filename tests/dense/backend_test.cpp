@@ -107,6 +107,11 @@ TEST(RegisterBackend, RefusesASecondOneAndOneThatIsNotWhole) {
   EXPECT_REFUSED(ValueError, "testdev is already registered", add("npu", kernels));
   EXPECT_REFUSED(ValueError, "a name of its own", add("cuda", kernels));
   EXPECT_REFUSED(ValueError, "is null", register_backend(nullptr, kernels));
+  for (Kernel& kernel : kernels) {
+    if (kernel.op == "exp") std::erase(kernel.dtypes, DType::float64);
+  }
+  EXPECT_REFUSED(ValueError, "needs: exp (float64)", add("npu", kernels));
+  kernels = reference_kernels();
   std::erase_if(kernels, [](const Kernel& kernel) { return kernel.op == "index_put"; });
   for (Kernel& kernel : kernels) {
     if (kernel.op == "fill") std::erase(kernel.dtypes, DType::int8);

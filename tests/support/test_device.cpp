@@ -87,8 +87,7 @@ DenseTensor on_host(const DenseTensor& x, Device device) {
           x.memory_layout()};
 }
 
-void install() {
-  std::vector<Kernel> kernels = reference_kernels();
+void install(std::vector<Kernel> kernels) {
   for (Kernel& kernel : kernels) {
     kernel.function = [run = std::move(kernel.function)](std::span<const DenseTensor> tensors,
                                                          std::span<const Scalar> attributes) {
@@ -105,8 +104,19 @@ void install() {
 
 Device test_device(int index) {
   static std::once_flag installed;
-  std::call_once(installed, install);
+  std::call_once(installed, [] { install(reference_kernels()); });
   return Device::custom(index);
+}
+
+Device test_device_that_only_moves() {
+  std::vector<Kernel> kernels = reference_kernels();
+  std::erase_if(kernels, [](const Kernel& kernel) {
+    const std::string& op = kernel.op;
+    return op != "copy" && op != "cast" && op != "fill" && op != "combine" &&
+           !op.starts_with("index_") && !op.starts_with("mask_");
+  });
+  install(std::move(kernels));
+  return Device::custom();
 }
 
 std::byte* host_address(int index, const void* pointer) {

@@ -17,6 +17,9 @@ inline constexpr std::byte kPoison{0xCD};
 /// A DeviceType::custom device with all the CPU's built-in kernels. Any thread may call it.
 Device test_device(int index = 0);
 
+/// The same, but without arithmetic. A process may call only one of the two.
+Device test_device_that_only_moves();
+
 /// Where the bytes behind a pointer of test_device(index) lie. Throws for any other pointer.
 std::byte* host_address(int index, const void* pointer);
 

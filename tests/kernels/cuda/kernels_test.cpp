@@ -119,7 +119,7 @@ class CudaKernels : public testing::TestWithParam<bool> {
  private:
   static void run_on_gpu(std::string_view op, const Tensors& tensors,
                          const std::vector<Scalar>& attributes, std::size_t output) {
-    detail::DeviceBackend& gpu = detail::cuda_backend();
+    DeviceBackend& gpu = detail::cuda_backend();
     Tensors moved;
     for (const DenseTensor& x : tensors) {
       const std::int64_t bytes = x.storage().nbytes();
