@@ -42,20 +42,29 @@ struct ElementKernel {
   std::int64_t blocks;
 };
 
-/// If loop 0 scatters its reads over cache lines and another loop does so less, moves that loop to
-/// place 1 and returns true.
-inline bool arrange_for_tiles(LoopPlan& plan) {
+/// If loop 0 scatters an operand over cache lines, the loop that does so least. Otherwise 0.
+inline std::size_t loop_across(const LoopPlan& plan, int operand) {
   constexpr std::int64_t kShortestSide = 8;
   constexpr std::int64_t kSectorBytes = 32;
-  const auto step = [](const Loop& loop) { return std::abs(loop.strides[1]); };
-  auto best = plan.loops.begin();
-  if (best->size < kShortestSide || step(*best) < kSectorBytes) return false;
-  for (auto loop = best + 1; loop != plan.loops.end(); ++loop) {
-    if (loop->size >= kShortestSide && step(*loop) > 0 && step(*loop) < step(*best)) best = loop;
+  const auto step = [&](std::size_t loop) { return std::abs(plan.loops[loop].strides[operand]); };
+  std::size_t best = 0;
+  if (plan.loops[0].size < kShortestSide || step(0) < kSectorBytes) return best;
+  for (std::size_t i = 1; i < plan.loops.size(); ++i) {
+    if (plan.loops[i].size >= kShortestSide && step(i) > 0 && step(i) < step(best)) best = i;
   }
-  if (best == plan.loops.begin()) return false;
-  std::rotate(plan.loops.begin() + 1, best, best + 1);
-  return true;
+  return best;
+}
+
+inline void move_to_place_1(LoopPlan& plan, std::size_t loop) {
+  const auto moved = plan.loops.begin() + static_cast<std::ptrdiff_t>(loop);
+  std::rotate(plan.loops.begin() + 1, moved, moved + 1);
+}
+
+/// Whether the input is worth a tile. If so, the loop across it has moved to place 1.
+inline bool arrange_for_tiles(LoopPlan& plan) {
+  const std::size_t across = loop_across(plan, 1);
+  if (across > 0) move_to_place_1(plan, across);
+  return across > 0;
 }
 
 /// Warps read along loop 1 (y) and write along loop 0 (x), through a tile of shared memory.

@@ -17,8 +17,6 @@ class IndexLauncher : public GpuLauncher {
   IndexLauncher(std::string_view op, Tensors tensors)
       : GpuLauncher(op, tensors), op_(op), device_(tensors[0].device()) {}
 
-  Storage scratch(std::int64_t bytes) const { return Storage::allocate(bytes, device_); }
-
   SortedKeys sort(const DenseTensor& keys, const DenseTensor& positions, int bits) const {
     const SortedKeys sorted{empty({keys.numel()}, DType::int64, device_),
                             empty({keys.numel()}, DType::int64, device_)};

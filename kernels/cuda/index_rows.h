@@ -16,33 +16,6 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call the members of std::array.
 namespace stridemesh::detail::cuda {
 
-/// A Divisor that falls back to 64-bit division where it must.
-class WideDivisor {
- public:
-  WideDivisor() = default;
-  explicit WideDivisor(std::int64_t value)
-      : value_(value), narrow_(value <= INT32_MAX ? value : 1) {}
-
-  STRIDEMESH_HOST_DEVICE std::int64_t value() const { return value_; }
-
-  /// Divides `index` in place, and returns the remainder.
-  STRIDEMESH_THREAD_CODE std::int64_t take(std::int64_t& index) const {
-    if ((index | value_) <= INT32_MAX) {
-      auto quotient = static_cast<std::uint32_t>(index);
-      const std::uint32_t remainder = narrow_.take(quotient);
-      index = quotient;
-      return remainder;
-    }
-    const std::int64_t remainder = index % value_;
-    index /= value_;
-    return remainder;
-  }
-
- private:
-  std::int64_t value_ = 1;
-  Divisor narrow_;
-};
-
 /// IndexLoops for a thread.
 class IndexNest {
  public:

@@ -47,8 +47,41 @@ class Divisor {
   std::uint32_t multiplier_ = 1;
 };
 
+/// A Divisor that falls back to 64-bit division where it must.
+class WideDivisor {
+ public:
+  WideDivisor() = default;
+  explicit WideDivisor(std::int64_t value)
+      : value_(value), narrow_(value <= INT32_MAX ? value : 1) {}
+
+  STRIDEMESH_HOST_DEVICE std::int64_t value() const { return value_; }
+
+  /// Divides `index` in place, and returns the remainder.
+  STRIDEMESH_THREAD_CODE std::int64_t take(std::int64_t& index) const {
+    if ((index | value_) <= INT32_MAX) {
+      auto quotient = static_cast<std::uint32_t>(index);
+      const std::uint32_t remainder = narrow_.take(quotient);
+      index = quotient;
+      return remainder;
+    }
+    const std::int64_t quotient = divide(index, value_);
+    const std::int64_t remainder = index - quotient * value_;
+    index = quotient;
+    return remainder;
+  }
+
+ private:
+  /// Rare, and too long to have a copy at each use.
+  STRIDEMESH_CALLED_CODE static std::int64_t divide(std::int64_t a, std::int64_t b) {
+    return a / b;
+  }
+
+  std::int64_t value_ = 1;
+  Divisor narrow_;
+};
+
 /// Nested loops over the first kOperands operands of a plan, innermost first.
-template <int kOperands>
+template <int kOperands, class Count = std::uint32_t>
 class LoopNest {
  public:
   struct Offsets {
@@ -61,15 +94,16 @@ class LoopNest {
   }
 
   void add(const Loop& loop) {
+    count_ *= static_cast<Count>(loop.size);
+    if (loop.size <= 1) return;
     Level& level = levels_[depth_++];
-    level.size = Divisor(loop.size);
+    level.size = decltype(level.size)(loop.size);
     std::copy_n(loop.strides.begin(), kOperands, level.strides);
-    count_ *= static_cast<std::uint32_t>(loop.size);
   }
 
-  STRIDEMESH_HOST_DEVICE std::uint32_t count() const { return count_; }
+  STRIDEMESH_HOST_DEVICE Count count() const { return count_; }
 
-  STRIDEMESH_THREAD_CODE Offsets at(std::uint32_t index) const {
+  STRIDEMESH_THREAD_CODE Offsets at(Count index) const {
     Offsets offsets{};
     int level = 0;
     STRIDEMESH_ROLLED
@@ -80,19 +114,23 @@ class LoopNest {
 
  private:
   struct Level {
-    Divisor size;
+    std::conditional_t<sizeof(Count) == 4, Divisor, WideDivisor> size;
     std::int64_t strides[kOperands] = {};
   };
 
-  STRIDEMESH_THREAD_CODE void advance(Offsets& offsets, int level, std::uint32_t steps) const {
+  STRIDEMESH_THREAD_CODE void advance(Offsets& offsets, int level, Count steps) const {
     STRIDEMESH_UNROLLED
     for (int k = 0; k < kOperands; ++k) offsets.of[k] += levels_[level].strides[k] * steps;
   }
 
   Level levels_[kMaxDims + 1];
   int depth_ = 0;
-  std::uint32_t count_ = 1;
+  Count count_ = 1;
 };
+
+/// For work that cannot be cut into launches at will.
+template <int kOperands>
+using WideNest = LoopNest<kOperands, std::int64_t>;
 
 /// Calls `work` on pieces of the plan that are not empty and have at most `limit` elements.
 template <class Plan, class Work>

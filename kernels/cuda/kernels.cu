@@ -3,6 +3,7 @@
 #include <stridemesh/kernels/builtins.h>
 #include <stridemesh/kernels/cuda/arithmetic.h>
 #include <stridemesh/kernels/cuda/checksum.h>
+#include <stridemesh/kernels/cuda/compute/kernels.h>
 #include <stridemesh/kernels/cuda/copy.h>
 #include <stridemesh/kernels/cuda/launcher.cuh>
 #include <stridemesh/kernels/index_ops.h>
@@ -43,10 +44,11 @@ void checksum_on_gpu(Tensors tensors, Attributes /*attributes*/) {
 }  // namespace cuda
 
 std::vector<Kernel> cuda_kernels() {
-  return with_index_kernels(
+  std::vector<Kernel> kernels = with_index_kernels(
       builtin_kernels(DeviceType::cuda, {cuda::copy_on_gpu, cuda::cast_on_gpu, cuda::fill_on_gpu,
                                          cuda::combine_on_gpu, cuda::checksum_on_gpu}),
       DeviceType::cuda, cuda_index_functions());
+  return with_compute_kernels(std::move(kernels), DeviceType::cuda, cuda::compute_functions());
 }
 
 }  // namespace stridemesh::detail

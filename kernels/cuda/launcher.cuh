@@ -34,9 +34,17 @@ class GpuLauncher {
   template <class Body>
   void operator()(Body body) const {
     static_assert(sizeof(Body) <= 4096, "the limit on kernel arguments");
+    if (body.blocks > INT32_MAX) {
+      fail<DeviceError>(op_, "the work needs ", body.blocks, " blocks, more than one grid holds");
+    }
     void* arguments[] = {&body};
     check(op_, cudaLaunchKernel(run_threads<Body>, dim3(static_cast<unsigned>(body.blocks)),
                                 dim3(kThreads), arguments, 0, current_stream(index_)));
+  }
+
+  /// It may be dropped as soon as its last use is queued.
+  Storage scratch(std::int64_t bytes) const {
+    return Storage::allocate(bytes, Device::cuda(index_));
   }
 
  private:

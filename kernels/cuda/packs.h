@@ -5,6 +5,43 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call the members of std::array.
 namespace stridemesh::detail::cuda {
 
+/// Loads stay in this form until all have started, since unpacking one waits for it.
+template <class T, int kLanes>
+using Packed = Unit<sizeof(T) * kLanes>;
+
+/// The lanes of a pack that starts at `first` in a row. Past the row's end, that is 0 or less.
+template <int kLanes>
+STRIDEMESH_THREAD_CODE int lanes_from(std::uint32_t first, std::uint32_t row_size) {
+  return lesser(static_cast<int>(row_size) - static_cast<int>(first), kLanes);
+}
+
+template <class T, int kLanes>
+STRIDEMESH_THREAD_CODE bool is_one_access(const std::byte* address, std::int64_t step, int lanes) {
+  return lanes == kLanes && step == sizeof(T) && misalignment(address, sizeof(T) * kLanes) == 0;
+}
+
+template <class T, int kLanes>
+STRIDEMESH_THREAD_CODE Packed<T, kLanes> load_lanes(const std::byte* address, std::int64_t step,
+                                                    int lanes) {
+  if (is_one_access<T, kLanes>(address, step, lanes)) return load<Packed<T, kLanes>>(address);
+  Pack<T, kLanes> pack{};
+  STRIDEMESH_UNROLLED
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < lanes) pack.lane[i] = load<T>(address + i * step);
+  }
+  return same_bits<Packed<T, kLanes>>(pack);
+}
+
+template <class T, int kLanes>
+STRIDEMESH_THREAD_CODE void store_lanes(std::byte* address, std::int64_t step, int lanes,
+                                        const Pack<T, kLanes>& pack) {
+  if (is_one_access<T, kLanes>(address, step, lanes)) return store(address, pack);
+  STRIDEMESH_UNROLLED
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < lanes) store(address + i * step, pack.lane[i]);
+  }
+}
+
 /// Maps kInputs operands to one, for any strides. Each item is a word's worth of elements along
 /// loop 0, which every operand moves in one access where it is contiguous and aligned.
 template <class Out, class In, int kInputs, class Function>
@@ -25,7 +62,7 @@ struct PackKernel {
 
   STRIDEMESH_THREAD_CODE void run(const Thread& thread) const {
     struct Item {
-      Packed inputs[kInputs];
+      Packed<In, kLanes> inputs[kInputs];
       std::byte* target;
       int lanes;
     } items[kPacks] = {};
@@ -40,8 +77,8 @@ struct PackKernel {
       items[k].lanes = static_cast<int>(lesser<std::int64_t>(row_size - first, kLanes));
       STRIDEMESH_UNROLLED
       for (int i = 1; i <= kInputs; ++i) {
-        items[k].inputs[i - 1] =
-            read(data[i] + offsets.of[i] + first * steps[i], steps[i], items[k].lanes);
+        items[k].inputs[i - 1] = load_lanes<In, kLanes>(data[i] + offsets.of[i] + first * steps[i],
+                                                        steps[i], items[k].lanes);
       }
     }
     STRIDEMESH_UNROLLED
@@ -50,7 +87,7 @@ struct PackKernel {
       Pack<In, kLanes> inputs[kInputs];
       STRIDEMESH_UNROLLED
       for (int i = 0; i < kInputs; ++i) inputs[i] = same_bits<Pack<In, kLanes>>(item.inputs[i]);
-      write(item.target, steps[0], item.lanes, function(inputs));
+      store_lanes(item.target, steps[0], item.lanes, function(inputs));
     }
   }
 
@@ -61,36 +98,6 @@ struct PackKernel {
   std::int64_t row_size;
   Divisor packs_per_row;
   std::int64_t blocks = 0;
-
- private:
-  /// Loads stay in this form until all have started, since unpacking one waits for it.
-  using Packed = Unit<sizeof(In) * kLanes>;
-
-  template <class T>
-  STRIDEMESH_THREAD_CODE static bool is_one_access(const std::byte* address, std::int64_t step,
-                                                   int lanes) {
-    return lanes == kLanes && step == sizeof(T) && misalignment(address, sizeof(T) * kLanes) == 0;
-  }
-
-  STRIDEMESH_THREAD_CODE static Packed read(const std::byte* address, std::int64_t step,
-                                            int lanes) {
-    if (is_one_access<In>(address, step, lanes)) return load<Packed>(address);
-    Pack<In, kLanes> pack{};
-    STRIDEMESH_UNROLLED
-    for (int i = 0; i < kLanes; ++i) {
-      if (i < lanes) pack.lane[i] = load<In>(address + i * step);
-    }
-    return same_bits<Packed>(pack);
-  }
-
-  STRIDEMESH_THREAD_CODE static void write(std::byte* address, std::int64_t step, int lanes,
-                                           const Pack<Out, kLanes>& pack) {
-    if (is_one_access<Out>(address, step, lanes)) return store(address, pack);
-    STRIDEMESH_UNROLLED
-    for (int i = 0; i < kLanes; ++i) {
-      if (i < lanes) store(address + i * step, pack.lane[i]);
-    }
-  }
 };
 
 }  // namespace stridemesh::detail::cuda

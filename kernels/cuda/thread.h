@@ -5,7 +5,7 @@
 // A kernel is a plain struct of arguments with a member `blocks` and a constant `kSharedBytes`.
 // Each of its threads calls run(). If it has shared memory, its block then meets at a barrier and
 // each thread calls finish(). A launcher is anything that does this when called with a kernel:
-// kernels.cu has the GPU's, and the tests have one that steps through the threads on the host.
+// launcher.cuh has the GPU's, and the tests have one that steps through the threads on the host.
 
 #include <cstddef>
 #include <cstdint>
@@ -15,8 +15,10 @@
 
 #ifdef __CUDACC__
 #define STRIDEMESH_THREAD_CODE __device__ __forceinline__
+#define STRIDEMESH_CALLED_CODE __device__ __noinline__
 #else
 #define STRIDEMESH_THREAD_CODE inline
+#define STRIDEMESH_CALLED_CODE
 #endif
 
 // Unrolling keeps small arrays in registers; loops over kernel arguments are better left rolled.

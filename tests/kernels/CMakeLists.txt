@@ -7,3 +7,5 @@ target_sources(local_tests PRIVATE cuda/simulator.cpp ${cuda_tests})
 set_source_files_properties(${cuda_tests} TARGET_DIRECTORY local_tests PROPERTIES COMPILE_OPTIONS -O1)
 
 add_subdirectory(compute)
+target_sources(local_tests PRIVATE cuda/compute_test.cpp cuda/large_test.cpp cuda/matmul_case.cpp
+                                   cuda/simulated_compute.cpp)

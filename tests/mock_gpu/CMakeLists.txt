@@ -7,4 +7,18 @@ target_include_directories(mock_gpu_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_D
                                                          ${NCCL_INCLUDE_DIR})
 target_compile_options(mock_gpu_tests PRIVATE -O0)
 stridemesh_enable_warnings(mock_gpu_tests)
+
+# It has the real library's name, and is loaded first.
+if(STRIDEMESH_CUBLAS_HEADERS AND TARGET CUDA::cublas)
+  file(STRINGS ${STRIDEMESH_CUBLAS_HEADERS}/cublas_api.h major REGEX "define CUBLAS_VER_MAJOR")
+  string(REGEX MATCH "[0-9]+" major "${major}")
+  add_library(mock_cublas SHARED mock_cublas.cpp)
+  set_target_properties(mock_cublas PROPERTIES OUTPUT_NAME cublas SOVERSION ${major})
+  target_include_directories(mock_cublas SYSTEM PUBLIC ${STRIDEMESH_CUBLAS_HEADERS}
+                                                       ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_features(mock_cublas PRIVATE cxx_std_20)
+  target_sources(mock_gpu_tests PRIVATE cublas_test.cpp ../kernels/cuda/matmul_case.cpp
+                                        ../kernels/strided.cpp)
+  target_link_libraries(mock_gpu_tests PRIVATE mock_cublas)
+endif()
 add_test(NAME mock_gpu COMMAND mock_gpu_tests)

@@ -37,6 +37,21 @@ TEST(CudaIndexing, DivisionIsExactUpTo2To31) {
   }
 }
 
+TEST(CudaIndexing, AWideNestCountsPast2To31) {
+  Random random(1);
+  for (int i = 0; i < 2000; ++i) {
+    const std::int64_t inner = random.between(1, std::int64_t{1} << random.between(1, 34));
+    const std::int64_t outer = random.between(1, 1 << 20);
+    cuda::WideNest<2> nest;
+    nest.add({inner, {1, 0}});
+    nest.add({outer, {0, -1}});
+    ASSERT_EQ(nest.count(), inner * outer);
+    const std::int64_t index = random.between(0, nest.count() - 1);
+    ASSERT_EQ(nest.at(index).of[0], index % inner);
+    ASSERT_EQ(nest.at(index).of[1], -(index / inner));
+  }
+}
+
 TEST(CudaIndexing, OffsetsReachPast4GiB) {
   constexpr std::int64_t kFar = (std::int64_t{1} << 27) + 3;
   const DenseTensor far = sparse_bytes(40 * kFar);

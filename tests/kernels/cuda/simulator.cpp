@@ -20,13 +20,23 @@ std::uintptr_t number_of(const void* address) { return reinterpret_cast<std::uin
 
 }  // namespace
 
-Simulator::Simulator(std::span<const DenseTensor> tensors) : shared_accesses_(kThreads) {
+Simulator::Simulator(std::span<const DenseTensor> tensors, std::size_t outputs)
+    : outputs_(outputs), shared_accesses_(kThreads) {
   for (const DenseTensor& x : tensors) {
+    if (!x.has_storage()) continue;
     const auto [begin, end] = detail::DenseAccess::geometry(x).reach("Simulator");
     const std::int64_t size = element_size(x.dtype());
     const std::uintptr_t base = number_of(x.storage().data());
     spans_.push_back({base + begin * size, base + end * size});
   }
+}
+
+Storage Simulator::scratch(std::int64_t bytes) {
+  const Storage& block = scratch_.emplace_back(Storage::allocate(bytes));
+  std::fill_n(block.data(), bytes, std::byte{0xCD});
+  spans_.insert(spans_.begin(), {number_of(block.data()), number_of(block.data() + bytes)});
+  ++outputs_;
+  return block;
 }
 
 void Simulator::launch(std::int64_t blocks, int shared_bytes, const Phase& run,
@@ -63,7 +73,9 @@ void Simulator::observe(const std::byte* address, std::size_t bytes, std::size_t
   }
   const auto size = static_cast<std::int64_t>(bytes);
   if (is_store) {
-    require(begin >= spans_[0].begin && end <= spans_[0].end, "a store outside the output");
+    const auto holds = [&](const Span& span) { return begin >= span.begin && end <= span.end; };
+    const std::span outputs(spans_.data(), outputs_);
+    require(std::any_of(outputs.begin(), outputs.end(), holds), "a store outside the outputs");
     tally.stored_bytes += size;
   } else {
     const auto meets = [&](const Span& span) { return begin < span.end && end > span.begin; };

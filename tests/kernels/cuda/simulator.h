@@ -11,7 +11,7 @@
 namespace stridemesh::test {
 
 /// A launcher for kernels/cuda. It throws on an access that is misaligned, that leaves shared
-/// memory, that writes outside the output's span or reads outside the words of the tensors' spans,
+/// memory, that writes outside the outputs' spans or reads outside the words of the tensors' spans,
 /// and on a grid that CUDA would refuse.
 class Simulator {
  public:
@@ -26,8 +26,11 @@ class Simulator {
     std::int64_t fewest_shared_passes = 0;
   };
 
-  /// The first tensor is the output.
-  explicit Simulator(std::span<const DenseTensor> tensors);
+  /// The first tensors are the outputs.
+  explicit Simulator(std::span<const DenseTensor> tensors, std::size_t outputs = 1);
+
+  /// Rubbish that kernels may write to.
+  Storage scratch(std::int64_t bytes);
 
   template <class Body>
   void operator()(const Body& body) {
@@ -57,6 +60,8 @@ class Simulator {
   void tally_conflicts();
 
   std::vector<Span> spans_;
+  std::size_t outputs_;
+  std::vector<Storage> scratch_;
   std::vector<detail::cuda::Word> shared_;
   std::uint32_t thread_ = 0;
   std::vector<std::vector<Span>> shared_accesses_;  // Of each thread, in this phase.
