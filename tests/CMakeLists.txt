@@ -51,6 +51,7 @@ stridemesh_add_test(NAME dist.cuda TARGET dist_tests THREADS RANKS 2 ARGS --devi
 stridemesh_add_test(NAME dist.nccl TARGET dist_tests RANKS 2 4 ARGS --comm=nccl
                     PROPERTIES LABELS gpu)
 
+stridemesh_add_python_test(gpu_script gpu_script_test.py)
 stridemesh_add_python_test(layers layers_test.py)
 stridemesh_add_python_test(package package_test.py)
 
