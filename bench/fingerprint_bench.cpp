@@ -16,8 +16,9 @@ namespace {
 namespace sm = stridemesh;
 
 constexpr double kGoalMicroseconds = 5;
-constexpr int kBatches = 101;
-constexpr int kOpsPerBatch = 200;
+constexpr int kBatches = 1001;
+/// Few, so that most batches fit between two turns of any other process.
+constexpr int kOpsPerBatch = 10;
 
 class Series {
  public:
