@@ -25,7 +25,7 @@ const char* trace_path() {
 
 int rank_from_launcher() {
   for (const char* name :
-       {"RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"}) {
+       {"OMPI_COMM_WORLD_RANK", "RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"}) {
     if (const char* rank = std::getenv(name)) return static_cast<int>(std::strtol(rank, {}, 10));
   }
   return 0;
@@ -45,13 +45,14 @@ class Recorder {
   }
 
   void add(std::string_view event) {
+    if (is_forked_child()) return;
     const std::lock_guard lock(events_mutex_);
     events_.append(",\n").append(event);
   }
 
   /// After the last flush nothing is written, so the end of the process cuts no write short.
   void flush(bool is_last = false) noexcept {
-    if (getpid() != process_) return;  // A forked child has a copy of its parent's events.
+    if (is_forked_child()) return;
     const std::lock_guard writing(file_mutex_);
     std::unique_lock collecting(events_mutex_);
     const std::string events = std::exchange(events_, {});
@@ -61,6 +62,9 @@ class Recorder {
   }
 
  private:
+  /// It has a copy of its parent's events and locks, but no thread to write.
+  bool is_forked_child() const { return getpid() != process_; }
+
   const pid_t process_ = getpid();
   std::mutex file_mutex_;
   std::optional<TraceFile> file_;

@@ -38,6 +38,7 @@ add_executable(
   dist/reshard_test.cpp
   support/dist_main.cpp)
 target_link_libraries(thread_tests PRIVATE test_support stridemesh::testing)
+set_target_properties(thread_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 stridemesh_add_example(weight_sync 6)
 stridemesh_add_example(embedding 3)

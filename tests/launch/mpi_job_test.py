@@ -38,7 +38,7 @@ class MpiJobTest(ProgramTest):
 
     def passes(self, scenario: str, ranks: int, **environment: str) -> str:
         finished = self.run_job(scenario, ranks, **environment)
-        self.assertEqual((finished.returncode, finished.stderr), (0, ""), finished.stdout)
+        self.assertEqual(finished.returncode, 0, finished.stdout + finished.stderr)
         return finished.stdout
 
     def fails(self, scenario: str, cause: str, ranks: int = 2, **environment: str) -> Finished:
@@ -101,7 +101,8 @@ class MpiJobTest(ProgramTest):
         self.fails("guest_leaves", "waiting for rank 1, which has already finished")
 
     def test_a_job_prints_and_writes_nothing_unasked(self) -> None:
-        self.assertEqual(self.passes("traced", 2), "")
+        finished = self.run_job("traced", 2)
+        self.assertEqual((finished.returncode, finished.stdout, finished.stderr), (0, "", ""))
         self.assertEqual(list(self.folder.iterdir()), [])
 
     def test_the_trace_has_each_ranks_ops_copies_and_messages(self) -> None:

@@ -11,6 +11,10 @@
 
 #include "dist/fixtures.h"
 
+// By default AddressSanitizer ends a process that asks for too much memory, as a case here does.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" const char* __asan_default_options() { return "allocator_may_return_null=1"; }
+
 namespace stridemesh::test {
 namespace {
 
