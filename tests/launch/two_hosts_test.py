@@ -78,7 +78,8 @@ class TwoHostsTest(ProgramTest):
             MPIRUN,
             *f"--allow-run-as-root --bind-to none --host {NETWORK}.1:2,{NETWORK}.2:2 -n 4".split(),
             *f"--mca plm rsh --mca plm_rsh_agent {agent} --mca pml ob1".split(),
-            *"--mca btl tcp,vader,self --mca mpi_yield_when_idle 1 -x OMP_NUM_THREADS=1".split(),
+            *["--mca", "btl", "tcp,vader,self", "--mca", "mpi_yield_when_idle", "1"],
+            *["-x", "OMP_NUM_THREADS=1"],
         ]
 
     def bytes_through_cable(self) -> int:

@@ -118,6 +118,7 @@ TEST(Verify, PassesOnEveryBackEnd) {
 
 TEST(Verify, TakesNoMoreMemoryAsCasesGoBy) {
   if (test::under_mpirun()) GTEST_SKIP() << "it runs on threads";
+  release_cached_memory(Device::cpu());
   std::vector<double> heap;
   run_threads(2, [&](const Context& ctx) {
     // The first round fills the context's caches.
@@ -125,7 +126,6 @@ TEST(Verify, TakesNoMoreMemoryAsCasesGoBy) {
       EXPECT_FALSE(cases::run_cases(ctx, seed, 1000).failure);
       ctx.barrier();
       if (ctx.rank() == 0) {
-        release_cached_memory(Device::cpu());
         heap.push_back(static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd));
       }
       ctx.barrier();

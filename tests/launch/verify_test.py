@@ -6,8 +6,10 @@ from typing import Any
 
 from harness import COMMAND, ProgramTest
 
-FAMILIES = """slice view_dtype unfold_grad reshard copy_many_ to cat index_put_ embedding_grad add
-    exp sum argmax matmul matmul_grad softmax layer_norm_grad cross_entropy""".split()
+MOVES = ["slice", "view_dtype", "reshard", "copy_many_", "to", "cat", "index_put_"]
+ARITHMETIC = ["randn", "add", "exp", "sum", "argmax", "matmul", "softmax", "cross_entropy"]
+GRADIENTS = ["unfold_grad", "embedding_grad", "matmul_grad", "layer_norm_grad"]
+FAMILIES = [*MOVES, *ARITHMETIC, *GRADIENTS]
 
 
 class VerifyTest(ProgramTest):

@@ -95,11 +95,18 @@ std::optional<Failure> run_case(const Context& context, std::uint64_t seed, Tall
 
 Outcome run_cases(const Context& context, std::uint64_t first, std::int64_t count,
                   const std::function<void(std::int64_t)>& progress) {
+  constexpr std::int64_t kManyElements = 20000;
   Outcome outcome;
   for (std::int64_t& done = outcome.tally.cases; done < count;) {
+    const std::int64_t elements_before = outcome.tally.elements;
     outcome.failure = run_case(context, first + done, outcome.tally);
     if (outcome.failure) break;
     ++done;
+    // The pools would keep a block of every large size that was ever drawn.
+    if (outcome.tally.elements - elements_before > kManyElements) {
+      release_cached_memory(context.device());
+      release_cached_memory(Device::cpu());
+    }
     if (progress) progress(done);
   }
   return outcome;
