@@ -101,7 +101,7 @@ Variable Case::fresh(const Wish& wish) {
         [](const Placement& placement) { return std::holds_alternative<Partial>(placement); },
         Replicate());
   }
-  const Variable base = distributed(std::move(values), mesh, placements);
+  Variable base = distributed(std::move(values), mesh, placements);
   if (disguise.view.empty()) return base;
   const Variable view = take_view(*this, base, disguise.view, Depth::shards);
   return wish.writable && view.tensor.is_read_only() ? fresh(wish) : view;
