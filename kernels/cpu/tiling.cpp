@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <memory>
 
 #include <omp.h>
@@ -39,14 +40,27 @@ enum class Writes : std::uint8_t {
   cached,
   streamed,  ///< Straight from the input of a copy.
   staged,    ///< The kernel fills a buffer, which is then streamed.
+  buffered,  ///< A copy fills a buffer, which is then written through the cache.
 };
+
+/// A transpose writes to as many rows at once as a line has elements. Whether those rows all fall
+/// in so few sets of the first-level cache that they evict each other.
+bool transposes_into_few_sets(const LoopPlan& tile) {
+  constexpr std::int64_t kWays = 8;
+  constexpr std::int64_t kSets = 64;
+  const std::int64_t size = tile.element_bytes[0];
+  return std::any_of(tile.loops.begin() + 1, tile.loops.end(), [&](const Loop& loop) {
+    return std::abs(loop.strides[1]) == size && loop.size >= kWays && kCacheLine / size >= kWays &&
+           loop.strides[0] % (kWays * kSets * size) == 0;
+  });
+}
 
 Writes choose_writes(const LoopPlan& plan, const LoopPlan& tile, const TileKernel& kernel) {
   const std::int64_t run = contiguous_bytes(tile, 0);
   const bool in_place = std::count(plan.data.begin(), plan.data.end(), plan.data[0]) > 1;
-  if (plan.count() * plan.element_bytes[0] < thresholds().stream || run < kShortestStreamed ||
-      in_place) {
-    return Writes::cached;
+  if (run < kShortestStreamed || in_place) return Writes::cached;
+  if (plan.count() * plan.element_bytes[0] < thresholds().stream) {
+    return kernel.is_copy() && transposes_into_few_sets(tile) ? Writes::buffered : Writes::cached;
   }
   if (!kernel.is_copy()) return Writes::staged;
   // Pieces that meet inside a line must be joined in the buffer first.
@@ -87,9 +101,8 @@ class TiledJob {
     for (std::size_t d = 0; d < plan.loops.size(); ++d) {
       grid_.push_back(ceil_div(plan.loops[d].size, full_.loops[d].size));
     }
-    const bool streams = writes_ != Writes::cached;
-    if (streams || (bytes >= thresholds().prefetch && has_short_runs(full_))) {
-      lines_ = lines_of(full_, streams);
+    if (streams() || (bytes >= thresholds().prefetch && has_short_runs(full_))) {
+      lines_ = lines_of(full_, streams());
     }
   }
 
@@ -104,7 +117,7 @@ class TiledJob {
       index[d] = rest % grid_[d];
       rest /= grid_[d];
     }
-    const std::int64_t passes = writes_ == Writes::staged ? 2 : 1;
+    const std::int64_t passes = writes_ == Writes::staged || writes_ == Writes::buffered ? 2 : 1;
     const std::int64_t work = passes * full_.count() * plan_.element_bytes[0];
     for (std::int64_t t = begin; t < end; ++t) {
       const LoopPlan tile = tile_at(index);
@@ -116,10 +129,12 @@ class TiledJob {
       run_tile(tile, ahead);
       ahead.finish();
     }
-    if (writes_ != Writes::cached) simd().end_streaming();
+    if (streams()) simd().end_streaming();
   }
 
  private:
+  bool streams() const { return writes_ == Writes::streamed || writes_ == Writes::staged; }
+
   Pointers origin_at(const Dims& index) const {
     Pointers at = plan_.data;
     for (int d = 0; d < index.ndim(); ++d) step(at, full_.loops[d], index[d] * full_.loops[d].size);
@@ -145,6 +160,7 @@ class TiledJob {
     const LoopPlan flush = copy_between(tile, 0, staged, 0);
     merge_loops(staged);
     kernel_.run(staged, ahead);
+    if (writes_ == Writes::buffered) return kernel_.run(flush, ahead);
     stream_rows(flush, ahead);
   }
 

@@ -89,6 +89,15 @@ TEST_P(Builtins, CopyLargeViewsBothWays) {
   }
 }
 
+TEST_P(Builtins, TransposeIntoRowsThatShareCacheSets) {
+  Random random(3);
+  for (const DType dtype : {DType::uint8, DType::int16, DType::float32, DType::int64}) {
+    const std::int64_t width = random.between(600, 1024);
+    const DenseTensor rows = narrow(random_bytes(random, {137, 1024}, dtype), 1, 0, width);
+    EXPECT_TRUE(copies_right(rows, transpose(random_bytes(random, {width, 137}, dtype)), device()));
+  }
+}
+
 TEST_P(Builtins, CastEveryPairOfDTypes) {
   for_each_engine(device(), [](Random& random) {
     for (const DType to : kAllDTypes) {
