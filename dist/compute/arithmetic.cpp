@@ -1,15 +1,38 @@
 // Elementwise ops and matmul: each labels its dims for the rule engine and runs the local op.
 
+#include <algorithm>
 #include <array>
+#include <optional>
 
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/compute/compute.h>
 #include <stridemesh/dist/compute/rule_engine.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 
 namespace stridemesh::detail {
 
 using DistOps = ComputeOps<DistTensor>;
+
+namespace {
+
+/// The operands' shards, if all are cut just as `layout` is and so need no rule: the usual case.
+std::optional<PerInput<const DenseTensor*>> shards_if_alike(
+    const Distribution& layout, std::span<const Operand<DistTensor>> operands) {
+  if (!layout.partial.empty()) return std::nullopt;
+  PerInput<const DenseTensor*> shards;
+  for (const Operand<DistTensor>& operand : operands) {
+    const DistTensor* x = operand.tensor;
+    if (operand.whole != nullptr) return std::nullopt;
+    if (x != nullptr && &DistAccess::layout(*x) != &layout && DistAccess::layout(*x) != layout) {
+      return std::nullopt;
+    }
+    shards.push_back(x != nullptr ? &x->local() : nullptr);
+  }
+  return shards;
+}
+
+}  // namespace
 
 DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand<T>> operands,
                                 const T* out) {
@@ -28,6 +51,19 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
     call.set_output(out->shape(), out->dtype());
   }
 
+  const auto is_tensor = [](const Operand<T>& operand) { return operand.shape != nullptr; };
+  if (std::none_of(operands.begin(), operands.end(), is_tensor)) {
+    fail<TypeError>(op, "at least one operand must be a tensor");
+  }
+  if (const auto local = shards_if_alike(DistAccess::layout(*leader), operands)) {
+    T result = out != nullptr ? *out
+                              : allocate(op, DistAccess::layout(*leader).reduced(), call.dtype(),
+                                         leader->device(), leader->memory_layout());
+    count_local_op(op, leader->mesh());
+    if (result.has_local()) call.run(result.local(), {local->data(), local->size()});
+    return result;
+  }
+
   PerInput<T> lifted;
   PerInput<Labelled> labelled;
   for (const Operand<T>& operand : operands) {
@@ -36,7 +72,6 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
     labelled.push_back({operand.whole != nullptr ? &lifted.back() : operand.tensor,
                         broadcast_labels(*operand.shape, call.shape())});
   }
-  if (labelled.empty()) fail<TypeError>(op, "at least one operand must be a tensor");
   const Labelled target{leader, broadcast_labels(call.shape(), call.shape())};
   const std::span<const Labelled> inputs(labelled.data(), labelled.size());
   const std::optional<ReduceOp> pending = shared_partial(inputs);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bitset>
 
 #include <boost/container_hash/hash.hpp>
 
@@ -73,8 +74,11 @@ IndexSet Distribution::held(int position, int dim) const {
 
 Dims Distribution::local_shape(int position) const {
   Dims local = shape;
+  std::bitset<kMaxDims> done;
   for (const Split& split : splits) {
-    if (split.dim != Split::kPinned) local[split.dim] = held(position, split.dim).size();
+    if (split.dim == Split::kPinned || done[split.dim]) continue;
+    done[split.dim] = true;
+    local[split.dim] = held(position, split.dim).size();
   }
   return local;
 }
