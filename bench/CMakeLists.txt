@@ -1,30 +1,17 @@
-find_package(benchmark REQUIRED CONFIG)
-find_package(CLI11 REQUIRED CONFIG)
+# The benchmark is in Python, beside its peers, but for the costs of ops in C++.
+if(NOT STRIDEMESH_BUILD_PYTHON OR NOT TARGET stridemesh_command)
+  message(FATAL_ERROR "STRIDEMESH_BUILD_BENCH needs the Python module and the command")
+endif()
 
-# stridemesh_add_bench(<name> <library> <source>...) builds bin/<name>.
-function(stridemesh_add_bench name library)
-  add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE ${library} benchmark::benchmark)
-  stridemesh_enable_warnings(${name})
-endfunction()
+add_executable(op_costs op_costs.cpp)
+target_link_libraries(op_costs PRIVATE stridemesh_dist)
+stridemesh_enable_warnings(op_costs)
 
-stridemesh_add_bench(copy_bench stridemesh_transform
-  copy/cases.cpp copy/main.cpp copy/measure.cpp copy/report.cpp)
-stridemesh_add_bench(index_bench stridemesh_transform indexing/main.cpp)
-foreach(bench copy_bench index_bench)
-  target_link_libraries(${bench} PRIVATE CLI11::CLI11 OpenMP::OpenMP_CXX)
-  if(STRIDEMESH_HAS_CUDA)
-    target_sources(${bench} PRIVATE copy/cuda/memcpy.cpp)
-    target_link_libraries(${bench} PRIVATE CUDA::cudart_static)
-  else()
-    target_sources(${bench} PRIVATE copy/cuda/stub.cpp)
-  endif()
-endforeach()
+add_custom_target(bench DEPENDS op_costs stridemesh_command stridemesh_python)
 
-stridemesh_add_bench(view_bench stridemesh_launch view_bench.cpp)
-stridemesh_add_bench(reshard_bench stridemesh_launch reshard_bench.cpp)
-target_link_libraries(reshard_bench PRIVATE OpenMP::OpenMP_CXX)
-target_compile_definitions(reshard_bench PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
-stridemesh_add_bench(checkpoint_bench stridemesh_launch checkpoint_bench.cpp)
-target_link_libraries(checkpoint_bench PRIVATE CLI11::CLI11)
-stridemesh_add_bench(fingerprint_bench stridemesh_launch fingerprint_bench.cpp)
+if(STRIDEMESH_BUILD_TESTS)
+  add_test(NAME bench COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/main.py
+                              --build ${PROJECT_BINARY_DIR} --quick --layouts 4)
+  set_tests_properties(bench PROPERTIES ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python
+                                        LABELS python PROCESSORS 2)
+endif()

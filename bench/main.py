@@ -1,0 +1,161 @@
+"""Runs the benchmark. bench/run.sh builds what it needs, and docs/performance.md has the method."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import report
+from memory import set_threads, torch
+from timing import Settings, Table
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+# Each group's module and function.
+ON_ONE_RANK = {
+    "read": ("copies", "read"),
+    "write": ("copies", "write"),
+    "random": ("copies", "random_layouts"),
+    "pack": ("copies", "pack"),
+    "indexing": ("indexing", "run"),
+    "cpp": ("op_costs", "in_cpp"),
+}
+ON_TWO_RANKS = {
+    "python": ("op_costs", "in_python"),
+    "reshard": ("reshard", "run"),
+    "fingerprint": ("op_costs", "fingerprints"),
+    "files": ("files", "run"),
+}
+GROUPS = ON_ONE_RANK | ON_TWO_RANKS
+ON_A_GPU = ["read", "write", "random", "pack", "indexing"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("bench/run.sh", description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--only", action="append", choices=GROUPS, help="run just this group; may be repeated")
+    add("--quick", action="store_true", help="use tiny sizes, whose figures mean nothing")
+    add("--compile", action=argparse.BooleanOptionalAction, help="time torch.compile (on a GPU)")
+    add("--layouts", type=int, default=16, help="how many random layouts (16)")
+    add("--seed", type=int, default=1, help="for the data and the random layouts (1)")
+    add("--thread-time", action="store_true", help="count CPU time in one-rank groups")
+    add("--update-docs", action="store_true", help="put the tables and the chart in docs/")
+    add("--build", type=Path, required=True, help=argparse.SUPPRESS)
+    add("--shared-folder", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    options.only = options.only or (ON_A_GPU if on_gpu else list(GROUPS))
+    if on_gpu and not set(options.only) <= set(ON_A_GPU):
+        parser.error(f"the groups for a GPU are {', '.join(ON_A_GPU)}")
+    if on_gpu and not (torch and torch.cuda.is_available()):
+        parser.error("--device cuda needs a GPU, and PyTorch with CUDA")
+    if options.layouts < 1 or options.seed < 0:
+        parser.error("--layouts must be at least 1, and --seed at least 0")
+    if options.update_docs and (options.quick or not torch):
+        parser.error("--update-docs needs PyTorch and a run at full size")
+    return options
+
+
+def describe_machine(device: str) -> str:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = f"{os.cpu_count()} cores of an {models[0] if models else 'unknown CPU'}"
+    peers = (
+        f"NumPy {np.__version__} and {f'PyTorch {torch.__version__}' if torch else 'no PyTorch'}"
+    )
+    return f"{torch.cuda.get_device_name() if device == 'cuda' else cpu}, with {peers}"
+
+
+class Run:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        compiles = (
+            options.device == "cuda" and not options.quick
+            if options.compile is None
+            else options.compile
+        )
+        self.settings = Settings(
+            options.device,
+            options.quick,
+            compiles,
+            options.layouts,
+            options.seed,
+            options.thread_time,
+            options.build / "bin",
+        )
+        self.folder = options.build / "results" / (options.device + "-quick" * options.quick)
+
+    def measure(self, group: str, *pair: object) -> Table:
+        module, function = GROUPS[group]
+        table: Table = getattr(importlib.import_module(module), function)(self.settings, *pair)
+        return table
+
+    def publish(self, group: str, table: Table) -> None:
+        device = self.settings.device
+        machine = describe_machine(device) + ", in CPU time" * self.settings.thread_time
+        text = report.markdown(table)
+        print(f"## {group}\n\n{text}", flush=True)
+        record = {"machine": machine, "seed": self.settings.seed, **dataclasses.asdict(table)}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / f"{group}.json").write_text(json.dumps(record, indent=1) + "\n")
+        (self.folder / f"{group}.md").write_text(text)
+        if self.options.update_docs:
+            report.fill_in(
+                DOCS / "performance.md", f"{device} machine", f"Measured on {machine}.\n"
+            )
+            report.fill_in(DOCS / "performance.md", f"{device} {group}", text)
+        if group == "read":
+            where = "one CPU thread" if device == "cpu" else "a GPU"
+            chart = report.chart(table, f"Speed of strided copies on {where}, relative to memcpy")
+            for folder in [self.folder, *[DOCS] * self.options.update_docs]:
+                (folder / f"copy-{device}.svg").write_text(chart)
+
+    def lead(self) -> int:
+        print(f"Measuring on {describe_machine(self.settings.device)}.\n", flush=True)
+        for group in filter(self.options.only.__contains__, ON_ONE_RANK):
+            self.publish(group, self.measure(group))
+        if ON_TWO_RANKS.keys() & self.options.only:
+            launch = [self.settings.programs / "stridemesh", "launch", "-n", "2", "--"]
+            # Run as a module, mpi4py ends the whole job when one rank raises.
+            script = [sys.executable, "-B", "-m", "mpi4py", *sys.argv]
+            # Without huge pages, DTensor spends most of its time in page faults.
+            environment = os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}
+            with tempfile.TemporaryDirectory() as folder:
+                job = subprocess.run([*launch, *script, "--shared-folder", folder], env=environment)
+            if job.returncode != 0:
+                return 1
+        records = [json.loads((self.folder / f"{g}.json").read_text()) for g in self.options.only]
+        verdicts = [goal["Verdict"] for record in records for goal in record["goals"]]
+        met = f"{verdicts.count('met')} of {len(verdicts)} goals are met"
+        outcome = "At these tiny sizes the goals mean nothing" if self.options.quick else met
+        print(f"Every result is right. {outcome}. The files are in {self.folder}")
+        return 0
+
+    def join_pair(self) -> int:
+        pair = importlib.import_module("pair").Pair(self.options.shared_folder)
+        for group in filter(self.options.only.__contains__, ON_TWO_RANKS):
+            table = self.measure(group, pair)
+            if pair.rank == 0:
+                self.publish(group, table)
+        pair.close()
+        return 0
+
+
+def main() -> int:
+    run = Run(parse_arguments())
+    set_threads(1)
+    if torch:
+        torch.set_num_threads(1)
+    return run.join_pair() if run.options.shared_folder else run.lead()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
