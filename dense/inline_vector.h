@@ -39,7 +39,7 @@ class InlineVector : public boost::container::static_vector<T, kCapacity> {
  private:
   // A static_vector holds its size and its elements, and no pointer.
   void copy_bytes(const InlineVector& other) {
-    std::memcpy(static_cast<void*>(this), &other, sizeof(InlineVector));
+    std::memcpy(static_cast<void*>(this), &other, sizeof(InlineVector));  // NOLINT(bugprone-*)
   }
 };
 
