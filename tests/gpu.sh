@@ -144,6 +144,7 @@ for step in "$@"; do
   fi
 done
 if [[ " $* " == *" pack "* ]]; then step_pack; fi
+[[ $* != pack ]] || exit 0
 
 if [[ -d $deps ]]; then
   export CMAKE_PREFIX_PATH=$deps${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
