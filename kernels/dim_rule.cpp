@@ -72,12 +72,6 @@ Dims labels_of(const Kernel& kernel, std::string_view term, int leading_dims) {
   return labels;
 }
 
-std::uint64_t bits_of(const Dims& labels) {
-  std::uint64_t bits = 0;
-  for (const std::int64_t label : labels) bits |= std::uint64_t{1} << label;
-  return bits;
-}
-
 /// A rank can take part of a label only if it reads that part, and each output either has the label
 /// or starts afresh and is reduced over it.
 std::uint64_t whole_labels(const Kernel& kernel, const std::vector<Dims>& labels) {
@@ -86,15 +80,21 @@ std::uint64_t whole_labels(const Kernel& kernel, const std::vector<Dims>& labels
   for (const char letter : kernel.rule.whole) whole |= std::uint64_t{1} << kLetters.find(letter);
   for (std::size_t i = 0; i < labels.size(); ++i) {
     const Access access = kernel.args[i].access;
-    if (access != Access::out) read |= bits_of(labels[i]);
+    if (access != Access::out) read |= label_bits(labels[i]);
     if (access == Access::in_out || (access == Access::out && !kernel.rule.reduce)) {
-      whole |= ~bits_of(labels[i]);
+      whole |= ~label_bits(labels[i]);
     }
   }
   return whole | ~read;
 }
 
 }  // namespace
+
+std::uint64_t label_bits(const Dims& labels) {
+  std::uint64_t bits = 0;
+  for (const std::int64_t label : labels) bits |= label == kNoLabel ? 0 : std::uint64_t{1} << label;
+  return bits;
+}
 
 void check_rule(const Kernel& kernel) {
   for (const std::string_view term : terms_of(kernel)) {

@@ -10,6 +10,12 @@
 
 namespace stridemesh::detail {
 
+/// The label of a dim of size 1 that is broadcast, or that a reduction leaves behind.
+inline constexpr std::int64_t kNoLabel = -1;
+
+/// A bit for each of the labels.
+std::uint64_t label_bits(const Dims& labels);
+
 /// Both lists have an entry for each of the kernel's arguments.
 struct BoundRule {
   std::vector<Dims> labels;  ///< Numbers below 64.

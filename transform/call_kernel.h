@@ -16,8 +16,9 @@ namespace stridemesh {
 void call_kernel(std::string_view op, const std::vector<DenseTensor>& tensors,
                  const std::vector<Scalar>& attributes = {}, TransformFlag flag = {});
 
-/// call_kernel() for a kernel with a DimRule, given only the arguments that it reads. Returns those
-/// that it writes. A new one has the dtype that the kernel needs, or else the first input's.
+/// call_kernel() for a kernel with a DimRule, given only the arguments that it reads, of which the
+/// first chooses the kernel. Returns those that it writes. A new one has the dtype that the kernel
+/// needs, or else the first input's.
 std::vector<DenseTensor> call_op(std::string_view op, const std::vector<DenseTensor>& inputs,
                                  const std::vector<Scalar>& attributes = {});
 

@@ -3,6 +3,7 @@
 // New dense tensors with known values, and their way back to plain C++.
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -25,6 +26,9 @@ DenseTensor full_like(const DenseTensor& x, const Scalar& value);
 
 /// 0, 1, ..., count - 1.
 DenseTensor arange(std::int64_t count, DType dtype = DType::int64, Device device = {});
+
+template <std::floating_point Count>
+DenseTensor arange(Count count, DType dtype = DType::int64, Device device = {}) = delete;
 
 /// start, start + step, ... short of `end`. By default integers give int64, and floats float32.
 DenseTensor arange(const Scalar& start, const Scalar& end, const Scalar& step = 1,

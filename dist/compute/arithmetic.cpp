@@ -74,13 +74,22 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
   }
   const Labelled target{leader, broadcast_labels(call.shape(), call.shape())};
   const std::span<const Labelled> inputs(labelled.data(), labelled.size());
+  // A tensor that is added to a Partial one becomes addends where it lies, which moves nothing.
+  if (out != nullptr && out == operands[0].tensor && labelled.size() == 2 &&
+      shared_partial(inputs.first(1)) == ReduceOp::sum && call.commutes_with(ReduceOp::sum) &&
+      !shared_partial(inputs)) {
+    const T addends = allocate(op, DistAccess::layout(*out), out->dtype(), out->device());
+    move_into(op, addends, expand(*labelled[1].tensor, out->shape()));
+    return elementwise(spec, std::array<Operand<T>, 2>{*out, addends}, out);
+  }
   const std::optional<ReduceOp> pending = shared_partial(inputs);
   const bool keeps_partial =
       pending && call.commutes_with(*pending) &&
       (out == nullptr ||
        (out->dtype() == call.dtype() && shared_partial(std::array{target, inputs.front()})));
-  const Alignment alignment(op, inputs, {&target, out != nullptr ? 1U : 0U},
-                            {.keeps_partial = keeps_partial});
+  const Alignment alignment(
+      op, inputs, {&target, out != nullptr ? 1U : 0U},
+      {.keeps_partial = keeps_partial, .result_size = call.shape().product()});
 
   // The addends of a Partial target cannot take a value one by one.
   const bool writes_directly =
@@ -115,7 +124,8 @@ DistTensor DistOps::matmul(std::string_view op, const T& a, const T& b, const Di
     return operand;
   };
   const std::array inputs{labelled(a, row, inner), labelled(b, inner, column)};
-  const Alignment alignment(op, inputs, {}, {});
+  const Alignment alignment(op, inputs, {},
+                            {.contracted = label_bits({inner}), .result_size = shape.product()});
   T result = allocate(op, alignment.result_layout(broadcast_labels(shape, shape), shape), a.dtype(),
                       a.device());
   const PerOperand<DenseTensor> shards = alignment.fetch();

@@ -28,23 +28,23 @@ class KernelCall {
     }
   }
 
-  /// Returns the new outputs.
+  /// Returns the arguments that the kernel writes.
   std::vector<DistTensor> run(std::span<const Scalar> attributes, TransformFlag flag) const {
     const TraceScope span(kernel_.op);
-    check_arguments(attributes);
-    const Alignment alignment(kernel_.op, inputs_, targets_,
-                              {rule_.whole, kernel_.rule.reduce.value_or(ReduceOp::sum)});
+    check_arguments(attributes, flag);
+    const Alignment alignment(kernel_.op, inputs_, targets_, options());
     std::vector<DistTensor> written;
     for (std::size_t i = 0; i < given_.size(); ++i) {
-      if (access(i) != Access::in) written.push_back(place_output(alignment, i));
+      if (access(i) != Access::in) written.push_back(place_output(alignment, i, flag));
     }
     const PerOperand<DenseTensor> shards = alignment.fetch();
     for_each_moved(written, [&](std::size_t i, const DistTensor& stand_in) {
       if (access(i) == Access::in_out) move_into(kernel_.op, stand_in, *given_[i]);
     });
     if (alignment.is_present()) run_locally(shards, written, attributes, flag);
-    for_each_moved(written, [&](std::size_t i, const DistTensor& stand_in) {
+    for_each_moved(written, [&](std::size_t i, DistTensor& stand_in) {
       move_into(kernel_.op, *given_[i], stand_in);
+      stand_in = *given_[i];
     });
     return written;
   }
@@ -56,8 +56,23 @@ class KernelCall {
                                 : kernel_.args[i].dtype.value_or(leader_.dtype());
   }
 
+  RuleOptions options() const {
+    RuleOptions result{rule_.whole, kernel_.rule.reduce.value_or(ReduceOp::sum)};
+    for (std::size_t i = 0; i < given_.size(); ++i) {
+      if (access(i) == Access::in || rule_.shapes[i].product() < result.result_size) continue;
+      result.result_size = rule_.shapes[i].product();
+      result.contracted = ~label_bits(rule_.labels[i]);
+    }
+    return result;
+  }
+
   /// The check sees the global shapes and no data, so that all ranks throw or none does.
-  void check_arguments(std::span<const Scalar> attributes) const {
+  void check_arguments(std::span<const Scalar> attributes, TransformFlag flag) const {
+    for (const ArgNeeds& needs : kernel_.args) {
+      if (flag.device || !needs.device || needs.device->type == leader_.device().type) continue;
+      fail<ValueError>(kernel_.op, "the tensors are on ", leader_.device().type, ", not on ",
+                       needs.device->type, ", and the device transform is switched off");
+    }
     if (!kernel_.check) return;
     std::vector<DenseTensor> metadata;
     for (std::size_t i = 0; i < given_.size(); ++i) {
@@ -68,9 +83,9 @@ class KernelCall {
   }
 
   /// The given output itself, if the kernel can write it where it lies.
-  DistTensor place_output(const Alignment& alignment, std::size_t i) const {
+  DistTensor place_output(const Alignment& alignment, std::size_t i, TransformFlag flag) const {
     Distribution layout = alignment.result_layout(rule_.labels[i], rule_.shapes[i]);
-    const DType computed = kernel_.args[i].dtype.value_or(dtype(i));
+    const DType computed = flag.dtype ? kernel_.args[i].dtype.value_or(dtype(i)) : dtype(i);
     if (given_[i] != nullptr && given_[i]->dist_attr() == DistAttr(layout) &&
         (computed == dtype(i) || !layout.is_pending())) {
       return *given_[i];
@@ -80,11 +95,11 @@ class KernelCall {
 
   /// Visits the outputs that stand in for given ones.
   template <class Visit>
-  void for_each_moved(const std::vector<DistTensor>& written, Visit visit) const {
+  void for_each_moved(std::vector<DistTensor>& written, Visit visit) const {
     auto output = written.begin();
     for (std::size_t i = 0; i < given_.size(); ++i) {
       if (access(i) == Access::in) continue;
-      const DistTensor& placed = *output++;
+      DistTensor& placed = *output++;
       if (given_[i] != nullptr &&
           DistAccess::parts(placed).base != DistAccess::parts(*given_[i]).base) {
         visit(i, placed);

@@ -22,6 +22,26 @@ bool same_partial(const Distribution& a, const Distribution& b) {
                                                      b.partial.begin(), b.partial.end());
 }
 
+/// The elements that would move, of which an expanded dim has one.
+std::int64_t distinct_elements(const DistTensor& x) {
+  std::int64_t count = 1;
+  for (int d = 0; d < x.ndim(); ++d) count *= DistAccess::strides(x).repeats(d) ? 1 : x.shape()[d];
+  return count;
+}
+
+/// The operand that costs the most to move comes first. Equal ones keep their order.
+PerOperand<const Labelled*> by_size(std::span<const Labelled> operands) {
+  const auto bytes = [](const Labelled* operand) {
+    return distinct_elements(*operand->tensor) * element_size(operand->tensor->dtype());
+  };
+  PerOperand<const Labelled*> sorted;
+  for (const Labelled& operand : operands) {
+    const auto is_smaller = [&](const Labelled* other) { return bytes(other) < bytes(&operand); };
+    sorted.insert(std::find_if(sorted.begin(), sorted.end(), is_smaller), &operand);
+  }
+  return sorted;
+}
+
 /// Whether what each rank wants is one block of the shard that it has.
 bool can_slice(const Distribution& held, const Distribution& wanted) {
   const auto is_in = [&](const Distribution& layout, const Split& split) {
@@ -65,44 +85,73 @@ Alignment::Alignment(std::string_view op, std::span<const Labelled> inputs,
     reduce_ = chosen_.reduce = first.reduce;
   }
   std::uint64_t allowed = ~options.whole;
-  if (!targets.empty()) {
-    adopt_splits(targets.front(), allowed, true);
-    for (const std::int64_t label : targets.front().labels) {
-      if (label != kNoLabel) allowed &= ~bit_of(label);
-    }
+  // A target that the kernel can write where it lies admits no further cuts.
+  if (!targets.empty() && adopt_splits(targets.front(), allowed, true)) {
+    allowed &= ~label_bits(targets.front().labels);
   }
-  // The largest operand stays where it is. Of equal ones the first does.
-  PerOperand<const Labelled*> by_size;
-  for (const Labelled& input : inputs) {
-    const auto is_smaller = [&](const Labelled* other) {
-      return other->tensor->nbytes() < input.tensor->nbytes();
-    };
-    by_size.insert(std::find_if(by_size.begin(), by_size.end(), is_smaller), &input);
-  }
-  for (const Labelled* input : by_size) {
+  std::int64_t most = options.result_size;
+  for (const Labelled& input : inputs) most = std::max(most, input.tensor->numel());
+
+  const PerOperand<const Labelled*> sorted = by_size(inputs);
+  for (const Labelled* input : sorted) {
+    // An all-reduce of the result costs as much as gathering an operand of twice its size.
+    const bool yields = distinct_elements(*input->tensor) / 2 <= options.result_size;
     // A small operand on a few ranks is sent to the others: it must not strand a large result.
-    const bool is_largest = input->tensor->numel() >= by_size.front()->tensor->numel();
-    adopt_splits(*input, allowed, targets.empty() && is_largest);
+    const bool may_pin = targets.empty() && input->tensor->numel() == most;
+    adopt_splits(*input, yields ? allowed & ~options.contracted : allowed, may_pin);
+  }
+  if (options.contracted != 0) {
+    for (const Labelled* input : sorted) adopt_splits(*input, allowed, false);
+  }
+  if (options.whole != 0 && !sorted.empty()) {
+    recut(*sorted.front(), options.whole, allowed & ~options.contracted);
   }
 }
 
-void Alignment::adopt_splits(const Labelled& operand, std::uint64_t allowed, bool may_pin) {
-  const ProcessMesh& mesh = chosen_.mesh;
-  // Cuts from two operands on one label would leave all the work to a diagonal of the mesh.
-  for (const Split& taken : chosen_.splits) {
-    if (taken.dim != Split::kPinned && taken.axes.count(mesh) > 1) allowed &= ~bit_of(taken.dim);
-  }
-  const auto is_taken = [&](int axis) {
+bool Alignment::is_free(const Axes& axes) const {
+  return std::none_of(axes.begin(), axes.end(), [&](int axis) {
     return chosen_.partial.contains(axis) ||
            std::any_of(chosen_.splits.begin(), chosen_.splits.end(),
                        [&](const Split& taken) { return taken.axes.contains(axis); });
-  };
+  });
+}
+
+// Cuts from two operands on one label would leave all the work to a diagonal of the mesh.
+std::uint64_t Alignment::uncut(std::uint64_t labels) const {
+  for (const Split& taken : chosen_.splits) {
+    if (taken.dim == Split::kPinned || taken.axes.count(chosen_.mesh) == 1) continue;
+    labels &= ~bit_of(taken.dim);
+  }
+  return labels;
+}
+
+bool Alignment::adopt_splits(const Labelled& operand, std::uint64_t allowed, bool may_pin) {
+  allowed = uncut(allowed);
+  bool took_all = true;
   for (const Split& split : DistAccess::layout(*operand.tensor).splits) {
-    if (std::any_of(split.axes.begin(), split.axes.end(), is_taken)) continue;
     const std::int64_t label = split.dim == Split::kPinned ? kNoLabel : operand.labels[split.dim];
-    if (label == kNoLabel ? !may_pin : (allowed & bit_of(label)) == 0) continue;
+    if (!is_free(split.axes) || (label == kNoLabel ? !may_pin : (allowed & bit_of(label)) == 0)) {
+      took_all = false;
+      continue;
+    }
     chosen_.splits.push_back(split);
     chosen_.splits.back().dim = label == kNoLabel ? Split::kPinned : static_cast<int>(label);
+  }
+  return took_all;
+}
+
+void Alignment::recut(const Labelled& operand, std::uint64_t whole, std::uint64_t allowed) {
+  const Dims& shape = operand.tensor->shape();
+  for (const Split& split : DistAccess::layout(*operand.tensor).splits) {
+    if (split.dim == Split::kPinned || (whole & bit_of(operand.labels[split.dim])) == 0) continue;
+    int longest = -1;
+    for (int d = 0; d < shape.ndim(); ++d) {
+      const bool is_open = (uncut(allowed) & bit_of(operand.labels[d])) != 0;
+      if (is_open && (longest < 0 || shape[d] > shape[longest])) longest = d;
+    }
+    if (longest < 0 || !is_free(split.axes)) continue;
+    const auto label = static_cast<int>(operand.labels[longest]);
+    chosen_.splits.push_back(Split::even(chosen_.mesh, split.axes, label, shape[longest]));
   }
 }
 

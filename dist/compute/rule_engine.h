@@ -12,11 +12,9 @@
 #include <boost/container/small_vector.hpp>
 
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/kernels/dim_rule.h>
 
 namespace stridemesh::detail {
-
-/// The label of a dim of size 1 that is broadcast, or that a reduction leaves behind.
-inline constexpr std::int64_t kNoLabel = -1;
 
 template <class T>
 using PerOperand = boost::container::small_vector<T, 3>;
@@ -34,6 +32,9 @@ struct RuleOptions {
   ReduceOp reduce = ReduceOp::sum;
   /// The op commutes with the reduction that shared_partial() found, so addends stay apart.
   bool keeps_partial = false;
+  /// A bit for each label that the largest result lacks, and that result's number of elements.
+  std::uint64_t contracted = 0;
+  std::int64_t result_size = 0;
 };
 
 class Alignment {
@@ -55,7 +56,12 @@ class Alignment {
   PerOperand<DenseTensor> fetch() const;
 
  private:
-  void adopt_splits(const Labelled& operand, std::uint64_t allowed, bool may_pin);
+  /// `allowed` has a bit for each label that may be cut. Returns whether all Splits were taken.
+  bool adopt_splits(const Labelled& operand, std::uint64_t allowed, bool may_pin);
+  /// Cuts another dim of `operand` along the axes that cut a label which must be whole.
+  void recut(const Labelled& operand, std::uint64_t whole, std::uint64_t allowed);
+  bool is_free(const Axes& axes) const;
+  std::uint64_t uncut(std::uint64_t labels) const;
 
   std::string_view op_;
   std::span<const Labelled> inputs_;

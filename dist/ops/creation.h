@@ -3,6 +3,7 @@
 // New sharded tensors. Each rank allocates only its own shard, on the context's device, and nothing
 // here communicates.
 
+#include <concepts>
 #include <cstdint>
 #include <optional>
 
@@ -22,6 +23,9 @@ DistTensor full(const Dims& shape, const Scalar& value, const ProcessMesh& mesh,
 // These have the values of their dense forms, in every layout.
 DistTensor arange(std::int64_t count, const ProcessMesh& mesh, const Placements& placements,
                   DType dtype = DType::int64);
+template <std::floating_point Count>
+DistTensor arange(Count count, const ProcessMesh& mesh, const Placements& placements,
+                  DType dtype = DType::int64) = delete;
 DistTensor arange(const Scalar& start, const Scalar& end, const Scalar& step,
                   const ProcessMesh& mesh, const Placements& placements,
                   std::optional<DType> dtype = std::nullopt);

@@ -75,6 +75,15 @@ void ElementCall::resolve(DeviceType device) {
     fail<ValueError>(spec_.name, "the shapes ", join(shapes, " and "), " do not broadcast");
   }
   computed_in_ = choose_dtype();
+  result_ = result_of(spec_.op, computed_in_);
+  // A 0-d operand, such as a loss scale, keeps its value as a number does.
+  const auto would_round = [&](const OperandInfo* operand) {
+    return operand->shape != nullptr && operand->shape->empty() && operand->dtype != result_;
+  };
+  if (accumulator_of(result_) != result_ &&
+      std::any_of(operands_.begin(), operands_.end(), would_round)) {
+    computed_in_ = accumulator_of(result_);
+  }
   for (std::size_t i = 0; i < operands_.size(); ++i) {
     if (operands_[i]->shape == nullptr) numbers_.push_back(number_for_kernel(i));
   }
@@ -154,14 +163,18 @@ bool ElementCall::commutes_with(ReduceOp reduce) const {
     const auto factor = numbers_[0].to<double>();
     return std::isfinite(factor) && factor != 0 && (!divides || operands_[1]->shape == nullptr);
   };
+  // float16 addends that cancel could each overflow.
+  const bool is_sum = reduce == ReduceOp::sum;
+  const bool may_grow = is_sum && computed_in_ != DType::float16;
   switch (spec_.op) {
     case ElementOp::add:
     case ElementOp::sub:
+      return may_grow && numbers_.empty();
     case ElementOp::neg:
-      return reduce == ReduceOp::sum && numbers_.empty();
+      return is_sum;
     case ElementOp::mul:
     case ElementOp::div:
-      return reduce == ReduceOp::sum && scales(spec_.op == ElementOp::div);
+      return may_grow && scales(spec_.op == ElementOp::div);
     case ElementOp::maximum:
       return reduce == ReduceOp::max;
     case ElementOp::minimum:
@@ -174,8 +187,9 @@ bool ElementCall::commutes_with(ReduceOp reduce) const {
 void ElementCall::run(const DenseTensor& out, std::span<const DenseTensor* const> inputs) const {
   if (out.numel() == 0) return;
   boost::container::static_vector<DenseTensor, kMaxElementInputs + 1> tensors;
-  const bool writes_back = out.dtype() != dtype();
-  tensors.push_back(writes_back ? prepare_data(out, {.access = Access::out, .dtype = dtype()})
+  const DType written = result_of(spec_.op, computed_in_);
+  const bool writes_back = out.dtype() != written;
+  tensors.push_back(writes_back ? prepare_data(out, {.access = Access::out, .dtype = written})
                                 : out);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const DType wanted = dtype_of_input(i);

@@ -39,7 +39,7 @@ class ElementCall {
   }
 
   const Dims& shape() const { return shape_; }
-  DType dtype() const { return result_of(spec_.op, computed_in_); }
+  DType dtype() const { return result_; }
 
   /// Refuses a given output that cannot take the result. The operands then broadcast to it.
   void set_output(const Dims& shape, DType dtype);
@@ -62,6 +62,7 @@ class ElementCall {
   PerInput<Scalar> numbers_;
   Dims shape_;
   DType computed_in_ = DType::float32;
+  DType result_ = DType::float32;
   const Kernel* kernel_ = nullptr;
 };
 

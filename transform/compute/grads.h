@@ -15,14 +15,20 @@
 namespace stridemesh {
 namespace detail {
 
-/// Checks dout against the result's shape, and reduces it if it is Partial.
+/// `shape` is the result's.
 template <TensorLike T>
-T checked_dout(std::string_view op, const T& x, const T& dout, const Dims& shape) {
+void check_dout(std::string_view op, const T& x, const T& dout, const Dims& shape) {
   check_kind(op, x.dtype(), kFloats);
   check_kind(op, dout.dtype(), kFloats);
   check_grad_shape(op, shape, dout.shape());
   ComputeOps<T>::check_together(op, x, dout);
-  return ComputeOps<T>::settled(op, dout);
+}
+
+/// The checked dout of an op of one operand, moved once to where x is.
+template <TensorLike T>
+T checked_dout(std::string_view op, const T& x, const T& dout) {
+  check_dout(op, x, dout, x.shape());
+  return ComputeOps<T>::placed_like(op, x, dout);
 }
 
 /// The same for an op that broadcasts `a` and `b`.
@@ -34,7 +40,9 @@ T checked_dout(std::string_view op, const T& a, const T& dout, const T& b) {
   if (!broadcast_with(shape, b.shape())) {
     fail<ValueError>(op, "the shapes ", a.shape(), " and ", b.shape(), " do not broadcast");
   }
-  return checked_dout(op, a, dout, shape);
+  check_dout(op, a, dout, shape);
+  if (a.shape() != shape && b.shape() != shape) return ComputeOps<T>::settled(op, dout);
+  return ComputeOps<T>::placed_like(op, a.shape() == shape ? a : b, dout);
 }
 
 /// The gradient of x, from terms of a shape that x was broadcast to.
@@ -53,14 +61,14 @@ T summed_grad(std::string_view op, const T& x, T terms, bool is_new = true) {
 /// For an op of one operand. `chain(x, dout)` gets both in at least float32.
 template <TensorLike T, class Chain>
 T chained_grad(std::string_view op, const T& x, const T& dout, Chain chain) {
-  const T incoming = checked_dout(op, x, dout, x.shape());
+  const T incoming = checked_dout(op, x, dout);
   return summed_grad(op, x, chain(widened(op, x), widened(op, incoming)));
 }
 
 template <TensorLike T>
 T kernel_grad(ElementOp kernel, const T& x, const T& dout) {
   const std::string_view op = info_of(kernel).name;
-  const T incoming = checked_dout(op, x, dout, x.shape());
+  const T incoming = checked_dout(op, x, dout);
   return summed_grad(op, x, apply_elementwise<T>({op, kernel}, nullptr, x, incoming));
 }
 
@@ -73,8 +81,10 @@ T spread_grad(std::string_view op, const T& x, const T& dout, const Dims& dims, 
   for (int k = over.dims().ndim() - 1; k >= 0 && !keepdim; --k) {
     shape.erase(shape.begin() + over.dims()[k]);
   }
-  T share = checked_dout(op, x, dout, shape);
+  check_dout(op, x, dout, shape);
+  T share = dout;
   for (int k = 0; k < over.dims().ndim() && !keepdim; ++k) share = unsqueeze(share, over.dims()[k]);
+  share = ComputeOps<T>::placed_like(op, x, share);
   if (averages) share = share / over.count();
   return summed_grad(op, x, expand(share, x.shape()), false);
 }
@@ -115,7 +125,7 @@ std::pair<T, T> div_grad(const T& a, const T& dout, const T& b) {
 template <TensorLike T>
 T neg_grad(const T& x, const T& dout) {
   constexpr std::string_view kOp = "neg_grad";
-  return detail::summed_grad(kOp, x, -detail::checked_dout(kOp, x, dout, x.shape()));
+  return detail::summed_grad(kOp, x, -detail::checked_dout(kOp, x, dout));
 }
 
 template <TensorLike T>
@@ -183,7 +193,8 @@ std::pair<T, T> matmul_grad(const T& a, const T& dout, const T& b) {
   Dims shape = factors.shape;
   if (a.ndim() == 1) shape.erase(shape.end() - 2);
   if (b.ndim() == 1) shape.pop_back();
-  T g = to(detail::checked_dout(kOp, a, dout, shape), a.dtype());
+  detail::check_dout(kOp, a, dout, shape);
+  T g = to(detail::ComputeOps<T>::settled(kOp, dout), a.dtype());
   if (b.ndim() == 1) g = unsqueeze(g, -1);
   if (a.ndim() == 1) g = unsqueeze(g, -2);
 

@@ -11,20 +11,22 @@ namespace stridemesh {
 template <TensorLike T>
 T softmax_grad(const T& x, const T& dout, std::int64_t dim) {
   constexpr std::string_view kOp = "softmax_grad";
-  const T g = detail::checked_dout(kOp, x, dout, x.shape());
+  detail::check_dout(kOp, x, dout, x.shape());
   const detail::ShiftedRows<T> rows(kOp, x, dim);
+  const T g = detail::ComputeOps<T>::placed_like(kOp, x, dout);
   const T y = rows.probabilities();
   const T terms = y * g;
-  return detail::summed_grad(kOp, x, terms - y * rows.over.reduce(terms, ReduceOp::sum));
+  return detail::summed_grad(kOp, x, terms - y * rows.over.statistic(terms, ReduceOp::sum));
 }
 
 template <TensorLike T>
 T log_softmax_grad(const T& x, const T& dout, std::int64_t dim) {
   constexpr std::string_view kOp = "log_softmax_grad";
-  const T g = detail::checked_dout(kOp, x, dout, x.shape());
+  detail::check_dout(kOp, x, dout, x.shape());
   const detail::ShiftedRows<T> rows(kOp, x, dim);
+  const T g = detail::ComputeOps<T>::placed_like(kOp, x, dout);
   return detail::summed_grad(kOp, x,
-                             g - mul_(rows.probabilities(), rows.over.reduce(g, ReduceOp::sum)));
+                             g - mul_(rows.probabilities(), rows.over.statistic(g, ReduceOp::sum)));
 }
 
 template <TensorLike T>
@@ -39,9 +41,9 @@ LayerNormGrads<T> layer_norm_grad(const T& x, const T& dout, const Dims& normali
                                   const OptionalTensor<T>& weight = std::nullopt,
                                   const OptionalTensor<T>& bias = std::nullopt, double eps = 1e-5) {
   constexpr std::string_view kOp = "layer_norm_grad";
-  const T incoming = detail::checked_dout(kOp, x, dout, x.shape());
+  detail::check_dout(kOp, x, dout, x.shape());
   const detail::NormalizedRows<T> rows(kOp, x, normalized_shape, weight, bias, eps);
-  const T g = detail::ComputeOps<T>::placed_like(kOp, x, detail::widened(kOp, incoming));
+  const T g = detail::widened(kOp, detail::ComputeOps<T>::placed_like(kOp, x, dout));
   const T scaled = weight ? mul_(clone(g), *weight) : g;
   const T dx = scaled - rows.mean_of(scaled);
   dx -= rows.values * rows.mean_of(scaled * rows.values);
@@ -56,12 +58,12 @@ T cross_entropy_grad(const T& logits, const T& dout, const Target& target,
                      Reduction reduction = Reduction::mean, std::int64_t ignore_index = -100) {
   constexpr std::string_view kOp = "cross_entropy_grad";
   const bool by_row = reduction == Reduction::none;
-  T share = detail::widened(
-      kOp, detail::checked_dout(kOp, logits, dout, by_row ? target.shape() : Dims()));
+  detail::check_dout(kOp, logits, dout, by_row ? target.shape() : Dims());
   const detail::Classes<T> classes(kOp, logits, detail::as_operand<T>(kOp, target, logits),
                                    ignore_index);
-  if (by_row) share = unsqueeze(share, classes.dim);
-  if (reduction == Reduction::mean) share = share / sum(classes.counted);
+  T share = by_row ? unsqueeze(dout, classes.dim) : dout;
+  share = detail::widened(kOp, detail::ComputeOps<T>::placed_like(kOp, logits, share));
+  if (reduction == Reduction::mean) share = share / classes.count(kOp);
   const T terms = detail::ShiftedRows<T>(kOp, logits, classes.dim).probabilities();
   terms -= classes.marks(logits);
   terms *= share;

@@ -37,13 +37,13 @@ struct ShiftedRows {
       : over(op, x.shape(), {dim}), values(x) {
     check_kind(op, x.dtype(), kFloats);
     const T wide = widened(op, x);
-    values = wide - over.reduce(wide, ReduceOp::max);
+    values = wide - over.statistic(wide, ReduceOp::max);
   }
 
-  T log_of_sum() const { return log(over.reduce(exp(values), ReduceOp::sum)); }
+  T log_of_sum() const { return log(over.statistic(exp(values), ReduceOp::sum)); }
   T probabilities() const {
     const T powers = exp(values);
-    return div_(powers, over.reduce(powers, ReduceOp::sum));
+    return div_(powers, over.statistic(powers, ReduceOp::sum));
   }
 };
 
@@ -75,7 +75,7 @@ struct NormalizedRows {
     values *= inverse_deviation;
   }
 
-  T mean_of(const T& terms) const { return over.reduce(terms, ReduceOp::sum) / over.count(); }
+  T mean_of(const T& terms) const { return over.statistic(terms, ReduceOp::sum) / over.count(); }
 };
 
 /// The checked target of a classification, lined up with the logits.
@@ -97,6 +97,9 @@ struct Classes {
     if (checks_indices()) Ops::check_classes(op, ids, logits.shape()[dim], ignore_index);
     counted = ne(ids, ignore_index);
   }
+
+  /// How many rows are not ignored.
+  T count(std::string_view op) const { return ComputeOps<T>::settled(op, sum(counted)); }
 
   /// True at each row's own class.
   T marks(const T& logits) const { return eq(ComputeOps<T>::positions(logits, dim), ids); }
@@ -139,10 +142,12 @@ T cross_entropy(const T& logits, const Target& target, Reduction reduction = Red
   const T spread = where(classes.counted, rows.log_of_sum(), 0);
   const T own = where(classes.marks(logits) & classes.counted, rows.values, 0);
   if (reduction == Reduction::none) {
-    return rows.over.finish(spread - rows.over.reduce(own, ReduceOp::sum), logits.dtype(), false);
+    return rows.over.finish(spread - rows.over.statistic(own, ReduceOp::sum), logits.dtype(),
+                            false);
   }
-  const T total = sum(spread) - sum(own);
-  return to(reduction == Reduction::sum ? total : total / sum(classes.counted), logits.dtype());
+  using Ops = detail::ComputeOps<T>;
+  const T total = Ops::settled(kOp, sum(spread)) - Ops::settled(kOp, sum(own));
+  return to(reduction == Reduction::sum ? total : total / classes.count(kOp), logits.dtype());
 }
 
 }  // namespace stridemesh

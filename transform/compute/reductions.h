@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <concepts>
 #include <optional>
 
 #include <stridemesh/transform/compute/elementwise.h>
@@ -18,6 +19,9 @@ struct DimList : Dims {
   DimList() = default;
   DimList(std::int64_t dim) : Dims{dim} {}
   DimList(const Dims& dims) : Dims(dims) {}
+  /// A `keepdim` in the wrong place would name dim 0 or 1.
+  template <std::same_as<bool> Flag>
+  DimList(Flag) = delete;
 };
 
 namespace detail {
@@ -38,10 +42,16 @@ class ReducedDims {
     return ComputeOps<T>::reduce(op_, x, how, dims_);
   }
 
+  /// reduce(), with nothing left Partial.
+  template <TensorLike T>
+  T statistic(const T& x, ReduceOp how) const {
+    return ComputeOps<T>::settled(op_, reduce(x, how));
+  }
+
   /// The op's result, from one in which the dims still have size 1.
   template <TensorLike T>
   T finish(T kept, DType dtype, bool keepdim) const {
-    kept = to(kept, dtype);
+    if (kept.dtype() != dtype) kept = to(ComputeOps<T>::settled(op_, kept), dtype);
     for (int k = dims_.ndim() - 1; k >= 0 && !keepdim; --k) kept = select(kept, dims_[k], 0);
     return kept;
   }
@@ -147,7 +157,7 @@ T var(const T& x, const DimList& dims = {}, bool keepdim = false, double correct
   detail::check_kind("var", x.dtype(), detail::kInexact);
   const detail::ReducedDims over("var", x.shape(), dims);
   const T wide = detail::widened("var", x);
-  const T centred = wide - over.reduce(wide, ReduceOp::sum) / over.count();
+  const T centred = wide - over.statistic(wide, ReduceOp::sum) / over.count();
   const double divisor = std::max(static_cast<double>(over.count()) - correction, 0.0);
   return over.finish(over.reduce(detail::squared_magnitude(centred), ReduceOp::sum) / divisor,
                      detail::real_dtype_of(x.dtype()), keepdim);
@@ -160,7 +170,7 @@ T norm(const T& x, double p = 2, const DimList& dims = {}, bool keepdim = false)
   const detail::ReducedDims over("norm", x.shape(), dims);
   if (std::isinf(p)) over.check_not_empty();
   const T wide = detail::widened("norm", x);
-  const auto total = [&](const T& terms) { return over.reduce(terms, ReduceOp::sum); };
+  const auto total = [&](const T& terms) { return over.statistic(terms, ReduceOp::sum); };
   const auto kept = [&] {
     if (std::isinf(p)) return over.reduce(abs(wide), p > 0 ? ReduceOp::max : ReduceOp::min);
     if (p == 0) return total(ne(wide, 0));

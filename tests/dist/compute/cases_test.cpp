@@ -150,6 +150,7 @@ TEST(Compute, MovesOnlyWhatItMust) {
       EXPECT_EQ(matmul(whole, weight).dist_attr(), DistAttr(mesh, {7, 8}, {Shard(1)}));
       EXPECT_EQ(matmul(whole, transpose(columns)).dist_attr(), DistAttr(mesh, {7, 7}, {Partial()}));
       EXPECT_REFUSED(ValueError, "[add_]", whole += columns);
+      EXPECT_REFUSED(ValueError, "[softmax]", softmax(columns, 1));
     }
     // One number for each row, all-reduced.
     constexpr std::int64_t kStatistic = std::int64_t{2} * (3 - 1) * 7 * sizeof(float);
@@ -162,6 +163,42 @@ TEST(Compute, MovesOnlyWhatItMust) {
     const DistTensor rows = ones({7, 50}, mesh, {Shard(0)});
     EXPECT_EQ((rows[0] + columns).dist_attr(), columns.dist_attr());
     EXPECT_EQ((rows[0] + whole).dist_attr(), whole.dist_attr());
+  });
+}
+
+TEST(Compute, Float16OverflowsOnlyWhereOneRankWould) {
+  on_mesh({3}, [](const ProcessMesh& mesh) {
+    const DistTensor a = to(sharded<float>({20, 20, 1}, mesh), DType::float16);
+    const DistTensor b = to(sharded<float>({20, -20, 1}, mesh), DType::float16);
+    EXPECT_EQ(values_of(matmul(a, b) * 1024), Ints{1024});
+    const DistTensor scale = full({}, 65536, mesh, {Replicate()});
+    EXPECT_EQ(doubles_of(b / scale * scale), (Doubles{20, -20, 1}));
+    EXPECT_EQ((b / scale).dtype(), DType::float16);
+  });
+}
+
+TEST(Compute, TheCheapestOperandMovesAndOnlyOnce) {
+  on_mesh({3}, [](const ProcessMesh& mesh) {
+    const Context& ctx = mesh.context();
+    constexpr std::int64_t kFloat = sizeof(float);
+    constexpr std::int64_t kWhole = kFloat * 9 * 9;
+    const DistTensor rows = ones({9, 9}, mesh, {Shard(0)});
+    const DistTensor columns = ones({9, 9}, mesh, {Shard(1)});
+    const DistTensor addends = ones({9, 9}, mesh, {Partial()});
+    // A sharded weight is gathered, where a Partial result would be larger.
+    const DistTensor weight = ones({9, 30}, mesh, {Shard(0)});
+    EXPECT_EQ(bytes_moved_by(ctx, [&] { relu(matmul(rows, weight)); }), 2 * weight.nbytes());
+    EXPECT_EQ(bytes_moved_by(ctx,
+                             [&] {
+                               mul(expand(narrow(rows, 1, 0, 1), {9, 9}), columns);
+                             }),
+              kFloat * 2 * 9);
+    EXPECT_EQ(bytes_moved_by(ctx, [&] { gelu_grad(rows, addends); }), 2 * kWhole);
+    EXPECT_EQ(bytes_moved_by(ctx, [&] { mul_grad(columns, rows, columns); }), 2 * kWhole / 3);
+    EXPECT_EQ(bytes_moved_by(ctx, [&] { sub_(add_(addends, rows), ones({9})); }), 0);
+    EXPECT_EQ(values_of(addends), Ints(81, 1));
+    EXPECT_EQ((narrow(columns, 1, 0, 1) * ones({1, 5})).dist_attr(),
+              DistAttr(mesh, {9, 5}, {Replicate()}));
   });
 }
 
@@ -209,6 +246,7 @@ TEST(Compute, RefusesBadOperandsOnEveryRankBeforeDataMoves) {
     EXPECT_REFUSED(IndexError, "[sum]", sum(x, 2));
     EXPECT_REFUSED(ValueError, "[layer_norm] shape (4, 6)", layer_norm(x, {4}));
     EXPECT_REFUSED(ValueError, "[gelu_grad]", gelu_grad(x, x[0]));
+    EXPECT_REFUSED(IndexError, "[softmax_grad]", softmax_grad(x, x, 5));
     EXPECT_EQ(ctx.stats().bytes_sent, 0);
     // Only the rank with the last row sees this one.
     EXPECT_REFUSED(IndexError, "[cross_entropy] the target 6 is out of range for 6 classes",

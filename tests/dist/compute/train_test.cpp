@@ -1,7 +1,6 @@
 // The model of examples/train learns alike on every mesh, and moves no more than it has to.
 
-#include <fstream>
-#include <sstream>
+#include <vector>
 
 #include <gmock/gmock.h>
 
@@ -11,11 +10,12 @@
 namespace stridemesh::test {
 namespace {
 
-std::string readme() {
-  std::ostringstream text;
-  text << std::ifstream(STRIDEMESH_README).rdbuf();
-  return text.str();
-}
+constexpr const char* kLesson = R"(
+  A tensor of shape (7, 50) is cut along dim 1 over 3 ranks, which then hold 17, 17 and 16 columns.
+  Every rank runs the same ops in the same order; none of them ever holds the whole of it.
+  Views move no bytes: x[::-1, 3::2] only edits the formula that says who owns what.
+  When the ranks multiply over the sharded dim, the result is Partial, and the next op reduces it.
+  Quick jobs, lazy sums! Does the loss fall on the meshes 1x3, 3x1 and 2x2 just as it does alone?)";
 
 /// The bytes that all ranks send in one step of the usual data- and tensor-parallel scheme. An
 /// all-reduce of n numbers among p ranks sends 2 (p - 1) n at the least.
@@ -31,7 +31,7 @@ std::int64_t usual_bytes(std::int64_t dp, std::int64_t tp, std::int64_t vocabula
 }
 
 std::vector<float> loss_curve(const ProcessMesh& mesh, int steps) {
-  train::Corpus corpus(readme());
+  train::Corpus corpus(kLesson);
   train::Model model(mesh, corpus.vocabulary());
   std::vector<float> losses;
   for (int step = 0; step < steps; ++step) {
@@ -49,11 +49,11 @@ TEST(Train, TheLossFallsAlikeOnEveryMeshAtTheUsualTraffic) {
   for (const Dims& shape : {Dims{1, 3}, Dims{3, 1}, Dims{2, 2}}) {
     on_mesh(shape, [](const ProcessMesh& mesh) {
       const Context& ctx = mesh.context();
-      const int steps = ctx.comm_name() == "nccl" ? kSteps / 2 : kSteps;
+
       const std::vector<float> alone =
-          loss_curve({ctx, {1, 1}, {}, std::vector{ctx.rank()}}, steps);
+          loss_curve({ctx, {1, 1}, {}, std::vector{ctx.rank()}}, kSteps);
       EXPECT_LT(alone.back(), 0.85F * alone.front());
-      EXPECT_THAT(loss_curve(mesh, steps), testing::Pointwise(testing::FloatNear(1e-4F), alone));
+      EXPECT_THAT(loss_curve(mesh, kSteps), testing::Pointwise(testing::FloatNear(1e-4F), alone));
     });
   }
 }

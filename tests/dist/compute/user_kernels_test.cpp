@@ -77,7 +77,9 @@ TEST(UserKernels, MatchPlainLoopsInEveryLayout) {
     if (random.one_in(2)) {
       call_kernel(op, {x.tensor, weight.tensor, state.tensor, totals});
     } else {
-      totals = call_op(op, {x.tensor, weight.tensor, state.tensor}).at(1);
+      const std::vector<DistTensor> written = call_op(op, {x.tensor, weight.tensor, state.tensor});
+      EXPECT_EQ(written.at(0).local().raw_data(), state.tensor.local().raw_data());
+      totals = written.at(1);
     }
     const Array updated = Array::of(shape, [&](const Ints& i) {
       return state.array.at(i) + x.array.at(i) * weight.array.at(i);
@@ -100,6 +102,8 @@ TEST(UserKernels, KeepWholeLabelsWholeAndMoveNothingElse) {
         to_vector<std::int64_t>(call_op("running_sums", {to(whole, mesh.context().device())})[0]),
         sums);
     const DistTensor columns = distribute(whole, mesh, {Shard(1)});
+    EXPECT_EQ(call_op("running_sums", {columns})[0].dist_attr(),
+              DistAttr(mesh, {2, 4}, {Shard(0)}));
     call_kernel("running_sums", {columns, columns});
     EXPECT_EQ(values_of(columns), sums);
 
