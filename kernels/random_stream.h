@@ -4,7 +4,7 @@
 // stream is frozen: no release may change a bit of it.
 //
 // A block is Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) of the counter (the block's number
-// in two words, low first; the Distribution; 0) under the key (the seed, low word first). Element n
+// in two words, low first; the RandomLaw; 0) under the key (the seed, low word first). Element n
 // takes word n % 4 of block n / 4, or in float64 the pair of words n % 2 of block n / 2, low first.
 //
 // rand is the top 24 or 53 bits as a fraction. float16 and bfloat16 round the float32 toward 0.
@@ -21,7 +21,7 @@
 
 namespace stridemesh::detail {
 
-enum class Distribution : std::uint8_t { uniform, normal };
+enum class RandomLaw : std::uint8_t { uniform, normal };
 
 struct PhiloxWords {
   std::uint32_t w0, w1, w2, w3;
@@ -48,8 +48,8 @@ STRIDEMESH_HOST_DEVICE inline PhiloxWords philox(PhiloxWords x, std::uint32_t ke
   }
 }
 
-STRIDEMESH_HOST_DEVICE inline PhiloxWords random_block(Distribution distribution,
-                                                       std::uint64_t seed, std::uint64_t block) {
+STRIDEMESH_HOST_DEVICE inline PhiloxWords random_block(RandomLaw distribution, std::uint64_t seed,
+                                                       std::uint64_t block) {
   return philox({static_cast<std::uint32_t>(block), static_cast<std::uint32_t>(block >> 32),
                  static_cast<std::uint32_t>(distribution), 0},
                 static_cast<std::uint32_t>(seed), static_cast<std::uint32_t>(seed >> 32));
@@ -144,10 +144,10 @@ STRIDEMESH_HOST_DEVICE inline RandomPair<T> normal_pair(Bits<T> first, Bits<T> s
 }  // namespace random_stream
 
 /// Two elements of float or double from their bits.
-template <Distribution kDistribution, class T>
+template <RandomLaw kLaw, class T>
 STRIDEMESH_HOST_DEVICE inline RandomPair<T> random_pair(random_stream::Bits<T> even,
                                                         random_stream::Bits<T> odd) {
-  if constexpr (kDistribution == Distribution::uniform) {
+  if constexpr (kLaw == RandomLaw::uniform) {
     return {random_stream::fraction<T>(even), random_stream::fraction<T>(odd)};
   } else {
     return random_stream::normal_pair<T>(even, odd);
@@ -159,21 +159,21 @@ template <class T>
 inline constexpr std::uint32_t kUniformMask = ~0U << (std::is_same_v<T, Float16> ? 13 : 16);
 
 /// The element with this number. T is Float16, BFloat16, float or double.
-template <Distribution kDistribution, class T>
+template <RandomLaw kLaw, class T>
 STRIDEMESH_HOST_DEVICE T random_value(std::uint64_t seed, std::uint64_t number) {
   if constexpr (kIsSmallFloat<T>) {
-    auto bits = same_bits<std::uint32_t>(random_value<kDistribution, float>(seed, number));
-    if constexpr (kDistribution == Distribution::uniform) bits &= kUniformMask<T>;
+    auto bits = same_bits<std::uint32_t>(random_value<kLaw, float>(seed, number));
+    if constexpr (kLaw == RandomLaw::uniform) bits &= kUniformMask<T>;
     return convert<T>(same_bits<float>(bits));
   } else {
-    const PhiloxWords x = random_block(kDistribution, seed, number / (16 / sizeof(T)));
+    const PhiloxWords x = random_block(kLaw, seed, number / (16 / sizeof(T)));
     RandomPair<T> pair{};
     if constexpr (std::is_same_v<T, double>) {
-      pair = random_pair<kDistribution, T>(std::uint64_t{x.w1} << 32 | x.w0,
-                                           std::uint64_t{x.w3} << 32 | x.w2);
+      pair =
+          random_pair<kLaw, T>(std::uint64_t{x.w1} << 32 | x.w0, std::uint64_t{x.w3} << 32 | x.w2);
     } else {
       const bool first = number % 4 < 2;
-      pair = random_pair<kDistribution, T>(first ? x.w0 : x.w2, first ? x.w1 : x.w3);
+      pair = random_pair<kLaw, T>(first ? x.w0 : x.w2, first ? x.w1 : x.w3);
     }
     return number % 2 == 0 ? pair.even : pair.odd;
   }

@@ -37,7 +37,7 @@ LoopPlan number_loops(const Dims& shape, Attributes steps) {
 
 class RandomJob {
  public:
-  RandomJob(Distribution distribution, const DenseTensor& out, Attributes attributes)
+  RandomJob(RandomLaw distribution, const DenseTensor& out, Attributes attributes)
       : seed_(attributes[0].to<std::uint64_t>()),
         first_(attributes[1].to<std::uint64_t>()),
         numbers_(number_loops(out.shape(), attributes.subspan(2))),
@@ -80,14 +80,14 @@ class RandomJob {
   std::int64_t size_;
 };
 
-void fill_randomly(Distribution distribution, const DenseTensor& out, Attributes attributes) {
+void fill_randomly(RandomLaw distribution, const DenseTensor& out, Attributes attributes) {
   const RandomJob job(distribution, out, attributes);
   const DType dtype = out.dtype();
   const std::int64_t size = element_size(dtype);
   const RowFunction narrow = accumulator_of(dtype) != dtype ? simd().narrow(dtype) : nullptr;
-  const std::uint32_t mask = distribution == Distribution::normal ? ~0U
-                             : dtype == DType::float16            ? kUniformMask<Float16>
-                                                                  : kUniformMask<BFloat16>;
+  const std::uint32_t mask = distribution == RandomLaw::normal ? ~0U
+                             : dtype == DType::float16         ? kUniformMask<Float16>
+                                                               : kUniformMask<BFloat16>;
   const std::int64_t batch = dtype == DType::float64 ? kCreationBatch : 2 * kCreationBatch;
   std::byte* const data = out.raw_data();
   for_each_batch(out, batch, [&](std::int64_t begin, std::int64_t count) {
@@ -118,11 +118,11 @@ void fill_range(RangeFunction<T> range, const DenseTensor& out, Attributes attri
 }  // namespace
 
 void rand_kernel(Tensors tensors, Attributes attributes) {
-  fill_randomly(Distribution::uniform, tensors[0], attributes);
+  fill_randomly(RandomLaw::uniform, tensors[0], attributes);
 }
 
 void randn_kernel(Tensors tensors, Attributes attributes) {
-  fill_randomly(Distribution::normal, tensors[0], attributes);
+  fill_randomly(RandomLaw::normal, tensors[0], attributes);
 }
 
 void arange_kernel(Tensors tensors, Attributes attributes) {

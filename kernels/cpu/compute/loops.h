@@ -61,7 +61,7 @@ struct VectorLoops {
   /// A row of one float32 or float64 input, or null if pow has no short cut for this exponent.
   RowFunction (*power)(double exponent, DType dtype);
   Folds (*folds)(ReduceOp op, DType dtype);
-  RandomLoops (*random)(Distribution distribution, DType dtype);
+  RandomLoops (*random)(RandomLaw distribution, DType dtype);
   RangeFunction<std::int64_t> integer_range;
   RangeFunction<double> real_range;
 };

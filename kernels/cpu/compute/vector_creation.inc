@@ -6,7 +6,7 @@ namespace stridemesh::detail::cpu::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 /// random_block() of `count` blocks, and maybe of a few more, as pairs of words.
-HWY_NOINLINE void random_words(std::uint64_t* out, Distribution distribution, std::uint64_t seed,
+HWY_NOINLINE void random_words(std::uint64_t* out, RandomLaw distribution, std::uint64_t seed,
                                std::uint64_t first, std::int64_t count) {
 #if STRIDEMESH_HAS_VECTORS
   // A word is the low half of a lane, which is all that the multiplication reads.
@@ -43,37 +43,36 @@ HWY_NOINLINE void random_words(std::uint64_t* out, Distribution distribution, st
 #endif
 }
 
-template <Distribution kDistribution, class T>
+template <RandomLaw kLaw, class T>
 HWY_FLATTEN void random_blocks(std::byte* out, std::uint64_t seed, std::uint64_t first,
                                std::int64_t count) {
   using Bits = random_stream::Bits<T>;
   constexpr std::int64_t kPairs = sizeof(PhiloxWords) / sizeof(T) / 2;
   alignas(kCacheLine) std::array<std::uint64_t, 2 * kRandomBlocks> words;
-  random_words(words.data(), kDistribution, seed, first, count);
+  random_words(words.data(), kLaw, seed, first, count);
   const auto* const bits = reinterpret_cast<const std::byte*>(words.data());
   STRIDEMESH_INDEPENDENT_STEPS
   for (std::int64_t i = 0; i < count * kPairs; ++i) {
     const RandomPair<T> pair =
-        random_pair<kDistribution, T>(element<Bits>(bits, 2 * i), element<Bits>(bits, 2 * i + 1));
+        random_pair<kLaw, T>(element<Bits>(bits, 2 * i), element<Bits>(bits, 2 * i + 1));
     set_element(out, 2 * i, pair.even);
     set_element(out, 2 * i + 1, pair.odd);
   }
 }
 
-template <Distribution kDistribution, class T>
+template <RandomLaw kLaw, class T>
 HWY_FLATTEN void random_elements(std::byte* out, std::uint64_t seed, std::uint64_t first,
                                  std::uint64_t step, std::int64_t count) {
   for (std::int64_t i = 0; i < count; ++i) {
-    set_element(out, i, random_value<kDistribution, T>(seed, first + i * step));
+    set_element(out, i, random_value<kLaw, T>(seed, first + i * step));
   }
 }
 
-template <Distribution kDistribution, class T>
-constexpr RandomLoops kRandomLoops{random_blocks<kDistribution, T>,
-                                   random_elements<kDistribution, T>};
+template <RandomLaw kLaw, class T>
+constexpr RandomLoops kRandomLoops{random_blocks<kLaw, T>, random_elements<kLaw, T>};
 
-RandomLoops find_random(Distribution distribution, DType dtype) {
-  using enum Distribution;
+RandomLoops find_random(RandomLaw distribution, DType dtype) {
+  using enum RandomLaw;
   if (dtype == DType::float32) {
     return distribution == uniform ? kRandomLoops<uniform, float> : kRandomLoops<normal, float>;
   }

@@ -11,7 +11,7 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call the members of std::array.
 namespace stridemesh::detail::cuda {
 
-template <Distribution kDistribution, class T>
+template <RandomLaw kLaw, class T>
 struct RandomKernel {
   static constexpr int kSharedBytes = 0;
   /// As many as one block of the random stream gives.
@@ -54,9 +54,9 @@ struct RandomKernel {
   }
 
   STRIDEMESH_THREAD_CODE T value_of(std::uint64_t number) const {
-    auto value = random_value<kDistribution, ComputeType<T>>(seed, number);
+    auto value = random_value<kLaw, ComputeType<T>>(seed, number);
     // As random_value() narrows, but by the GPU's instruction.
-    if constexpr (kIsSmallFloat<T> && kDistribution == Distribution::uniform) {
+    if constexpr (kIsSmallFloat<T> && kLaw == RandomLaw::uniform) {
       value = same_bits<float>(same_bits<std::uint32_t>(value) & kUniformMask<T>);
     }
     return rounded<T>(value);
@@ -71,11 +71,10 @@ struct RandomKernel {
   std::int64_t blocks = 0;
 };
 
-template <Distribution kDistribution, class Launcher>
+template <RandomLaw kLaw, class Launcher>
 void launch_random(const DenseTensor& out, std::span<const Scalar> attributes, Launcher& launch) {
-  visit_kinds<kFloats>(out.dtype(), [&]<class T>(T /*tag*/) {
-    launch(RandomKernel<kDistribution, T>(out, attributes));
-  });
+  visit_kinds<kFloats>(out.dtype(),
+                       [&]<class T>(T /*tag*/) { launch(RandomKernel<kLaw, T>(out, attributes)); });
 }
 
 /// One element of arange, worked out in Wide.

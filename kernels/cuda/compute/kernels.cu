@@ -29,10 +29,10 @@ void matmul_on_gpu(Tensors tensors, Attributes /*attributes*/) {
   launch_integer_matmul(tensors, launcher);
 }
 
-template <Distribution kDistribution>
+template <RandomLaw kLaw>
 void random_on_gpu(Tensors tensors, Attributes attributes) {
-  const GpuLauncher launcher(kDistribution == Distribution::uniform ? "rand" : "randn", tensors);
-  launch_random<kDistribution>(tensors[0], attributes, launcher);
+  const GpuLauncher launcher(kLaw == RandomLaw::uniform ? "rand" : "randn", tensors);
+  launch_random<kLaw>(tensors[0], attributes, launcher);
 }
 
 void arange_on_gpu(Tensors tensors, Attributes attributes) {
@@ -47,8 +47,8 @@ ComputeFunctions compute_functions() {
           reduce_on_gpu,
           arg_reduce_on_gpu,
           matmul_on_gpu,
-          random_on_gpu<Distribution::uniform>,
-          random_on_gpu<Distribution::normal>,
+          random_on_gpu<RandomLaw::uniform>,
+          random_on_gpu<RandomLaw::normal>,
           arange_on_gpu};
 }
 

@@ -12,7 +12,7 @@
 namespace stridemesh::test {
 namespace {
 
-using detail::Distribution;
+using detail::RandomLaw;
 using PhiloxBlock = std::array<std::uint32_t, 4>;
 
 class CreationKernels : public OnEachDevice {};
@@ -127,10 +127,10 @@ TEST_P(CreationKernels, RandnHasTheMomentsOfANormalDistribution) {
 }
 
 TEST(RandomStream, TheExtremeBitsGiveProperValues) {
-  EXPECT_LT((detail::random_pair<Distribution::uniform, float>(~0U, 0).even), 1);
-  EXPECT_LT((detail::random_pair<Distribution::uniform, double>(~0ULL, 0).even), 1);
-  EXPECT_EQ((detail::random_pair<Distribution::normal, float>(~0U, 0).even), 0);
-  EXPECT_FLOAT_EQ((detail::random_pair<Distribution::normal, float>(0, 0).even),
+  EXPECT_LT((detail::random_pair<RandomLaw::uniform, float>(~0U, 0).even), 1);
+  EXPECT_LT((detail::random_pair<RandomLaw::uniform, double>(~0ULL, 0).even), 1);
+  EXPECT_EQ((detail::random_pair<RandomLaw::normal, float>(~0U, 0).even), 0);
+  EXPECT_FLOAT_EQ((detail::random_pair<RandomLaw::normal, float>(0, 0).even),
                   std::sqrt(62 * std::log(2.F)));
 }
 

@@ -18,9 +18,9 @@ void simulate_compute(std::string_view op, std::span<const DenseTensor> tensors,
     const auto index = static_cast<ElementOp>(element_op - kElementOps.begin());
     detail::cuda::launch_elementwise(index, tensors, attributes, simulator);
   } else if (op == "rand") {
-    detail::cuda::launch_random<Distribution::uniform>(tensors[0], attributes, simulator);
+    detail::cuda::launch_random<RandomLaw::uniform>(tensors[0], attributes, simulator);
   } else if (op == "randn") {
-    detail::cuda::launch_random<Distribution::normal>(tensors[0], attributes, simulator);
+    detail::cuda::launch_random<RandomLaw::normal>(tensors[0], attributes, simulator);
   } else if (op == "arange") {
     detail::cuda::launch_arange(tensors[0], attributes, simulator);
   } else if (op == "matmul") {
