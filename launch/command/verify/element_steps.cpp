@@ -2,8 +2,10 @@
 #include <cmath>
 #include <numbers>
 
+#include <stridemesh/dist/compute/compute.h>
+#include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/launch/command/verify/steps.h>
-#include <stridemesh/stridemesh.h>
+#include <stridemesh/transform/creation.h>
 
 namespace stridemesh::command::cases {
 namespace {

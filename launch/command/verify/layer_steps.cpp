@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include <stridemesh/dist/compute/compute.h>
+#include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/launch/command/verify/steps.h>
-#include <stridemesh/stridemesh.h>
+#include <stridemesh/transform/creation.h>
 
 namespace stridemesh::command::cases {
 namespace {
