@@ -10,6 +10,7 @@ struct DistAccess {
   static DistParts& parts(DistTensor& x) { return x.parts_; }
   static const DistParts& parts(const DistTensor& x) { return x.parts_; }
   static Distribution& layout(DistParts& parts) { return parts.attr.formula_; }
+  static const Distribution& layout(const DistAttr& attr) { return attr.formula_; }
   static const Distribution& layout(const DistTensor& x) { return x.parts_.attr.formula_; }
   static const ShardStrides& strides(const DistTensor& x) { return x.parts_.strides; }
   static bool shards_are_contiguous(const DistTensor& x) {

@@ -40,19 +40,20 @@ void check_same_options(Communicator& host, const InitOptions& options) {
 }
 
 /// The device that this rank takes, if its host has any.
-Device own_device(const Communicator& host, DeviceType type) {
+Device own_device(const Communicator& host, DeviceType type, std::optional<int> chosen = {}) {
+  if (chosen) return {type, *chosen};
   const std::vector<int>& hosts = host.hosts();
   const auto local_rank =
       std::count(hosts.begin(), hosts.begin() + host.rank(), hosts[host.rank()]);
   return {type, static_cast<int>(local_rank % std::max(1, device_count(type)))};
 }
 
-std::vector<GpuReport> gather_gpu_reports(Communicator& host) {
+std::vector<GpuReport> gather_gpu_reports(Communicator& host, std::optional<int> gpu) {
   std::string own;  // A sign for found or not, then the identity or the reason.
   agree(host, "init", [&] {
     DeviceBackend& cuda = cuda_backend();
     own = cuda.device_count() > 0
-              ? concat("+", cuda.identity(own_device(host, DeviceType::cuda).index))
+              ? concat("+", cuda.identity(own_device(host, DeviceType::cuda, gpu).index))
               : concat("-", cuda.why_unavailable());
   });
   std::vector<GpuReport> reports;
@@ -96,16 +97,17 @@ Seconds startup_timeout(const InitOptions& options) {
   return options.context.timeout.count() > 0 ? options.context.timeout : std::chrono::minutes(1);
 }
 
-Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options) {
+Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options,
+                 std::optional<int> gpu) {
   const TraceScope span("init");
   check_same_options(*host, options);
   const bool custom = options.device == DeviceChoice::custom;
   // A job that asks for another device never wakes the CUDA driver.
   const std::vector<GpuReport> reports = custom || options.device == DeviceChoice::cpu
                                              ? std::vector<GpuReport>()
-                                             : gather_gpu_reports(*host);
+                                             : gather_gpu_reports(*host, gpu);
   const Setup setup = choose_setup(options.device, options.comm, reports, has_nccl());
-  Device device = setup.cuda ? own_device(*host, DeviceType::cuda) : Device::cpu();
+  Device device = setup.cuda ? own_device(*host, DeviceType::cuda, gpu) : Device::cpu();
   if (custom) {
     agree(*host, "init", [&] {
       device = own_device(*host, DeviceType::custom);

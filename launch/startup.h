@@ -3,6 +3,7 @@
 // The steps of init().
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -40,8 +41,10 @@ struct Startup {
 /// The timeout of the options, or one that lets the ranks agree that it is not valid.
 Seconds startup_timeout(const InitOptions& options);
 
-/// Builds a context on `host`, which moves host memory. All its ranks call it together.
-Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options);
+/// Builds a context on `host`, which moves host memory. All its ranks call it together. `gpu` is
+/// the one that the program has chosen for this rank.
+Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options,
+                 std::optional<int> gpu = std::nullopt);
 
 /// The same, with the GPUs and the NCCL communicator that the program has set up.
 Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,

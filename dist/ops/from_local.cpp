@@ -5,6 +5,7 @@
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/ops/distribute.h>
+#include <stridemesh/dist/ops/from_shards.h>
 #include <stridemesh/dist/ops/tensor_report.h>
 
 namespace stridemesh {
@@ -148,21 +149,13 @@ void describe_strides(detail::DistParts& parts, const std::vector<TensorReport>&
   }
 }
 
-}  // namespace
-
-DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
-                      const Placements& placements) {
-  const std::vector<TensorReport> by_rank =
-      detail::exchange_reports(kFromLocal, shard, mesh, placements);
-  std::vector<TensorReport> shards;
-  for (const int rank : mesh.ranks()) {
-    shards.push_back(by_rank[rank]);
-    check_agrees(kFromLocal, shards.front(), shards.back());
-  }
+/// `shards` are in mesh order, and fit `layout`.
+DistTensor assemble(std::string_view op, const DenseTensor& shard, const Distribution& layout,
+                    const std::vector<TensorReport>& shards) {
+  const ProcessMesh& mesh = layout.mesh;
   const TensorReport& first = shards.front();
-  const Distribution layout = layout_of(shards, mesh, placements);
-  detail::check_shape(kFromLocal, layout.shape, element_size(first.dtype));
-  if (!layout.partial.empty()) detail::check_reducible(kFromLocal, layout.reduce, first.dtype);
+  detail::check_shape(op, layout.shape, element_size(first.dtype));
+  if (!layout.partial.empty()) detail::check_reducible(op, layout.reduce, first.dtype);
 
   const bool is_member = mesh.position() >= 0;
   const Device outside = mesh.context().state().own_device(first.device);
@@ -178,6 +171,36 @@ DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
     parts.strides.blur_offset(detail::ceil_div(report.misalignment, element_size(first.dtype)));
   }
   return result;
+}
+
+}  // namespace
+
+DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
+                      const Placements& placements) {
+  const std::vector<TensorReport> by_rank =
+      detail::exchange_reports(kFromLocal, shard, mesh, placements);
+  std::vector<TensorReport> shards;
+  for (const int rank : mesh.ranks()) {
+    shards.push_back(by_rank[rank]);
+    check_agrees(kFromLocal, shards.front(), shards.back());
+  }
+  return assemble(kFromLocal, shard, layout_of(shards, mesh, placements), shards);
+}
+
+DistTensor detail::from_shards(std::string_view op, const DenseTensor& shard,
+                               const Distribution& layout) {
+  const ProcessMesh& mesh = layout.mesh;
+  const std::vector<TensorReport> shards = exchange_reports(
+      op, shard, mesh, DistAttr(layout).placements().value_or(Placements()), mesh.ranks());
+  for (int position = 0; position < mesh.size(); ++position) {
+    const TensorReport& report = shards[position];
+    check_agrees(op, shards.front(), report);
+    if (report.geometry.shape != layout.local_shape(position)) {
+      fail<ValueError>(op, "rank ", report.rank, " has a shard of shape ", report.geometry.shape,
+                       ", but ", layout, " gives it ", layout.local_shape(position));
+    }
+  }
+  return assemble(op, shard, layout, shards);
 }
 
 }  // namespace stridemesh
