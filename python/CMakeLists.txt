@@ -22,12 +22,15 @@ nanobind_add_module(
   indexing.cpp
   launch.cpp
   layouts.cpp
+  link_communicator.cpp
   module.cpp
   moves.cpp
+  observer.cpp
   operands.cpp
   results.cpp
   sparse.cpp
   tensors.cpp
+  torch_support.cpp
   transform.cpp
   views.cpp)
 target_link_libraries(stridemesh_python PRIVATE stridemesh_launch DLPack::DLPack)

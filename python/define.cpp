@@ -7,9 +7,12 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <span>
 #include <stdexcept>
 
 #include <nanobind/eval.h>
+
+#include "observer.h"
 
 namespace stridemesh::python {
 namespace {
@@ -132,6 +135,12 @@ struct Body {
       sites.push_back({signature.name, parameter.name});
     }
   }
+
+  nb::object call(std::span<const nb::handle> objects) const {
+    const auto run_on = [this](const nb::handle* given) { return run({sites.data(), given}); };
+    if (current_observer == nullptr) return run_on(objects.data());
+    return call_observed(signature.name, objects, sites.back().name == "out", run_on);
+  }
 };
 
 using Annotation = decltype(nb::arg() = nb::none());
@@ -152,7 +161,7 @@ nb::object make_function(const Draft& draft, std::index_sequence<I...>) {
   return nb::cpp_function(
       [body = draft.body](HandleAt<I>... objects) {
         const std::array all{objects...};
-        return body->run({body->sites.data(), all.data()});
+        return body->call(all);
       },
       nb::scope(draft.owner), nb::sig(draft.declaration.c_str()), draft.doc,
       draft.annotations[I]...);
@@ -163,7 +172,7 @@ nb::object make_method(const Draft& draft, std::index_sequence<I...>) {
   return nb::cpp_function(
       [body = draft.body](nb::handle self, HandleAt<I>... objects) {
         const std::array<nb::handle, 1 + sizeof...(I)> all{self, objects...};
-        return body->run({body->sites.data(), all.data()});
+        return body->call(all);
       },
       nb::is_method(), nb::scope(draft.owner), nb::sig(draft.declaration.c_str()), draft.doc,
       draft.annotations[I + 1]...);
@@ -173,7 +182,7 @@ nb::object make_variadic(const Draft& draft) {
   const auto function = [body = draft.body](nb::handle x, nb::handle first, const nb::args& more) {
     const nb::object dims = more.empty() ? nb::borrow(first) : nb::make_tuple(first) + more;
     const std::array<nb::handle, 2> all{x, dims};
-    return body->run({body->sites.data(), all.data()});
+    return body->call(all);
   };
   const nb::sig line(draft.declaration.c_str());
   if (draft.owner.is_type()) {

@@ -14,6 +14,8 @@
 #include <stridemesh/dense/dlpack.h>
 #include <stridemesh/transform/copy.h>
 
+#include "gil.h"
+
 namespace nb = nanobind;
 
 namespace stridemesh::python {
@@ -40,9 +42,7 @@ nb::handle loaded_torch() {
 }
 
 std::intptr_t own_stream_number(Device device) {
-  DeviceBackend& backend = detail::backend_of("from_dlpack", device);
-  void* stream = backend.exchange_stream(device.index, nullptr);
-  backend.exchange_stream(device.index, stream);
+  void* stream = current_stream(device);
   return stream == nullptr ? kLegacyStream : reinterpret_cast<std::intptr_t>(stream);
 }
 
@@ -209,7 +209,7 @@ nb::object export_capsule(const DenseTensor& x, std::optional<std::intptr_t> str
 
   DenseTensor result = x;
   if (copies) {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     result = copy_(empty(x.shape(), x.dtype(), device), x);
   }
   order_consumer_stream(device, stream.value_or(kLegacyStream));

@@ -2,6 +2,7 @@
 
 #include "dlpack.h"
 #include "families.h"
+#include "torch_support.h"
 
 namespace stridemesh::python {
 namespace {
@@ -47,6 +48,7 @@ void bind_module(nb::module_& module) {
                           bind_elementwise, bind_compute, bind_grads, bind_transform, bind_files}) {
     bind(in);
   }
+  bind_torch_support(module);
 }
 
 }  // namespace

@@ -1,0 +1,17 @@
+"""stridemesh inside a PyTorch job: under torchrun, on DTensors, and through autograd.
+
+    import stridemesh.torch as smt
+
+    x = smt.from_dtensor(dt)                        # a DistTensor on dt's memory
+    y = smt.apply(lambda x: x[::-1, 1::2], dt)      # a DTensor, with a gradient
+    smt.copy_state_dict_(server.state_dict(), trainer.state_dict())
+
+The first call makes the context, so all ranks of the job must make it. See context().
+"""
+
+from ._autograd import apply
+from ._dtensor import from_dtensor, to_dtensor
+from ._jobs import context
+from ._state_dict import copy_state_dict_
+
+__all__ = ["apply", "context", "copy_state_dict_", "from_dtensor", "to_dtensor"]

@@ -1,0 +1,136 @@
+"""Between DTensor and DistTensor."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils.dlpack import from_dlpack
+
+from .. import _core
+from .._core import DenseTensor, DistAttr, DistTensor, DType, _bridge
+from ._jobs import Job, job_of_context, job_of_group
+from ._layouts import layout_of, nearest_placements
+
+
+def own_dtype(op: str, dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if name not in DType.__members__:
+        raise TypeError(f"[{op}] the dtype {dtype} is not supported")
+    return DType[name]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def on_torch_stream(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """In this block, ops are queued on PyTorch's current stream."""
+    if device.type != "cuda":
+        return contextlib.nullcontext()
+    stream = torch.cuda.current_stream(device)
+    return _core.use_stream(str(stream.device), stream.cuda_stream)
+
+
+def local_of(op: str, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise TypeError(f"[{op}] the tensor is on the device '{tensor.device}', not a CPU or GPU")
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def leaves_ranks_out(job: Job, device_mesh: DeviceMesh) -> bool:
+    """Whether a rank of the job may hold such a DTensor and no shard of it."""
+    return not set(device_mesh._get_root_mesh().mesh.flatten().tolist()) >= set(job.global_ranks)
+
+
+def from_contiguous_shards(
+    shard: torch.Tensor | DenseTensor | None, attr: DistAttr, dtype: DType, device: str
+) -> DistTensor:
+    """With no message, since every rank knows the strides."""
+    x: DistTensor = _bridge.from_contiguous_shards(shard, attr, dtype, device)
+    return x
+
+
+def share_dtensor(op: str, job: Job, tensor: DTensor) -> DistTensor:
+    dtype, local = own_dtype(op, tensor.dtype), local_of(op, tensor)
+    mesh = job.process_mesh(op, tensor.device_mesh)
+    attr = layout_of(op, tensor).on(mesh)
+    # Strides decide how data travels, and a rank outside the mesh is not told any.
+    must_be_contiguous = leaves_ranks_out(job, tensor.device_mesh)
+    if not must_be_contiguous or tensor.is_contiguous():
+        if mesh.coordinate is None:
+            return from_contiguous_shards(None, attr, dtype, tensor.device_mesh.device_type)
+        x: DistTensor = _bridge.from_shards(op, local, attr)
+        if not must_be_contiguous:
+            return x
+        if x.is_contiguous():
+            shared = from_contiguous_shards(x.local(), attr, dtype, x.device)
+            return shared.as_read_only() if x.is_read_only else shared
+    raise ValueError(
+        f"[{op}] a DTensor on only some of the ranks must have contiguous shards, but this one of "
+        f"shape {tuple(tensor.shape)} does not; call clone(memory_format=torch.contiguous_format)"
+    )
+
+
+def from_dtensor(tensor: DTensor, process_group: dist.ProcessGroup | None = None) -> DistTensor:
+    """A DistTensor on the DTensor's memory, in context(process_group). Autograd does not see it.
+
+    The ranks of the mesh call it together, and check that their shards fit. Other ranks may call
+    it too, and get the metadata.
+    """
+    op = "from_dtensor"
+    if not isinstance(tensor, DTensor):
+        raise TypeError(f"[{op}] tensor must be a DTensor, not {type(tensor).__name__}")
+    return share_dtensor(op, job_of_group(op, process_group), tensor)
+
+
+def wrap(x: DistTensor, device_mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
+    """For placements that give x's layout."""
+    strides = _bridge.strides_of(x)
+    # PyTorch has no negative strides and no read-only tensors.
+    if x.is_read_only or any(s < 0 and size > 1 for s, size in zip(strides, x.shape, strict=True)):
+        x = x.clone()
+        strides = _bridge.strides_of(x)
+    shard = x.local()
+    if shard is None:
+        nothing = (0,) if x.ndim > 0 else ()
+        local = torch.zeros(nothing, dtype=torch_dtype(x.dtype), device=device_mesh.device_type)
+    else:
+        # The shards that from_local() was given have strides of their own.
+        is_reversed = any(s < 0 and n > 1 for s, n in zip(shard.strides, shard.shape, strict=True))
+        local = from_dlpack(shard.clone() if is_reversed else shard)
+    # DTensor.from_local() would give a tensor with no dims the shape (0,) outside the mesh.
+    meta = TensorMeta(torch.Size(x.shape), tuple(map(abs, strides)), local.dtype)
+    return DTensor(local, DTensorSpec(device_mesh, tuple(placements), meta), requires_grad=False)
+
+
+def to_dtensor(x: DistTensor, device_mesh: DeviceMesh | None = None) -> DTensor:
+    """A DTensor with x's value: on x's memory, if DTensor can express the layout.
+
+    A ragged, reversed or pinned layout is resharded to the default cuts. A tensor that is read-only
+    or has a negative stride is copied where it is. `device_mesh` defaults to the one that x's mesh
+    came from; if there is none, all ranks of the job must call this, to make one.
+    """
+    op = "to_dtensor"
+    if not isinstance(x, DistTensor):
+        raise TypeError(f"[{op}] x must be a DistTensor, not {type(x).__name__}")
+    job = job_of_context(op, x.context)
+    device_type = torch.device(x.device).type
+    if device_mesh is None:
+        device_mesh = job.device_mesh(x.mesh, device_type)
+    elif not isinstance(device_mesh, DeviceMesh):
+        raise TypeError(
+            f"[{op}] device_mesh must be a DeviceMesh, not {type(device_mesh).__name__}"
+        )
+    elif job.process_mesh(op, device_mesh) != x.mesh or device_mesh.device_type != device_type:
+        raise ValueError(f"[{op}] x is on {x.mesh} and {x.device}, not on {device_mesh}")
+    placements, attr = nearest_placements(x)
+    return wrap(
+        x if attr == x.dist_attr else _bridge.moved_to(op, x, attr), device_mesh, placements
+    )

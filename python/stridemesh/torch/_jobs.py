@@ -1,0 +1,111 @@
+"""The context of each process group, and the meshes of both libraries on it."""
+
+import atexit
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from .._core import Context, ProcessMesh, _bridge
+from ._link import Link
+
+
+@dataclass
+class Job:
+    context: Context
+    global_ranks: list[int]
+    _device_meshes: dict[tuple[ProcessMesh, str], DeviceMesh] = field(default_factory=dict)
+
+    def process_mesh(self, op: str, device_mesh: DeviceMesh) -> ProcessMesh:
+        ranks = device_mesh.mesh.flatten().tolist()
+        own = {rank: place for place, rank in enumerate(self.global_ranks)}
+        if not own.keys() >= set(ranks):
+            raise ValueError(
+                f"[{op}] the mesh has the ranks {ranks}, but the process group only "
+                f"{self.global_ranks}"
+            )
+        names = device_mesh.mesh_dim_names
+        mesh = ProcessMesh(self.context, device_mesh.shape, names, [own[rank] for rank in ranks])
+        self._device_meshes[mesh, device_mesh.device_type] = device_mesh
+        return mesh
+
+    def device_mesh(self, mesh: ProcessMesh, device_type: str) -> DeviceMesh:
+        """The last one that stood for `mesh`, or a new one, which takes all ranks of the job."""
+        if (mesh, device_type) not in self._device_meshes:
+            ranks = torch.tensor([self.global_ranks[rank] for rank in mesh.ranks], device="cpu")
+            self._device_meshes[mesh, device_type] = DeviceMesh(
+                device_type, ranks.reshape(mesh.shape), mesh_dim_names=mesh.names or None
+            )
+        return self._device_meshes[mesh, device_type]
+
+
+_jobs: dict[dist.ProcessGroup, Job] = {}
+# Connections and process groups must close while Python's threads can still run.
+atexit.register(_jobs.clear)
+
+
+def _resolve(op: str, process_group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise ValueError(f"[{op}] call torch.distributed.init_process_group() first")
+    group = dist.group.WORLD if process_group is None else process_group
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"[{op}] rank {dist.get_rank()} is not in the process group")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"[{op}] process_group must be a ProcessGroup, not {type(group).__name__}")
+    return group
+
+
+def _is_destroyed(group: dist.ProcessGroup) -> bool:
+    try:
+        dist.get_backend(group)
+    except ValueError:
+        return True
+    return False
+
+
+def _start(group: dist.ProcessGroup, timeout: float | None, staging_bytes: int | None) -> Job:
+    for old in [old for old in _jobs if _is_destroyed(old)]:
+        del _jobs[old]
+    on_gpu = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
+    gpu = torch.cuda.current_device() if on_gpu else None
+    ctx = _bridge.start(lambda seconds: Link(group, seconds), gpu, timeout, staging_bytes)
+    _jobs[group] = Job(ctx, dist.get_process_group_ranks(group))
+    return _jobs[group]
+
+
+def job_of_group(op: str, process_group: dist.ProcessGroup | None) -> Job:
+    group = _resolve(op, process_group)
+    return _jobs.get(group) or _start(group, None, None)
+
+
+def job_of_context(op: str, ctx: Context) -> Job:
+    for job in _jobs.values():
+        if job.context == ctx:
+            return job
+    raise ValueError(f"[{op}] {ctx} is not the one that stridemesh.torch.context() gives")
+
+
+def context(
+    process_group: dist.ProcessGroup | None = None,
+    *,
+    timeout: float | None = None,
+    staging_bytes: int | None = None,
+    renew: bool = False,
+) -> Context:
+    """The context on a process group, by default the whole job. It needs no MPI.
+
+    All ranks of the group make the first call together; later calls return the same context.
+    `renew`, on all ranks, replaces it, as after a CommError. Under NCCL the context is on
+    PyTorch's current GPU.
+    """
+    group = _resolve("context", process_group)
+    if renew or group not in _jobs:
+        return _start(group, timeout, staging_bytes).context
+    ctx = _jobs[group].context
+    if timeout not in (None, ctx.timeout) or staging_bytes not in (None, ctx.staging_bytes):
+        raise ValueError(
+            f"[context] the group's context has a timeout of {ctx.timeout:g} s and "
+            f"{ctx.staging_bytes} staging bytes; pass renew=True for one with other options"
+        )
+    return ctx

@@ -1,0 +1,131 @@
+"""DTensor's placements, and the same layouts in stridemesh's terms."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from .. import _core
+from .._core import DistAttr, DistTensor, ProcessMesh, _bridge
+
+_OWN_OPS = {"sum": "sum", "product": "prod", "max": "max", "min": "min"}
+_TORCH_OPS = {own: theirs for theirs, own in _OWN_OPS.items()}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A layout that DTensor can express. All cuts are the default ones."""
+
+    shape: tuple[int, ...]
+    # Each is (dim, period, axis, axis, ...): the mesh axes cut the dim in this order, or else each
+    # of its stretches of `period` indices.
+    splits: tuple[tuple[int, ...], ...]
+    # For each mesh axis, the op if it is Partial.
+    partial: tuple[str | None, ...]
+
+    def on(self, mesh: ProcessMesh) -> DistAttr:
+        others = [_core.Partial(op) if op else _core.Replicate() for op in self.partial]
+        attr: DistAttr = _bridge.attr_of(mesh, self.shape, self.splits, others)
+        return attr
+
+    def reduced(self) -> "Layout":
+        return replace(self, partial=(None,) * len(self.partial))
+
+
+def is_known_partial(placement: Placement) -> bool:
+    return type(placement) is Partial and placement.reduce_op in _OWN_OPS
+
+
+def _cutting_order(factors: dict[int, int], mesh_shape: Sequence[int]) -> list[int] | None:
+    """A split factor counts the parts that later mesh axes have cut before this one does."""
+    order: list[int] = []
+    for axis in reversed(factors):
+        parts = [math.prod(mesh_shape[a] for a in order[:k]) for k in range(len(order) + 1)]
+        if factors[axis] not in parts:
+            return None
+        order.insert(parts.index(factors[axis]), axis)
+    return order
+
+
+def _splits_of_dim(
+    dim: int, length: int, factors: dict[int, int], mesh_shape: Sequence[int]
+) -> list[tuple[int, ...]] | None:
+    if (order := _cutting_order(factors, mesh_shape)) is not None:
+        return [(dim, 0, *order)]
+    # Merged dims, the inner of which was sharded: [B, S/tp] as [B * S].
+    *outer, last = factors
+    stretches = factors[last] * math.prod(mesh_shape[axis] for axis in outer)
+    if length % stretches != 0 or any(factors[axis] != 1 for axis in outer):
+        return None
+    return ([(dim, 0, *outer)] if outer else []) + [(dim, length // stretches, last)]
+
+
+def _layout_of_placements(
+    shape: Sequence[int], mesh_shape: Sequence[int], placements: Sequence[Placement]
+) -> Layout | None:
+    factors: dict[int, dict[int, int]] = {}
+    partial: list[str | None] = [None] * len(placements)
+    for axis, placement in enumerate(placements):
+        if type(placement) is Shard or type(placement) is _StridedShard:
+            factor = int(getattr(placement, "split_factor", 1))
+            factors.setdefault(placement.dim % len(shape), {})[axis] = factor
+        elif isinstance(placement, Partial) and is_known_partial(placement):
+            partial[axis] = _OWN_OPS[placement.reduce_op]
+        elif not placement.is_replicate():
+            return None
+    splits: list[tuple[int, ...]] = []
+    for dim in sorted(factors):
+        if (own := _splits_of_dim(dim, shape[dim], factors[dim], mesh_shape)) is None:
+            return None
+        splits += own
+    return Layout(tuple(shape), tuple(splits), tuple(partial))
+
+
+def layout_of(op: str, tensor: DTensor) -> Layout:
+    layout = _layout_of_placements(tensor.shape, tensor.device_mesh.shape, tensor.placements)
+    orders = getattr(tensor._spec, "shard_order", None) or ()
+    if layout is None or any(list(o.mesh_dims) != sorted(o.mesh_dims) for o in orders):
+        raise ValueError(
+            f"[{op}] the placements {tensor.placements} of shape {tuple(tensor.shape)} have no "
+            "counterpart; redistribute() to Shard, Replicate or a Partial sum, product, max or min"
+        )
+    return layout
+
+
+def _placements_of(layout: Layout, mesh_shape: Sequence[int]) -> list[Placement]:
+    placements: list[Placement] = [
+        Partial(_TORCH_OPS[op]) if op else Replicate() for op in layout.partial
+    ]
+    for dim, period, *axes in layout.splits:
+        for k, axis in enumerate(axes):
+            factor = math.prod(mesh_shape[a] for a in axes[:k] if a > axis)
+            if period > 0:
+                earlier = [a for d, _, *more in layout.splits if d == dim for a in more if a < axis]
+                factor = layout.shape[dim] // period // math.prod(mesh_shape[a] for a in earlier)
+            placements[axis] = _StridedShard(dim, split_factor=factor) if factor > 1 else Shard(dim)
+    return placements
+
+
+def _is_even(layout: Layout, mesh_shape: Sequence[int]) -> bool:
+    """PyTorch's versions do not agree on an uneven _StridedShard."""
+    return all(
+        (period or layout.shape[dim]) % math.prod(mesh_shape[axis] for axis in axes) == 0
+        for dim, period, *axes in layout.splits
+        if period > 0 or axes != sorted(axes)
+    )
+
+
+def nearest_placements(x: DistTensor) -> tuple[list[Placement], DistAttr]:
+    """Placements that give x's layout, or else shard the same dims, and what they stand for."""
+    mesh = x.mesh
+    splits, others = _bridge.splits_of(x)
+    partial = tuple(p.op if isinstance(p, _core.Partial) else None for p in others)
+    placements = _placements_of(Layout(x.shape, tuple(splits), partial), mesh.shape)
+    layout = _layout_of_placements(x.shape, mesh.shape, placements)
+    if layout is None or not _is_even(layout, mesh.shape) or layout.on(mesh) != x.dist_attr:
+        placements = [Shard(p.dim) if isinstance(p, _StridedShard) else p for p in placements]
+        layout = _layout_of_placements(x.shape, mesh.shape, placements)
+        assert layout is not None
+    return placements, layout.on(mesh)

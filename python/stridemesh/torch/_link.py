@@ -1,0 +1,179 @@
+"""Moves host memory between the ranks of a process group, for python/link_communicator.cpp.
+
+It opens gloo connections of its own through the group's store. So it works under a group that has
+only NCCL, its messages never meet the program's, and a failure, after which gloo closes every
+connection, leaves the program's group as it was.
+"""
+
+import contextlib
+import queue
+import socket
+import threading
+import time
+import weakref
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+
+from .._core import CommError
+
+# gloo aborts the process if a message is longer than its receive. With the size for a tag such a
+# pair never matches, and a tag has 31 bits.
+_LARGEST_MESSAGE = 1 << 30
+_UNUSED_TAG = 0
+# The context keeps the deadlines, since a wait that times out in gloo cannot be taken up again.
+_FOREVER = timedelta(days=3650)
+# Every waiting rank asks the one store for its notes.
+_NOTE_INTERVAL = 0.25
+
+Buffers = list[tuple[int, memoryview]]
+
+
+class Exchange:
+    """Messages in flight, which the link's thread waits for."""
+
+    def __init__(self) -> None:
+        self.works: deque[tuple[int, Any]] = deque()
+        self.error: RuntimeError | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def finish(self) -> None:
+        try:
+            while self.works:
+                self.works[0][1].wait(_FOREVER)
+                self.works.popleft()
+        except RuntimeError as error:
+            self.error = error.with_traceback(None)
+        self._running.release()
+
+    def wait(self, seconds: float) -> bool:
+        if not self._running.acquire(timeout=seconds):
+            return False
+        self._running.release()
+        return True
+
+    def missing(self) -> list[int]:
+        return [peer for peer, _ in self.works.copy()]
+
+
+def _finish_all(exchanges: "queue.SimpleQueue[Exchange | None]") -> None:
+    while (exchange := exchanges.get()) is not None:
+        exchange.finish()
+        del exchange
+
+
+def _gather_host_names(store: Store, rank: int, size: int, timeout: float) -> list[bytes]:
+    keys = [f"host/{peer}" for peer in range(size)]
+    store.set(keys[rank], socket.gethostname())
+    deadline = time.monotonic() + timeout
+    pause = 0.001
+    while not store.check(keys):
+        if time.monotonic() > deadline:
+            absent = [peer for peer, key in enumerate(keys) if not store.check([key])]
+            raise CommError(
+                f"[context] rank {rank} timed out after {timeout:g} s of waiting for ranks "
+                f"{absent}; all ranks of the group must call stridemesh.torch.context() before "
+                "some of them go on alone"
+            )
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
+    return store.multi_get(keys)
+
+
+class Link:
+    """All ranks of the group make it together."""
+
+    name = "gloo"
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.rank = group.rank()
+        shared = group.get_group_store()
+        counter = f"stridemesh/links of {self.rank}"
+        self._store: Any = PrefixStore(f"stridemesh/{shared.add(counter, 0)}", shared)
+        names = _gather_host_names(self._store, self.rank, group.size(), timeout)
+        shared.add(counter, 1)
+        firsts: dict[bytes, int] = {}
+        self.hosts = [firsts.setdefault(name, peer) for peer, name in enumerate(names)]
+
+        patience = timedelta(seconds=min(max(timeout, 30), _FOREVER.total_seconds()))
+        try:
+            self._gloo: Any = dist.ProcessGroupGloo(self._store, self.rank, len(names), patience)
+        except RuntimeError as error:
+            raise CommError(f"[context] rank {self.rank} could not connect: {error}") from error
+
+        self._failure: str | None = None
+        self._notes: deque[tuple[int, bytes]] = deque()
+        self._notes_read = 0
+        self._next_reading = 0.0
+        self._exchanges: queue.SimpleQueue[Exchange | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(
+            target=_finish_all, args=[self._exchanges], name="stridemesh link", daemon=True
+        )
+        self._thread.start()
+        weakref.finalize(self, self._exchanges.put, None)
+
+    def start(self, sends: Buffers, receives: Buffers) -> Exchange:
+        if self._failure is not None:
+            raise CommError(f"the context has failed earlier: {self._failure}")
+        exchange = Exchange()
+        for post, buffers in ((self._gloo.recv, receives), (self._gloo.send, sends)):
+            for peer, buffer in buffers:
+                for at in range(0, len(buffer), _LARGEST_MESSAGE):
+                    part = buffer[at : at + _LARGEST_MESSAGE]
+                    try:
+                        work = post([torch.frombuffer(part, dtype=torch.uint8)], peer, len(part))
+                    except RuntimeError as error:
+                        raise self._loss_of(peer, error) from None
+                    exchange.works.append((peer, work))
+        self._exchanges.put(exchange)
+        return exchange
+
+    def wait(self, exchange: Exchange, seconds: float) -> bool:
+        if not exchange.wait(seconds):
+            return False
+        if exchange.error is not None:
+            raise self._loss_of(exchange.missing()[0], exchange.error)
+        return True
+
+    def _loss_of(self, peer: int, error: RuntimeError) -> CommError:
+        self._next_reading = 0.0  # The peer may have said why.
+        return CommError(f"rank {self.rank} has lost rank {peer}, which failed or ended: {error}")
+
+    def abort(self, cause: bytes) -> None:
+        """Once it returns, no buffer is read or written any more."""
+        self._failure = self._failure or cause.decode(errors="replace")
+        with contextlib.suppress(RuntimeError):
+            self._store.check(["notes"])  # A round trip, so that the notes are there before.
+        # A wait that times out is gloo's only way to close its connections.
+        for peer in set(range(len(self.hosts))) - {self.rank}:
+            with contextlib.suppress(RuntimeError):
+                never = torch.frombuffer(bytearray(1), dtype=torch.uint8)
+                self._gloo.recv([never], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        self._exchanges.put(None)
+        self._thread.join()
+
+    # The store may have gone with the rank that hosted it. Notes only improve on an error.
+
+    def post_note(self, peer: int, text: bytes) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._store.append(f"notes/{peer}", f"{self.rank} {text.hex()}\n")
+
+    def take_note(self) -> tuple[int, bytes] | None:
+        if not self._notes and time.monotonic() >= self._next_reading:
+            self._next_reading = time.monotonic() + _NOTE_INTERVAL
+            with contextlib.suppress(RuntimeError):
+                self._read_notes()
+        return self._notes.popleft() if self._notes else None
+
+    def _read_notes(self) -> None:
+        key = f"notes/{self.rank}"
+        lines = self._store.get(key).decode().splitlines() if self._store.check([key]) else []
+        for line in lines[self._notes_read :]:
+            peer, text = line.split()
+            self._notes.append((int(peer), bytes.fromhex(text)))
+        self._notes_read = len(lines)

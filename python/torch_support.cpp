@@ -1,0 +1,149 @@
+#include "torch_support.h"
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/ops/from_shards.h>
+#include <stridemesh/dist/reshard.h>
+#include <stridemesh/launch/startup.h>
+
+#include "define.h"
+#include "link_communicator.h"
+#include "observer.h"
+
+namespace stridemesh::python {
+namespace {
+
+using detail::DistAccess;
+using detail::Distribution;
+using detail::Split;
+
+Context start_on_link(nb::handle connect, std::optional<int> gpu, std::optional<double> timeout,
+                      std::optional<Int> staging_bytes) {
+  InitOptions options{.device = gpu ? DeviceChoice::automatic : DeviceChoice::cpu};
+  if (timeout) options.context.timeout = detail::Seconds(*timeout);
+  if (staging_bytes) options.context.staging_bytes = *staging_bytes;
+  const detail::Seconds limit = detail::startup_timeout(options);
+  auto host = make_link_communicator(connect(limit.count()), limit);
+  const WithoutGil released;
+  return detail::start_on(std::move(host), options, gpu).context;
+}
+
+nb::list all_gather_objects(const Context& context, const std::string& op, nb::handle own) {
+  const auto bytes = nb::cast<nb::bytes>(own);
+  const std::string_view text(bytes.c_str(), bytes.size());
+  std::vector<std::string> texts;
+  {
+    const WithoutGil released;
+    texts = detail::all_gather_bytes(context.state().comm(), op, text);
+  }
+  nb::list all;
+  for (const std::string& one : texts) all.append(nb::bytes(one.data(), one.size()));
+  return all;
+}
+
+nb::bytes broadcast_object(const Context& context, const std::string& op, int root,
+                           nb::handle own) {
+  const auto bytes = nb::cast<nb::bytes>(own);
+  std::string text(bytes.c_str(), bytes.size());
+  {
+    const WithoutGil released;
+    text = detail::broadcast_bytes(context.state().comm(), op, root, text);
+  }
+  return nb::bytes(text.data(), text.size());
+}
+
+// Python writes a Split as (dim, period, axis, axis, ...). It has the default cuts: of the dim, or
+// of each period unless that is 0.
+using SplitList = std::vector<Dims>;
+
+DistAttr attr_of_splits(const ProcessMesh& mesh, const Dims& shape, const SplitList& splits,
+                        const Placements& others) {
+  constexpr std::string_view kOp = "from_dtensor";
+  Distribution layout = Distribution::from(kOp, mesh, shape, others);
+  for (const Dims& entry : splits) {
+    const int dim = detail::wrap_dim(kOp, entry.at(0), shape.ndim());
+    const Int period = entry.at(1);
+    detail::Axes axes;
+    axes.assign(entry.begin() + 2, entry.end());
+    Split& split =
+        layout.splits.emplace_back(Split::even(mesh, axes, dim, period > 0 ? period : shape[dim]));
+    if (period == 0) continue;
+    split.period = period;
+    split.simplify(shape[dim]);
+  }
+  return DistAttr(layout);
+}
+
+/// x's Splits without their cuts, and its other placements.
+std::pair<SplitList, Placements> splits_of(const DistTensor& x) {
+  const Distribution& layout = DistAccess::layout(x);
+  SplitList splits;
+  for (const Split& split : layout.splits) {
+    if (split.dim == Split::kPinned) continue;
+    Dims& entry = splits.emplace_back(Dims{split.dim, split.period});
+    entry.insert(entry.end(), split.axes.begin(), split.axes.end());
+  }
+  Placements others(layout.mesh.ndim(), Replicate());
+  for (const int axis : layout.partial) others[axis] = Partial(layout.reduce);
+  return {splits, others};
+}
+
+DistTensor from_contiguous_shards(const std::optional<DenseTensor>& shard, const DistAttr& attr,
+                                  DType dtype, Device device) {
+  const Distribution& layout = DistAccess::layout(attr);
+  const int position = layout.mesh.position();
+  if (position >= 0 && (!shard || !shard->is_contiguous() || shard->dtype() != dtype ||
+                        shard->shape() != layout.local_shape(position))) {
+    fail<ValueError>("from_dtensor", "this rank's shard does not fit ", attr);
+  }
+  if (position >= 0) return detail::from_dense_shards(layout, *shard, shard->device());
+  return detail::from_dense_shards(layout, DenseTensor({}, dtype, {}, {}),
+                                   layout.mesh.context().state().own_device(device.type));
+}
+
+}  // namespace
+
+void bind_torch_support(nb::module_& module) {
+  nb::module_ bridge = module.def_submodule("_bridge");
+  const Scope own{bridge};
+  own.def_with_gil<nb::handle, std::optional<int>, std::optional<double>, std::optional<Int>>(
+      "start(connect, gpu, timeout, staging_bytes)", "A context on the link `connect(timeout)`.",
+      start_on_link);
+  own.def_with_gil<Context, std::string, nb::handle>("all_gather(ctx, op, own)", "Of bytes.",
+                                                     all_gather_objects);
+  own.def_with_gil<Context, std::string, int, nb::handle>("broadcast(ctx, op, root, own)",
+                                                          "Of bytes.", broadcast_object);
+
+  own.def_with_gil<ProcessMesh, Dims, SplitList, Placements>("attr_of(mesh, shape, splits, others)",
+                                                             "", attr_of_splits);
+  own.def_with_gil<DistTensor>("splits_of(x)", "", splits_of);
+  own.def<std::string, DenseTensor, DistAttr>(
+      "from_shards(op, shard, attr)", "The ranks of the mesh call it, and agree on the strides.",
+      [](const std::string& op, const DenseTensor& shard, const DistAttr& attr) {
+        return detail::from_shards(op, shard, DistAccess::layout(attr));
+      });
+  own.def_with_gil<std::optional<DenseTensor>, DistAttr, DType, Device>(
+      "from_contiguous_shards(shard, attr, dtype, device)", "It does not communicate.",
+      from_contiguous_shards);
+  own.def<std::string, DistTensor, DistAttr>(
+      "moved_to(op, x, attr)", "",
+      [](const std::string& op, const DistTensor& x, const DistAttr& to) {
+        return detail::moved_to(op, x, DistAccess::layout(to), x.dtype());
+      });
+
+  own.def_with_gil<DistTensor>("base_of(x)", "Equal for the views of one tensor.",
+                               [](const DistTensor& x) { return DistAccess::parts(x).base; });
+  own.def_with_gil<DistTensor>(
+      "strides_of(x)", "Those that x would have on one rank.",
+      [](const DistTensor& x) { return DistAccess::parts(x).model.strides; });
+  own.def_with_gil<Key>("is_basic(index)", "", [](const Key& key) { return key.is_basic(); });
+  // Not through define.h, whose calls are watched.
+  bridge.def("exchange_observer", exchange_observer, nb::arg("observer").none());
+}
+
+}  // namespace stridemesh::python
