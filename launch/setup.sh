@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build-python
+torch_version=2.14.1
 missing=()
 
 say() { echo "stridemesh: $*" >&2; }
@@ -76,6 +77,36 @@ install_python_packages() {
   python3 -m venv --clear "$venv"
   "$venv/bin/pip" install --quiet --disable-pip-version-check -r "$wanted" >&2
   cp "$wanted" "$venv/requirements.txt"
+}
+
+# PyTorch's wheel cannot load without 3 GiB of CUDA libraries. Its compiler, Triton, stays out.
+fetch_torch() {
+  local pip=("$venv/bin/pip" install --quiet --disable-pip-version-check --no-cache-dir --no-compile)
+  "${pip[@]}" --no-deps "torch==$torch_version" || return
+  sed -n 's/^Requires-Dist: //p' "$venv"/lib/*/site-packages/torch-*.dist-info/METADATA |
+    grep -Ev '^(triton|cuda-bindings)|extra ==' >"$venv/torch-needs.txt"
+  "${pip[@]}" --no-warn-conflicts -r "$venv/torch-needs.txt" || return
+  # Byte-compiles what the tests import, which each rank would do again otherwise.
+  env -u PYTHONDONTWRITEBYTECODE "$venv/bin/python" -c \
+    'import torch._dynamo, torch.distributed.fsdp, torch.distributed.run'
+}
+
+# STRIDEMESH_TORCH is ON, OFF or AUTO: if there is room. The tests that need it skip without.
+install_torch() {
+  local wanted=${STRIDEMESH_TORCH:-AUTO} mark=$venv/torch-$torch_version
+  [[ $wanted == OFF || -f $mark ]] && return
+  if [[ $wanted == AUTO ]] && (($(df -Pk "$venv" | awk 'NR == 2 {print $4}') < 12 << 20)); then
+    say "the PyTorch tests will be skipped: less than 12 GiB of disk are free"
+    return
+  fi
+  say "installing PyTorch in build-python/ (4.3 GiB; STRIDEMESH_TORCH=OFF leaves it out)"
+  if fetch_torch >&2; then
+    touch "$mark"
+    return
+  fi
+  "$venv/bin/pip" uninstall --quiet --yes torch >&2
+  say "could not install PyTorch"
+  [[ $wanted == AUTO ]]
 }
 
 install_missing() {

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds in build/, installing what that needs, and runs every test. The arguments go to ctest.
-# STRIDEMESH_CUDA=OFF in the environment leaves CUDA out.
+# STRIDEMESH_CUDA=OFF in the environment leaves CUDA out, and STRIDEMESH_TORCH=OFF PyTorch.
 set -euo pipefail
 # shellcheck source=launch/setup.sh
 source "$(dirname "$0")/../launch/setup.sh"
@@ -9,6 +9,7 @@ need_build_tools
 need_test_tools
 install_missing
 install_python_packages
+install_torch
 
 configure "$root/build" -DSTRIDEMESH_BUILD_TESTS=ON -DSTRIDEMESH_BUILD_PYTHON=ON \
   -DPython_EXECUTABLE="$venv/bin/python" -DSTRIDEMESH_CUDA="${STRIDEMESH_CUDA:-AUTO}"

@@ -9,6 +9,7 @@ set(tests python python.wheel)
 file(GLOB torch_tests CONFIGURE_DEPENDS test_torch_*.py)
 if(torch_tests)
   add_test(NAME python.torch COMMAND ${pytest} ${torch_tests})
+  set_tests_properties(python.torch PROPERTIES SKIP_RETURN_CODE 5) # pytest collected nothing.
   list(APPEND tests python.torch)
 endif()
 
