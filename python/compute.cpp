@@ -32,15 +32,15 @@ struct Instances {
 template <class ForDense, class ForDist>
 Instances(const char*, ForDense, ForDist, const char*) -> Instances<ForDense, ForDist>;
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is a template.
 #define STRIDEMESH_INSTANCES(name, doc) \
-  Instances { #name, &name<DenseTensor>, &name<DistTensor>, doc }
+  Instances { #name, &stridemesh::name < DenseTensor>, &stridemesh::name < DistTensor>, doc }
 
 DimList listed(const MaybeDims& dims) { return dims.value_or(Dims()); }
 
 void bind_reductions(const Scope& ops) {
   for (const auto& op :
-       {STRIDEMESH_INSTANCES(sum, "Bool and integers give int64. Over a sharded dim it is Partial."),
+       {STRIDEMESH_INSTANCES(sum,
+                             "Bool and integers give int64. Over a sharded dim it is Partial."),
         STRIDEMESH_INSTANCES(prod, "The product. Bool and integers give int64."),
         STRIDEMESH_INSTANCES(mean, "The mean of floats or complex numbers."),
         STRIDEMESH_INSTANCES(amax, "The largest element. It keeps NaN."),
@@ -52,8 +52,9 @@ void bind_reductions(const Scope& ops) {
                                        return op(x, listed(dims), keepdim);
                                      });
   }
-  for (const auto& op : {STRIDEMESH_INSTANCES(argmax, "The index of the first largest element."),
-                         STRIDEMESH_INSTANCES(argmin, "The index of the first smallest element.")}) {
+  for (const auto& op :
+       {STRIDEMESH_INSTANCES(argmax, "The index of the first largest element."),
+        STRIDEMESH_INSTANCES(argmin, "The index of the first smallest element.")}) {
     ops.def<Tensor, std::optional<Int>, bool>(concat(op.name, "(x, dim=None, keepdim=False)"),
                                               op.doc, op);
   }
@@ -78,7 +79,9 @@ void bind_layers(const Scopes& in) {
   for (const bool reflected : {false, true}) {
     in.methods.def_operator<Tensor, Tensor>(
         reflected ? "__rmatmul__(self, other)" : "__matmul__(self, other)",
-        [reflected](const auto& a, const auto& b) { return reflected ? matmul(b, a) : matmul(a, b); });
+        [reflected](const auto& a, const auto& b) {
+          return reflected ? matmul(b, a) : matmul(a, b);
+        });
   }
   for (const auto& op : {STRIDEMESH_INSTANCES(softmax, "exp(x) over its sum along `dim`."),
                          STRIDEMESH_INSTANCES(log_softmax, "log(softmax(x)), without overflow.")}) {
@@ -111,7 +114,8 @@ void bind_arithmetic_grads(const Scope& grads) {
         STRIDEMESH_INSTANCES(matmul_grad, of_two)}) {
     grads.def<Tensor, Tensor, Tensor>(concat(op.name, "(x, dout, other)"), op.doc, op);
   }
-  for (const auto& op : {STRIDEMESH_INSTANCES(sum_grad, doc), STRIDEMESH_INSTANCES(mean_grad, doc)}) {
+  for (const auto& op :
+       {STRIDEMESH_INSTANCES(sum_grad, doc), STRIDEMESH_INSTANCES(mean_grad, doc)}) {
     grads.def<Tensor, Tensor, MaybeDims, bool>(
         concat(op.name, "(x, dout, dim=None, keepdim=False)"), op.doc,
         [op](const auto& x, const auto& dout, const MaybeDims& dims, bool keepdim) {
@@ -131,7 +135,8 @@ void bind_arithmetic_grads(const Scope& grads) {
       });
   grads.def<Tensor, Tensor, Tensor, Reduction, Int>(
       "cross_entropy_grad(logits, dout, target, reduction='mean', ignore_index=-100)",
-      "The gradient of the logits.", [](const auto&... args) { return cross_entropy_grad(args...); });
+      "The gradient of the logits.",
+      [](const auto&... args) { return cross_entropy_grad(args...); });
 }
 
 #undef STRIDEMESH_INSTANCES

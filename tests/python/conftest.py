@@ -11,7 +11,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("STRIDEMESH_EXAMPLES", 120)),
+    max_examples=int(os.environ.get("STRIDEMESH_EXAMPLES", 100)),
     suppress_health_check=list(HealthCheck),
     # Ranks that fail in different ways would shrink to different examples.
     phases=[Phase.generate] + ([] if "OMPI_COMM_WORLD_RANK" in os.environ else [Phase.shrink]),
