@@ -14,7 +14,7 @@
 namespace stridemesh::python {
 namespace {
 
-using Seconds = std::optional<double>;
+using Timeout = std::optional<double>;
 using Bytes = std::optional<Int>;
 using Switch = std::optional<bool>;
 
@@ -35,7 +35,7 @@ void check_signals() {
   throw nb::python_error();
 }
 
-ContextOptions context_options(Seconds timeout, Bytes staging_bytes, Switch fingerprints) {
+ContextOptions context_options(Timeout timeout, Bytes staging_bytes, Switch fingerprints) {
   ContextOptions options;
   if (fingerprints) options.fingerprints = *fingerprints;
   if (timeout) options.timeout = std::chrono::duration<double>(*timeout);
@@ -67,7 +67,7 @@ MPI_Comm from_mpi4py(const Site& site, nb::handle comm) {
   return MPI_Comm_f2c(nb::cast<MPI_Fint>(comm.attr("py2f")()));
 }
 
-Context start(nb::handle device, nb::handle comm, nb::handle mpi_comm, Seconds timeout,
+Context start(nb::handle device, nb::handle comm, nb::handle mpi_comm, Timeout timeout,
               Bytes staging_bytes, Switch fingerprints) {
   constexpr std::string_view kOp = "init";
   InitOptions options{.context = context_options(timeout, staging_bytes, fingerprints)};
@@ -85,7 +85,7 @@ Context start(nb::handle device, nb::handle comm, nb::handle mpi_comm, Seconds t
   return ranks ? init_from_mpi(*ranks, options) : init(options);
 }
 
-nb::list run_ranks(int ranks, nb::handle function, Device device, Seconds timeout,
+nb::list run_ranks(int ranks, nb::handle function, Device device, Timeout timeout,
                    Bytes staging_bytes, Switch fingerprints,
                    const std::optional<std::vector<std::string>>& hosts) {
   if (PyCallable_Check(function.ptr()) == 0) refuse({"run_threads", "fn"}, "a function", function);
@@ -118,7 +118,7 @@ nb::list run_ranks(int ranks, nb::handle function, Device device, Seconds timeou
 
 void bind_launch(const Scopes& in) {
   detail::set_interrupt_check(check_signals);
-  in.functions.def_with_gil<nb::handle, nb::handle, nb::handle, Seconds, Bytes, Switch>(
+  in.functions.def_with_gil<nb::handle, nb::handle, nb::handle, Timeout, Bytes, Switch>(
       "init(device: str='auto', comm='auto', mpi_comm=None, timeout=None, staging_bytes=None, "
       "fingerprints=None)",
       "Joins the mpirun job, or is one rank alone. All ranks call it together.\n\n"
@@ -129,7 +129,7 @@ void bind_launch(const Scopes& in) {
       "for packed messages, and `fingerprints` checks that ranks run the same op before data "
       "moves.",
       start);
-  in.functions.def_with_gil<int, nb::handle, Device, Seconds, Bytes, Switch,
+  in.functions.def_with_gil<int, nb::handle, Device, Timeout, Bytes, Switch,
                             std::optional<std::vector<std::string>>>(
       "run_threads(ranks, fn: Callable[[Context], _Result], device='cpu', timeout=None, "
       "staging_bytes=None, fingerprints=None, hosts=None) -> list[_Result]",
