@@ -45,7 +45,7 @@ Operand operand_of(const T& x) {
 struct Spelling {
   const char* name;
   const char* in_place;
-  const char* symbol;    ///< The operator's name without its underscores, or null.
+  const char* symbol;  ///< The operator's name without its underscores, or null.
   ElementOp op;
   const char* doc;
   bool on_truth = false;
@@ -98,10 +98,9 @@ using Out = std::optional<Target>;
 constexpr const char* kInPlaceDoc = "In place. Returns the target, whose layout stays.";
 
 void bind_unary(const Scopes& in, const Spelling& op) {
-  in.ops.def<Input, Out>(concat(op.name, "(x, out=None)"), op.doc,
-                         [&op](const Operand& x, const auto& out) {
-                           return compute_into(op.spec(), out, {&x});
-                         });
+  in.ops.def<Input, Out>(
+      concat(op.name, "(x, out=None)"), op.doc,
+      [&op](const Operand& x, const auto& out) { return compute_into(op.spec(), out, {&x}); });
   in.ops.def<Target>(concat(op.in_place, "(target)"), kInPlaceDoc, [&op](const auto& target) {
     const Operand x = operand_of(target);
     return compute_elements(op.spec_in_place(), &target, {&x});
@@ -168,11 +167,11 @@ void bind_elementwise(const Scopes& in) {
       [](const Operand& x, const Operand* low, const Operand* high, const auto& out) {
         return clamped("clamp", x, low, high, out ? &*out : nullptr);
       });
-  in.ops.def<Target, Bound, Bound>(
-      "clamp_(target, min=None, max=None)", kInPlaceDoc,
-      [](const auto& target, const Operand* low, const Operand* high) {
-        return clamped("clamp_", operand_of(target), low, high, &target);
-      });
+  in.ops.def<Target, Bound, Bound>("clamp_(target, min=None, max=None)", kInPlaceDoc,
+                                   [](const auto& target, const Operand* low, const Operand* high) {
+                                     return clamped("clamp_", operand_of(target), low, high,
+                                                    &target);
+                                   });
 }
 
 }  // namespace stridemesh::python

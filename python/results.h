@@ -115,7 +115,8 @@ nb::object to_python(As<std::pair<A, B>>, std::pair<A, B>&& values) {
 }
 template <class... T>
 nb::object to_python(As<std::tuple<T...>>, std::tuple<T...>&& values) {
-  return std::apply([](T&... value) { return nb::make_tuple(to_python(std::move(value))...); }, values);
+  return std::apply([](T&... value) { return nb::make_tuple(to_python(std::move(value))...); },
+                    values);
 }
 template <class T>
 nb::object to_python(As<std::map<std::string, T>>, std::map<std::string, T>&& values) {
