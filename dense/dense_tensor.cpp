@@ -90,6 +90,11 @@ Geometry::Reach address_range(const DenseTensor& x) {
 }
 
 bool may_share_memory(const DenseTensor& a, const DenseTensor& b) {
+  const auto lies_below = [](const Storage& lower, const Storage& upper) {
+    return reinterpret_cast<std::intptr_t>(lower.data()) + lower.nbytes() <=
+           reinterpret_cast<std::intptr_t>(upper.data());
+  };
+  if (lies_below(a.storage(), b.storage()) || lies_below(b.storage(), a.storage())) return false;
   if (a.raw_data() == nullptr || b.raw_data() == nullptr || a.device() != b.device()) return false;
   const Geometry::Reach first = address_range(a);
   const Geometry::Reach second = address_range(b);

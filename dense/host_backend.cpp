@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <list>
+#include <memory>
 #include <mutex>
 
 #include <sys/mman.h>
@@ -18,6 +19,7 @@ namespace {
 
 constexpr std::size_t kCacheLine = 64;
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
+constexpr std::size_t kLargestTiny = 896;
 constexpr std::size_t kSmallestPooled = std::size_t{128} << 10;
 constexpr std::size_t kPoolCap = std::size_t{2} << 30;
 
@@ -27,13 +29,23 @@ std::size_t size_class(std::size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
+/// malloc keeps blocks of up to 1 KiB ready for each thread, which posix_memalign does not use.
+Handle allocate_tiny(std::size_t bytes) {
+  std::size_t room = bytes + kCacheLine;
+  void* block = std::malloc(room);
+  if (block == nullptr) fail<DeviceError>("allocate", "out of host memory for ", bytes, " bytes");
+  void* data = block;
+  return {std::align(kCacheLine, bytes, data, room), [block](void* /*data*/) { std::free(block); }};
+}
+
 class HostBackend final : public DeviceBackend {
  public:
   std::string name() override { return "cpu"; }
   int device_count() override { return 1; }
 
   Handle allocate(int /*index*/, std::size_t bytes) override {
-    if (bytes < kSmallestPooled) return {allocate_fresh(std::max(bytes, kCacheLine)), std::free};
+    if (bytes <= kLargestTiny) return allocate_tiny(bytes);
+    if (bytes < kSmallestPooled) return {allocate_fresh(bytes), std::free};
     const std::size_t size = size_class(bytes);
     void* data = take(size);
     if (data == nullptr) data = allocate_fresh(size);

@@ -26,6 +26,9 @@ DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Devi
 DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Device device,
                     MemoryLayout order = MemoryLayout::nchw);
 
+/// allocate() with the layout, device and memory layout of x, which spares working out its shard.
+DistTensor allocate_like(std::string_view op, const DistTensor& x, DType dtype);
+
 /// Brings the shard in line with the metadata: it takes the memory-layout tag, or loses its storage
 /// if the layout does not give it to this rank.
 void settle_shard(DistParts& parts);

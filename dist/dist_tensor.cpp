@@ -13,22 +13,38 @@ std::string to_string(const DistTensor& x) {
 
 namespace detail {
 
-DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Device device,
-                             MemoryLayout order) {
-  const Geometry model = Geometry::dense(layout.shape, order);
-  const ShardStrides strides = ShardStrides::dense(layout, order);
+namespace {
+
+/// Makes `parts`, whose layout and shard are set, those of a new tensor of dense shards.
+void describe_as_new(DistParts& parts, MemoryLayout order) {
+  static std::atomic<std::uint64_t> bases{0};
+  const Distribution& layout = DistAccess::layout(parts);
   const bool is_whole = std::all_of(layout.splits.begin(), layout.splits.end(),
                                     [](const Split& split) { return split.cuts.parts() == 1; });
-  DistParts parts{DistAttr(std::move(layout)),
-                  model,
-                  strides,
-                  shard,
-                  device,
-                  is_whole ? model.numel() * element_size(shard.dtype()) : -1};
-  static std::atomic<std::uint64_t> bases{0};
+  parts.model = Geometry::dense(layout.shape, order);
+  parts.strides = ShardStrides::dense(layout, order);
+  parts.mirrored_bytes = is_whole ? parts.model.numel() * element_size(parts.local.dtype()) : -1;
   parts.base = ++bases;
   settle_shard(parts);
-  return DistTensor(std::move(parts));
+}
+
+DenseTensor new_shard(std::string_view op, const ProcessMesh& mesh, const Dims& shape, DType dtype,
+                      Device device, MemoryLayout order) {
+  try {
+    return empty(shape, dtype, device, order);
+  } catch (...) {
+    count_local_op(op, mesh);  // If this rank alone skips the op, the next one will tell.
+    throw;
+  }
+}
+
+}  // namespace
+
+DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Device device,
+                             MemoryLayout order) {
+  DistTensor result({DistAttr(std::move(layout)), {}, {}, shard, device});
+  describe_as_new(DistAccess::parts(result), order);
+  return result;
 }
 
 DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Device device,
@@ -36,15 +52,22 @@ DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Devic
   check_shape(op, layout.shape, element_size(dtype));
   if (!layout.partial.empty()) check_reducible(op, layout.reduce, dtype);
   const int position = layout.mesh.position();
-  DenseTensor shard({}, dtype, {}, {});
-  try {
-    if (layout.is_present(position))
-      shard = empty(layout.local_shape(position), dtype, device, order);
-  } catch (...) {
-    count_local_op(op, layout.mesh);  // If this rank alone skips the op, the next one will tell.
-    throw;
-  }
+  const DenseTensor shard =
+      layout.is_present(position)
+          ? new_shard(op, layout.mesh, layout.local_shape(position), dtype, device, order)
+          : DenseTensor({}, dtype, {}, {});
   return from_dense_shards(std::move(layout), shard, device, order);
+}
+
+DistTensor allocate_like(std::string_view op, const DistTensor& x, DType dtype) {
+  if (dtype != x.dtype()) check_shape(op, x.shape(), element_size(dtype));
+  DistTensor result = x;
+  DistParts& parts = DistAccess::parts(result);
+  parts.local = x.has_local() ? new_shard(op, x.mesh(), x.local().shape(), dtype, x.device(),
+                                          x.memory_layout())
+                              : DenseTensor({}, dtype, {}, {});
+  describe_as_new(parts, x.memory_layout());
+  return result;
 }
 
 void settle_shard(DistParts& parts) {

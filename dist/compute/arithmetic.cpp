@@ -56,9 +56,7 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
     fail<TypeError>(op, "at least one operand must be a tensor");
   }
   if (const auto local = shards_if_alike(DistAccess::layout(*leader), operands)) {
-    T result = out != nullptr ? *out
-                              : allocate(op, DistAccess::layout(*leader).reduced(), call.dtype(),
-                                         leader->device(), leader->memory_layout());
+    T result = out != nullptr ? *out : allocate_like(op, *leader, call.dtype());
     count_local_op(op, leader->mesh());
     if (result.has_local()) call.run(result.local(), {local->data(), local->size()});
     return result;
@@ -78,7 +76,7 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
   if (out != nullptr && out == operands[0].tensor && labelled.size() == 2 &&
       shared_partial(inputs.first(1)) == ReduceOp::sum && call.commutes_with(ReduceOp::sum) &&
       !shared_partial(inputs)) {
-    const T addends = allocate(op, DistAccess::layout(*out), out->dtype(), out->device());
+    const T addends = allocate_like(op, *out, out->dtype());
     move_into(op, addends, expand(*labelled[1].tensor, out->shape()));
     return elementwise(spec, std::array<Operand<T>, 2>{*out, addends}, out);
   }

@@ -87,8 +87,7 @@ DistTensor randn(const Dims& shape, std::uint64_t seed, const ProcessMesh& mesh,
 }
 
 DistTensor empty_like(const DistTensor& x) {
-  return detail::allocate("empty_like", detail::DistAccess::layout(x), x.dtype(), x.device(),
-                          x.memory_layout());
+  return detail::allocate_like("empty_like", x, x.dtype());
 }
 
 DistTensor zeros_like(const DistTensor& x) { return fill_(empty_like(x), 0); }
