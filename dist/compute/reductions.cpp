@@ -33,13 +33,14 @@ DenseTensor global_positions(DenseTensor local, const Distribution& layout, cons
   const UncheckedIndices in_range;
   DenseTensor global = zeros_like(local);
   std::int64_t unit = 1;
-  for (auto d = dims.rbegin(); d != dims.rend(); ++d) {
-    const IndexSet held = layout.held(layout.mesh.position(), static_cast<int>(*d));
+  for (int k = dims.ndim() - 1; k >= 0; --k) {
+    const auto d = static_cast<int>(dims[k]);
+    const IndexSet held = layout.held(layout.mesh.position(), d);
     const DenseTensor place = remainder(local, held.size());
     global += unit * (held.is_interval() ? place + held.bounds().begin
                                          : embedding(members_of(held, local.device()), place));
     local = floor_divide(local, held.size());
-    unit *= layout.shape[*d];
+    unit *= layout.shape[d];
   }
   return global;
 }

@@ -1,7 +1,7 @@
 set(pytest ${Python_EXECUTABLE} -B -m pytest --quiet)
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 
-add_test(NAME python COMMAND ${pytest} ${here} --ignore-glob=*/test_torch_*
+add_test(NAME python COMMAND ${pytest} ${here} --ignore-glob=${here}/test_torch_*
                              --ignore=${here}/test_wheel.py)
 add_test(NAME python.wheel COMMAND ${pytest} ${here}/test_wheel.py)
 set(tests python python.wheel)

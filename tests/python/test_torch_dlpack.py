@@ -1,9 +1,13 @@
 """DLPack between stridemesh and PyTorch."""
 
+import sys
+
 import numpy as np
 import pytest
 import stridemesh as sm
 import torch
+
+from jobs import succeed
 
 needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available() or not sm.device_count(), reason="no GPU"
@@ -19,6 +23,10 @@ def test_every_dtype_shares_memory_both_ways(device: str) -> None:
         back = torch.from_dlpack(x)
         assert (back.dtype, back.device) == (tensor.dtype, tensor.device)
         assert (back.data_ptr(), back.stride()) == (tensor.data_ptr(), tensor.stride())
+
+
+def test_pytorch_can_be_imported_second() -> None:
+    succeed(sys.executable, "-c", "import stridemesh, torch")
 
 
 def test_a_parameter_is_shared_without_its_gradient() -> None:

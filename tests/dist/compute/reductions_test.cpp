@@ -27,7 +27,7 @@ double log_sum_exp(const Group& g) {
 }
 
 Array without_dims(Array x, const Ints& dims) {
-  for (auto d = dims.rbegin(); d != dims.rend(); ++d) x.shape.erase(x.shape.begin() + *d);
+  for (std::size_t k = dims.size(); k-- > 0;) x.shape.erase(x.shape.begin() + dims[k]);
   return x;
 }
 
