@@ -189,8 +189,12 @@ Variable take_view(Case& c, const Variable& x, const std::string& text, Depth de
   const ViewStep& step = chain.front();
   Reference model = apply_view_chain(x.model, chain);
   // The model can join only elements that are neighbours in its own memory.
+  const auto passes_the_end = [&](std::int64_t place) {
+    return place + element_size(model.dtype) > std::ssize(*model.bytes);
+  };
   if (element_size(model.dtype) > element_size(x.dtype()) &&
-      row_major_bytes(model) != row_major_bytes(x.model)) {
+      (std::any_of(model.places.begin(), model.places.end(), passes_the_end) ||
+       row_major_bytes(model) != row_major_bytes(x.model))) {
     return x;
   }
   c.define_as(name_of(step), x.name + text);
