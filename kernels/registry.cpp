@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <list>
-#include <map>
 #include <mutex>
 #include <shared_mutex>
+#include <unordered_map>
 
 #include <stridemesh/kernels/builtins.h>
 #include <stridemesh/kernels/dim_rule.h>
@@ -17,6 +17,11 @@ bool serves(const Kernel& kernel, DeviceType backend, DType dtype) {
   return kernel.backend == backend &&
          std::find(kernel.dtypes.begin(), kernel.dtypes.end(), dtype) != kernel.dtypes.end();
 }
+
+/// Finds a name without making a string of it.
+struct NameHash : std::hash<std::string_view> {
+  using is_transparent = void;
+};
 
 class Registry {
  public:
@@ -66,7 +71,8 @@ class Registry {
   }
 
   mutable std::shared_mutex mutex_;
-  std::map<std::string, std::list<Kernel>, std::less<>> by_op_;  // A list keeps references valid.
+  // A list keeps references valid.
+  std::unordered_map<std::string, std::list<Kernel>, NameHash, std::equal_to<>> by_op_;
 };
 
 }  // namespace

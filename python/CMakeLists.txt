@@ -39,7 +39,8 @@ target_compile_definitions(stridemesh_python PRIVATE ${STRIDEMESH_MPI_DEFINITION
 # The library's symbols stay out of the way of other modules, and calls to them are direct.
 target_link_options(stridemesh_python PRIVATE LINKER:--exclude-libs,ALL)
 stridemesh_enable_warnings(stridemesh_python)
-stridemesh_favour_build_time(stridemesh_python)
+# Much of a small op's time is spent here, and -O2 compiles sooner than -O3.
+target_compile_options(stridemesh_python PRIVATE $<$<CONFIG:Release>:-O2>)
 
 # With this folder on PYTHONPATH, the package can be imported from the build tree.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/stridemesh)
