@@ -22,7 +22,7 @@ STRIDEMESH_HOST_DEVICE To same_bits(const From& from) {
 }
 
 /// A binary float narrower than `float`, for storage. It rounds once, to nearest even. A format
-/// with no infinity turns what overflows into NaN, as PyTorch does.
+/// with no infinity saturates at its largest value, as PyTorch does since 2.12.
 template <class Bits, int kExponentBits, bool kHasInfinity>
 struct SmallFloat {
   Bits bits;
@@ -46,6 +46,7 @@ struct SmallFloat {
   static constexpr std::uint32_t kSign = 1U << (kExponentBits + kFractionBits);
   static constexpr std::uint32_t kOverflow =
       kHasInfinity ? ((1U << kExponentBits) - 1) << kFractionBits : kSign - 1;
+  static constexpr std::uint32_t kLimit = kHasInfinity ? kOverflow : kOverflow - 1;
   static constexpr std::uint32_t kNan = kOverflow | (1U << (kFractionBits - 1));
 
   STRIDEMESH_HOST_DEVICE static Bits round_to_bits(double value) {
@@ -62,7 +63,7 @@ struct SmallFloat {
     // The leading 1 of a normal number, and any carry, add themselves to the exponent.
     std::uint64_t result = (significand + to_even) >> shift;
     if (exponent > 1) result += static_cast<std::uint64_t>(exponent - 1) << kFractionBits;
-    return static_cast<Bits>(sign | (result < kOverflow ? result : kOverflow));
+    return static_cast<Bits>(sign | (result < kLimit ? result : kLimit));
   }
 };
 

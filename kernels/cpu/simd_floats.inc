@@ -19,6 +19,7 @@ struct Format<SmallFloat<BitsType, kExponentBits, kHasInfinity>> {
   static constexpr int kRebias = 128 - (1 << (kExponentBits - 1));
   static constexpr int kSign = 1 << (kWidth - 1);
   static constexpr int kOverflow = kSign - (kHasInfinity ? 1 << kFraction : 1);
+  static constexpr int kLimit = kHasInfinity ? kOverflow : kOverflow - 1;
   static constexpr int kNan = kOverflow | (1 << (kFraction - 1));
 };
 
@@ -70,7 +71,7 @@ HWY_INLINE void store_floats(hn::Vec<Floats> values, Small* to) {
     const auto sum = hn::Add(hn::BitCast(floats, magnitude), hn::BitCast(floats, anchor));
     value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, (F::kRebias + 1) << 23)),
                            hn::Sub(hn::BitCast(d, sum), anchor),
-                           hn::Min(value, hn::Set(d, F::kOverflow)));
+                           hn::Min(value, hn::Set(d, F::kLimit)));
   }
   value = hn::IfThenElse(hn::Gt(magnitude, hn::Set(d, kFloatInfinity)), hn::Set(d, F::kNan), value);
   const auto sign = hn::And(hn::ShiftRight<32 - F::kWidth>(bits), hn::Set(d, F::kSign));

@@ -68,6 +68,7 @@ void check_rounding(const Format& format, Device device) {
   std::vector<Wide> values;
   std::vector<std::uint32_t> expected;
   const auto add = [&](Wide value, std::uint32_t bits) {
+    if (!format.has_infinity) bits = std::min(bits, format.largest);
     values.insert(values.end(), {value, -value});
     expected.insert(expected.end(), {bits, bits + format.sign()});
   };
