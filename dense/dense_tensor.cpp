@@ -130,6 +130,7 @@ void check_writable(std::string_view op, const DenseTensor& target) {
                      " is read-only; call clone() for a copy that can be written");
   }
   check_no_self_overlap(op, DenseAccess::geometry(target));
+  target.storage().declare_write();
 }
 
 }  // namespace detail

@@ -171,7 +171,7 @@ void check_has_storage(std::string_view op, const DenseTensor& x);
 /// Refuses a target that overlaps itself.
 void check_no_self_overlap(std::string_view op, const Geometry& target);
 
-/// Refuses a target that has no storage, is read-only or overlaps itself.
+/// Refuses a target that has no storage, is read-only or overlaps itself, and declares the write.
 void check_writable(std::string_view op, const DenseTensor& target);
 
 }  // namespace detail

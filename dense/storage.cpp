@@ -18,7 +18,9 @@ Storage Storage::borrow(void* data, std::int64_t bytes, Device device,
     detail::fail<ValueError>("Storage", "a null pointer cannot hold ", bytes, " bytes");
   }
   Storage storage;
-  storage.data_ = std::shared_ptr<std::byte>(std::move(owner), static_cast<std::byte*>(data));
+  storage.block_ = std::make_shared<detail::StorageBlock>();
+  storage.block_->data = static_cast<std::byte*>(data);
+  storage.block_->owner = std::move(owner);
   storage.bytes_ = bytes;
   storage.device_ = device;
   return storage;

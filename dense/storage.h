@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -7,6 +8,19 @@
 #include <stridemesh/dense/device.h>
 
 namespace stridemesh {
+namespace detail {
+
+/// What all handles on one storage share.
+struct StorageBlock {
+  std::byte* data = nullptr;
+  std::atomic<std::uint64_t> version = 0;
+  std::shared_ptr<void> owner;
+  /// For a language binding whose framework shares the memory. Between ops the binding sets `data`
+  /// to where the framework has moved it, and tells each side of the other's writes.
+  std::shared_ptr<void> binding;
+};
+
+}  // namespace detail
 
 /// A shared handle on a block of bytes on one device. Default-constructed, it has no block.
 class Storage {
@@ -21,14 +35,26 @@ class Storage {
   static Storage borrow(void* data, std::int64_t bytes, Device device = {},
                         std::shared_ptr<void> owner = {});
 
-  explicit operator bool() const { return bytes_ >= 0; }
-  std::byte* data() const { return data_.get(); }
-  std::int64_t nbytes() const { return bytes_ < 0 ? 0 : bytes_; }
+  explicit operator bool() const { return block_ != nullptr; }
+  std::byte* data() const { return block_ ? block_->data : nullptr; }
+  std::int64_t nbytes() const { return bytes_; }
   Device device() const { return device_; }
 
+  /// Grows with every op that writes through any view of this storage, by one or more.
+  std::uint64_t version() const {
+    return block_ ? block_->version.load(std::memory_order_relaxed) : 0;
+  }
+  /// Ops call it on their targets. So does a program that writes through a pointer.
+  void declare_write() const {
+    if (block_) block_->version.fetch_add(1, std::memory_order_relaxed);
+  }
+
+  /// Equal for the views of one storage, and null if there is none.
+  detail::StorageBlock* block() const { return block_.get(); }
+
  private:
-  std::shared_ptr<std::byte> data_;
-  std::int64_t bytes_ = -1;
+  std::shared_ptr<detail::StorageBlock> block_;
+  std::int64_t bytes_ = 0;
   Device device_;
 };
 

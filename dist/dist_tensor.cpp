@@ -97,6 +97,7 @@ void check_writable(std::string_view op, const DistTensor& target) {
                      "clone() for a copy that can be written");
   }
   check_no_self_overlap(op, DistAccess::parts(target).model);
+  target.local().storage().declare_write();
 }
 
 }  // namespace detail

@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <complex>
+#include <utility>
 
 #include <stridemesh/dense/views.h>
+#include <stridemesh/transform/copy.h>
 
 #include "support/refusals.h"
 
@@ -50,6 +52,25 @@ TEST(Storage, BorrowedMemoryIsNotCopiedAndItsOwnerOutlivesTheViews) {
   EXPECT_FALSE(alive.expired());
   x = DenseTensor();
   EXPECT_TRUE(alive.expired());
+}
+
+TEST(Storage, ViewsShareAVersionThatOnlyWritesChange) {
+  const DenseTensor x = fill_(empty({4, 2}), 0);
+  const DenseTensor other = clone(x);
+  std::uint64_t seen = x.storage().version();
+  const auto has_grown = [&] {
+    const std::uint64_t before = std::exchange(seen, x.storage().version());
+    return before < seen;
+  };
+  copy_(other, x);
+  EXPECT_FALSE(has_grown());
+  EXPECT_THROW(fill_(x.as_read_only(), 1), ValueError);
+  EXPECT_FALSE(has_grown());
+  fill_(view(x[1], DType::uint8), 1);
+  EXPECT_TRUE(has_grown());
+  copy_many_({transpose(x)}, {transpose(other)});
+  EXPECT_TRUE(has_grown());
+  EXPECT_EQ(DenseTensor().storage().version(), 0U);
 }
 
 TEST(Storage, RefusesNullAndMisalignedMemory) {
