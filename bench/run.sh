@@ -12,7 +12,7 @@ source "$(dirname "$0")/../launch/setup.sh"
 folder=${STRIDEMESH_BUILD_DIR:-$root/build}
 python=$(command -v "${PYTHON:-}" || true)
 if [[ -z ${PYTHON:-} ]]; then
-  need_build_tools
+  need_build_tools "$folder"
   need_test_tools
   install_missing
   install_python_packages

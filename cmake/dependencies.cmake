@@ -1,7 +1,9 @@
 list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})
 
 set(STRIDEMESH_BOOST_VERSION 1.81)
-find_package(Boost ${STRIDEMESH_BOOST_VERSION} REQUIRED CONFIG)
+# The scripts unpack a newer Boost there when the system's is too old.
+find_package(Boost ${STRIDEMESH_BOOST_VERSION} REQUIRED CONFIG
+             HINTS ${PROJECT_SOURCE_DIR}/build-boost/usr)
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(hwy REQUIRED CONFIG)
@@ -9,7 +11,7 @@ find_package(MPI REQUIRED COMPONENTS CXX)
 # It is not linked: the first matmul loads it.
 find_library(STRIDEMESH_OPENBLAS_LIBRARY
   NAMES libopenblas.so.0 libopenblas${CMAKE_SHARED_LIBRARY_SUFFIX} NAMES_PER_DIR REQUIRED
-  DOC "OpenBLAS, as a shared library with 32-bit integers")
+  DOC "OpenBLAS, as a shared library")
 
 # Leaves out the C++ bindings, which MPI 3 has dropped.
 set(STRIDEMESH_MPI_DEFINITIONS OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)

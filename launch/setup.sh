@@ -1,8 +1,13 @@
 # shellcheck shell=bash
 # Installs what is missing, configures and builds. Scripts source it. It prints to stderr only.
+#
+# The scripts run under pipefail, so no pipe may end in a reader that stops early: the writer would
+# die of SIGPIPE, now and then. Read the output into a variable instead.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build-python
+own_boost=$root/build-boost
+system_prefixes=(/usr/local /usr)
 torch_version=2.14.1
 missing=()
 
@@ -10,11 +15,17 @@ say() { echo "stridemesh: $*" >&2; }
 
 has_program() { command -v "$1" >/dev/null; }
 
+# Sets `prefixes` to the folders in which CMake looks for packages.
+list_prefixes() {
+  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
+  prefixes+=("${system_prefixes[@]}")
+}
+
 # Prints the header's path, wherever CMake would find its package.
 find_header() {
   local prefix prefixes
-  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
-  for prefix in "${prefixes[@]}" /usr/local /usr; do
+  list_prefixes
+  for prefix in "${prefixes[@]}"; do
     if [[ -f $prefix/include/$1 ]]; then
       echo "$prefix/include/$1"
       return
@@ -25,36 +36,110 @@ find_header() {
 
 has_boost() {
   local header
-  header=$(find_header boost/version.hpp) || return
+  header=$(CMAKE_PREFIX_PATH=$own_boost/usr:${CMAKE_PREFIX_PATH:-} find_header boost/version.hpp) ||
+    return
   (($(awk '/^#define BOOST_VERSION / {print $3}' "$header") >= 108100))
 }
 
 has_openblas() {
   local prefix prefixes
-  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
-  for prefix in "${prefixes[@]}" /usr/local /usr; do
+  list_prefixes
+  for prefix in "${prefixes[@]}"; do
     compgen -G "$prefix/lib*/libopenblas.so*" || compgen -G "$prefix/lib/*/libopenblas.so*" && return
   done
   return 1
+}
+
+# cached FOLDER NAME: prints the value in the folder's CMake cache, if there is one.
+cached() { [[ ! -f $1/CMakeCache.txt ]] || sed -n "s/^$2:[A-Z]*=//p" "$1/CMakeCache.txt"; }
+
+# Prints a program's path. Debian's mpicxx and mpiexec are links that may lead to two different
+# MPIs, and that change when another is installed, so it looks through those.
+find_program() {
+  local path link
+  path=$(type -P "$1") && [[ -x $path ]] || return
+  [[ $path == /* ]] || path=$PWD/$path
+  link=$(readlink "$path") || true
+  if [[ $link == */alternatives/* ]]; then readlink "$link"; else echo "$path"; fi
+}
+
+# find_mpicxx FOLDER: prints the compiler wrapper of the MPI that the user names, or else of the one
+# that the folder was built with, or else of the first in sight.
+find_mpicxx() {
+  local prefixes name
+  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
+  local names=("$(cached "$1" MPI_CXX_COMPILER)" "${prefixes[@]/%//bin/mpicxx}" mpicxx)
+  if [[ -n ${MPICXX:-}${MPI_HOME:-} ]]; then names=("${MPICXX:-$MPI_HOME/bin/mpicxx}"); fi
+  for name in "${names[@]}"; do
+    find_program "$name" && return
+  done
+  if [[ -n ${MPICXX:-}${MPI_HOME:-} ]]; then
+    say "cannot find $name, the MPI that MPICXX or MPI_HOME names"
+    return 2
+  fi
+}
+
+# mpiexec_of MPICXX: prints the launcher beside the wrapper, such as mpiexec.mpich for mpicxx.mpich.
+mpiexec_of() {
+  local name=${1##*/} suffix=""
+  if [[ $name == *.* ]]; then suffix=.${name#*.}; fi
+  find_program "${1%/*}/mpiexec$suffix" || find_program "${1%/*}/mpirun$suffix"
+}
+
+# The wrapper is only asked for its flags: conda's would call a compiler that may not be installed.
+has_mpi_header() {
+  local word words
+  read -ra words <<<"$("$1" -show 2>/dev/null)"
+  for word in "${words[@]}"; do
+    word=${word//\"/}
+    [[ $word == -I* && -f ${word#-I}/mpi.h ]] && return
+  done
+  find_header mpi.h >/dev/null
+}
+
+# need_mpi FOLDER: completes the MPI that is there. Only a machine with none gets Open MPI.
+need_mpi() {
+  local mpicxx mpiexec
+  mpicxx=$(find_mpicxx "$1") || exit
+  if [[ -n $mpicxx ]] && has_mpi_header "$mpicxx"; then return; fi
+  mpiexec=$(find_program mpiexec || find_program mpirun) || true
+  case ${mpicxx:-$mpiexec} in
+    *.mpich) missing+=(mpich libmpich-dev) ;;
+    *.openmpi) missing+=(openmpi-bin libopenmpi-dev) ;;
+    *)
+      # Some compilers have MPI built in, such as Cray's.
+      "${CXX:-g++}" -E -x c++ -include mpi.h /dev/null >/dev/null 2>&1 && return
+      if [[ -n $mpicxx$mpiexec ]]; then
+        say "${mpicxx:-$mpiexec} belongs to an MPI without mpicxx or mpi.h;" \
+          "install its development files, or name another with MPICXX or MPI_HOME"
+        exit 1
+      fi
+      missing+=(openmpi-bin libopenmpi-dev)
+      ;;
+  esac
 }
 
 has_python_headers() {
   python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 }
 
-has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }
+has_gpu() {
+  local listed
+  listed=$(nvidia-smi -L 2>/dev/null) && [[ $listed == *GPU* ]]
+}
 
 # need PACKAGE CHECK...: notes the Debian package as missing unless the check passes.
 need() {
   "${@:2}" >/dev/null 2>&1 || missing+=("$1")
 }
 
+# need_build_tools [FOLDER]
+# shellcheck disable=SC2120
 need_build_tools() {
   need g++ has_program "${CXX:-g++}"
   need cmake has_program cmake
   need ninja-build has_program ninja
-  need openmpi-bin has_program mpirun
-  need libopenmpi-dev mpicxx -E -x c++ -DOMPI_SKIP_MPICXX -include mpi.h /dev/null
+  need_mpi "${1:-$root/build}"
   need libboost-dev has_boost
   need libhwy-dev find_header hwy/highway.h
   need libopenblas0 has_openblas
@@ -73,7 +158,7 @@ need_test_tools() {
 install_python_packages() {
   local wanted=$root/tests/requirements.txt
   cmp --quiet "$wanted" "$venv/requirements.txt" && "$venv/bin/python" -c '' && return
-  say "installing the tests' Python packages in build-python/"
+  say "installing the tests' Python packages in ${venv#"$root/"}/"
   python3 -m venv --clear "$venv"
   "$venv/bin/pip" install --quiet --disable-pip-version-check -r "$wanted" >&2
   cp "$wanted" "$venv/requirements.txt"
@@ -99,7 +184,7 @@ install_torch() {
     say "the PyTorch tests will be skipped: less than 12 GiB of disk are free"
     return
   fi
-  say "installing PyTorch in build-python/ (4.3 GiB; STRIDEMESH_TORCH=OFF leaves it out)"
+  say "installing PyTorch in ${venv#"$root/"}/ (4.3 GiB; STRIDEMESH_TORCH=OFF leaves it out)"
   if fetch_torch >&2; then
     touch "$mark"
     return
@@ -107,6 +192,32 @@ install_torch() {
   "$venv/bin/pip" uninstall --quiet --yes torch >&2
   say "could not install PyTorch"
   [[ $wanted == AUTO ]]
+}
+
+# Prints the package with the headers of Boost. Debian 12's default is too old, but it has a newer one.
+boost_package() {
+  local needs
+  needs=$(apt-cache depends libboost-dev 2>/dev/null) || true
+  if [[ $needs =~ libboost1\.([0-9]+)-dev ]] && ((BASH_REMATCH[1] >= 81)); then
+    echo "${BASH_REMATCH[0]}"
+  else
+    echo libboost1.81-dev
+  fi
+}
+
+# To install a newer Boost, apt would remove the old one and all that needs it.
+unpack_boost() {
+  local package draft=$own_boost.partial
+  package=$(boost_package)
+  say "the installed Boost is older than 1.81; it stays, and $package goes into build-boost/"
+  rm -rf "$own_boost" "$draft"
+  mkdir "$draft"
+  if ! (cd "$draft" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$package" &&
+    dpkg-deb --extract ./*.deb . && rm ./*.deb) >&2; then
+    say "could not fetch $package; put Boost 1.81 or later in CMAKE_PREFIX_PATH"
+    exit 1
+  fi
+  mv "$draft" "$own_boost"
 }
 
 install_missing() {
@@ -119,25 +230,45 @@ install_missing() {
   fi
   say "installing missing packages: ${missing[*]}"
   "${apt[@]}" update >&2 || say "could not update the package lists; trying the old ones"
-  # Debian 12's default Boost is too old, but it has a newer one too.
-  if apt-cache depends libboost-dev 2>/dev/null | grep -q 'libboost1\.7'; then
-    missing=("${missing[@]/libboost-dev/libboost1.81-dev}")
-  fi
-  if ! "${apt[@]}" install -y --no-install-recommends --no-remove "${missing[@]}" >/dev/null; then
-    say "could not install them; please run: apt-get install ${missing[*]}"
+  local package packages=()
+  for package in "${missing[@]}"; do
+    if [[ $package != libboost-dev ]]; then
+      packages+=("$package")
+    elif find_header boost/version.hpp >/dev/null; then
+      unpack_boost
+    else
+      packages+=("$(boost_package)")
+    fi
+  done
+  missing=()
+  ((${#packages[@]} > 0)) || return 0
+  if ! "${apt[@]}" install -y --no-install-recommends --no-remove "${packages[@]}" >/dev/null; then
+    say "could not install them; please run: apt-get install ${packages[*]}"
     exit 1
   fi
-  missing=()
 }
 
 is_configured() { [[ -f $1/build.ninja || -f $1/Makefile ]]; }
 
+# has_chosen_mpi FOLDER: whether it was configured with the MPI that `configure` would give it.
+has_chosen_mpi() {
+  local mpicxx
+  mpicxx=$(find_mpicxx "$1") || exit
+  [[ -z $mpicxx || $mpicxx == "$(find_program "$(cached "$1" MPI_CXX_COMPILER)")" ]]
+}
+
 # configure FOLDER [CMAKE OPTION]...
 configure() {
-  local options=(--log-level=WARNING)
+  local options=(--log-level=WARNING) mpicxx mpiexec
   if [[ ! -f $1/CMakeCache.txt ]]; then
     options+=(-G Ninja)
     if has_program ccache; then options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
+  fi
+  if ! has_chosen_mpi "$1"; then
+    mpicxx=$(find_mpicxx "$1")
+    # CMake would keep the headers, libraries and launcher of the MPI that it found before.
+    options+=(-U 'MPI_*' -U MPIEXEC_EXECUTABLE -DMPI_CXX_COMPILER="$mpicxx")
+    if mpiexec=$(mpiexec_of "$mpicxx"); then options+=(-DMPIEXEC_EXECUTABLE="$mpiexec"); fi
   fi
   cmake -S "$root" -B "$1" "${options[@]}" "${@:2}" >&2
 }

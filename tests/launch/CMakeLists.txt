@@ -8,6 +8,7 @@ target_compile_definitions(mpi_scenarios PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
 stridemesh_enable_warnings(mpi_scenarios)
 stridemesh_favour_build_time(mpi_scenarios)
 
+stridemesh_add_python_test(scripts scripts_test.py)
 stridemesh_add_python_test(command command_test.py)
 stridemesh_add_python_test(verify verify_test.py)
 stridemesh_add_python_test(two_hosts two_hosts_test.py)

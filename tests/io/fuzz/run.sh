@@ -2,11 +2,13 @@
 # Fuzzes each header parser in turn: tests/io/fuzz/run.sh [SECONDS_EACH]
 # It needs clang with its sanitizer runtime and OpenMP. Findings land in build-fuzz/.
 set -euo pipefail
-cd "$(dirname "$0")/../../.."
+# shellcheck source=launch/setup.sh
+source "$(dirname "$0")/../../../launch/setup.sh"
+cd "$root"
 
-cmake -S . -B build-fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DSTRIDEMESH_CUDA=OFF \
+configure build-fuzz -DCMAKE_CXX_COMPILER=clang++ -DSTRIDEMESH_CUDA=OFF \
   -DSTRIDEMESH_BUILD_TESTS=OFF -DSTRIDEMESH_BUILD_FUZZERS=ON
-cmake --build build-fuzz --target fuzz_npy fuzz_safetensors fuzz_index
+build build-fuzz --target fuzz_npy fuzz_safetensors fuzz_index
 cd build-fuzz
 
 mkdir -p corpus/{npy,safetensors,index}
