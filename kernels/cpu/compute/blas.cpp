@@ -1,3 +1,4 @@
+#include <cstring>
 #include <mutex>
 
 #include <dlfcn.h>
@@ -5,6 +6,7 @@
 
 #include <stridemesh/dense/element.h>
 #include <stridemesh/kernels/cpu/compute/blas.h>
+#include <stridemesh/kernels/cpu/compute/load_openblas.h>
 
 namespace stridemesh::detail::cpu {
 namespace {
@@ -15,57 +17,64 @@ constexpr int kAsStored = 111;
 constexpr int kTransposed = 112;
 enum class BlasThreads : int { none, own_pool, openmp };
 
-/// `Factor` is the element type, or a pointer to it if it is complex.
-template <class Factor>
-using Gemm = void (*)(int order, int a_form, int b_form, int m, int n, int k, Factor alpha,
-                      const void* a, int lda, const void* b, int ldb, Factor beta, void* c,
-                      int ldc);
-
-template <class Factor>
-void call_gemm(Gemm<Factor> gemm, const Product& p, Factor zero, Factor one) {
+/// `Int` is the integer type that OpenBLAS was built with. `Factor` is the element type, or a
+/// pointer to it if it is complex.
+template <class Int, class Factor>
+void call_gemm(void* gemm, const Product& p, Factor zero, Factor one) {
+  using Gemm =
+      void (*)(int order, int a_form, int b_form, Int m, Int n, Int k, Factor alpha, const void* a,
+               Int lda, const void* b, Int ldb, Factor beta, void* c, Int ldc);
   const auto form = [](const Matrix& x) { return x.form.transposed ? kTransposed : kAsStored; };
-  const auto leading = [](const Matrix& x) { return static_cast<int>(x.form.leading); };
-  gemm(kRowMajor, form(p.a), form(p.b), static_cast<int>(p.m), static_cast<int>(p.n),
-       static_cast<int>(p.k), one, p.a.data, leading(p.a), p.b.data, leading(p.b),
-       p.adds ? one : zero, p.out.data, leading(p.out));
+  const auto leading = [](const Matrix& x) { return static_cast<Int>(x.form.leading); };
+  reinterpret_cast<Gemm>(gemm)(kRowMajor, form(p.a), form(p.b), static_cast<Int>(p.m),
+                               static_cast<Int>(p.n), static_cast<Int>(p.k), one, p.a.data,
+                               leading(p.a), p.b.data, leading(p.b), p.adds ? one : zero,
+                               p.out.data, leading(p.out));
 }
 
-template <class T>
-void call_complex_gemm(Gemm<const void*> gemm, const Product& product) {
+template <class Int, class T>
+void call_complex_gemm(void* gemm, const Product& product) {
   const Complex<T> zero{0, 0};
   const Complex<T> one{1, 0};
-  call_gemm<const void*>(gemm, product, &zero, &one);
-}
-
-/// The library that the build found, or else the system's.
-void* open_openblas() {
-  for (const char* name : {STRIDEMESH_OPENBLAS_LIBRARY, "libopenblas.so.0"}) {
-    if (void* const handle = dlopen(name, RTLD_LAZY | RTLD_LOCAL)) return handle;
-  }
-  fail<DeviceError>("matmul",
-                    "cannot load OpenBLAS (Debian's package is libopenblas0): ", dlerror());
+  call_gemm<Int, const void*>(gemm, product, &zero, &one);
 }
 
 }  // namespace
 
 struct SerialBlas::Library {
-  template <class Function>
+  template <class Function = void*>
   Function find(const char* name) const {
     void* const symbol = dlsym(handle, name);
     if (symbol == nullptr) fail<DeviceError>("matmul", "this OpenBLAS has no ", name);
     return reinterpret_cast<Function>(symbol);
   }
 
-  void* handle = open_openblas();
-  Gemm<float> sgemm = find<Gemm<float>>("cblas_sgemm");
-  Gemm<double> dgemm = find<Gemm<double>>("cblas_dgemm");
-  Gemm<const void*> cgemm = find<Gemm<const void*>>("cblas_cgemm");
-  Gemm<const void*> zgemm = find<Gemm<const void*>>("cblas_zgemm");
+  template <class Int>
+  void multiply(DType dtype, const Product& product) const {
+    if (dtype == DType::float32) {
+      call_gemm<Int>(sgemm, product, 0.F, 1.F);
+    } else if (dtype == DType::float64) {
+      call_gemm<Int>(dgemm, product, 0., 1.);
+    } else if (dtype == DType::complex64) {
+      call_complex_gemm<Int, float>(cgemm, product);
+    } else {
+      call_complex_gemm<Int, double>(zgemm, product);
+    }
+  }
+
+  void* handle = load_openblas(STRIDEMESH_OPENBLAS_LIBRARY);
+  void* sgemm = find("cblas_sgemm");
+  void* dgemm = find("cblas_dgemm");
+  void* cgemm = find("cblas_cgemm");
+  void* zgemm = find("cblas_zgemm");
+  bool takes_int64 =
+      std::strstr(find<char* (*)()>("openblas_get_config")(), "USE64BITINT") != nullptr;
   BlasThreads threads = find<BlasThreads (*)()>("openblas_get_parallel")();
   int (*pool_size)() = find<int (*)()>("openblas_get_num_threads");
   void (*set_pool_size)(int) = find<void (*)(int)>("openblas_set_num_threads");
 
-  // The pool's size is one setting for the process, so the last user puts the program's back.
+  // A module that the program loads later may share this library, so the last user puts the
+  // pool's size back.
   std::mutex mutex;
   int users = 0;
   int usual_pool_size = 1;
@@ -89,17 +98,17 @@ SerialBlas::~SerialBlas() {
   }
 }
 
+const char* SerialBlas::core_name() const {
+  return library_->find<char* (*)()>("openblas_get_corename")();
+}
+
 void SerialBlas::multiply(DType dtype, const Product& product) const {
   const int usual = library_->threads == BlasThreads::openmp ? omp_get_max_threads() : 1;
   if (usual > 1) omp_set_num_threads(1);
-  if (dtype == DType::float32) {
-    call_gemm(library_->sgemm, product, 0.F, 1.F);
-  } else if (dtype == DType::float64) {
-    call_gemm(library_->dgemm, product, 0., 1.);
-  } else if (dtype == DType::complex64) {
-    call_complex_gemm<float>(library_->cgemm, product);
+  if (library_->takes_int64) {
+    library_->multiply<std::int64_t>(dtype, product);
   } else {
-    call_complex_gemm<double>(library_->zgemm, product);
+    library_->multiply<int>(dtype, product);
   }
   if (usual > 1) omp_set_num_threads(usual);
 }

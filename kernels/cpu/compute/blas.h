@@ -39,6 +39,9 @@ class SerialBlas {
   /// call it.
   void multiply(DType dtype, const Product& product) const;
 
+  /// The CPU whose kernels OpenBLAS runs, such as "Haswell".
+  const char* core_name() const;
+
  private:
   struct Library;
   Library* library_;
