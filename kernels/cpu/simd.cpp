@@ -37,6 +37,7 @@ constexpr SimdRoutines kRoutines{{kMoves<1>, kMoves<2>, kMoves<4>, kMoves<8>, kM
                                  find_combine};
 
 void get_routines(const SimdRoutines** routines) { *routines = &kRoutines; }
+const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace stridemesh::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -45,12 +46,15 @@ HWY_AFTER_NAMESPACE();
 namespace stridemesh::detail::cpu {
 
 HWY_EXPORT(get_routines);
+HWY_EXPORT(target_name);
 
 const SimdRoutines& simd() {
   const SimdRoutines* routines = nullptr;
   HWY_DYNAMIC_DISPATCH(get_routines)(&routines);
   return *routines;
 }
+
+const char* simd_name() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 
 std::vector<std::int64_t> simd_targets() { return hwy::SupportedAndGeneratedTargets(); }
 

@@ -64,6 +64,9 @@ struct SimdRoutines {
 /// The routines for the best instruction set that this CPU has.
 const SimdRoutines& simd();
 
+/// That instruction set, such as "AVX2"; "SCALAR" or "EMU128" where there are no vectors.
+const char* simd_name();
+
 /// The Highway targets that were built and that this CPU runs.
 std::vector<std::int64_t> simd_targets();
 

@@ -18,6 +18,7 @@
 #include <stridemesh/dist/ops/distribute.h>
 #include <stridemesh/dist/prepare_data.h>
 #include <stridemesh/dist/reshard.h>
+#include <stridemesh/kernels/cpu/simd.h>
 #include <stridemesh/launch/command/commands.h>
 #include <stridemesh/launch/command/progress_line.h>
 #include <stridemesh/launch/command/run_check.h>
@@ -135,6 +136,7 @@ class Run {
 
  private:
   detail::Communicator& comm() const { return context_.state().comm(); }
+  bool on_cpu() const { return context_.device().type == DeviceType::cpu; }
 
   DistTensor load() {
     const ProcessMesh mesh = job_.source.mesh(context_);
@@ -181,6 +183,7 @@ class Run {
     Table steps{{"job", describe_job(context_)},
                 {"input", concat(options_.input.value_or("generated"), ": ", x.dtype(), " ",
                                  x.dist_attr())}};
+    if (on_cpu()) steps.insert(steps.begin() + 1, {"vectors", detail::cpu::simd_name()});
     if (!job_.view.empty()) steps.push_back({"view", concat(*text_.view, ": ", outcome.view)});
     if (job_.target) steps.push_back({"reshard", to_string(outcome.result)});
 
@@ -237,6 +240,7 @@ class Run {
     report["bytes_moved"] = bytes_moved(outcome);
     report["contiguized"] = std::move(contiguized);
     report["device"] = to_string(context_.device().type);
+    if (on_cpu()) report["vectors"] = detail::cpu::simd_name();
     report["comm"] = context_.comm_name();
     report["faults"] = std::move(faults);
     report["ranks"] = std::move(ranks);
