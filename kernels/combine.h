@@ -2,12 +2,18 @@
 
 // The one definition of each ReduceOp on two elements, for host and device code.
 
+#include <cmath>
 #include <type_traits>
 
 #include <stridemesh/dense/element.h>
 #include <stridemesh/kernels/reduce_op.h>
 
 namespace stridemesh::detail {
+
+template <class T>
+STRIDEMESH_HOST_DEVICE T complex_product(T a, T b) {
+  return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+}
 
 /// Complex elements take only sum and prod.
 template <ReduceOp kOp, class T>
@@ -23,7 +29,9 @@ STRIDEMESH_HOST_DEVICE T combine(T a, T b) {
     if constexpr (kOp == ReduceOp::sum) {
       return {a.re + b.re, a.im + b.im};
     } else {
-      return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+      // 1 must be an exact identity, but its imaginary 0 times an infinity would be NaN.
+      const auto is_one = [](T z) { return z.re == 1 && z.im == 0 && !std::signbit(z.im); };
+      return is_one(a) ? b : (is_one(b) ? a : complex_product(a, b));
     }
   } else if constexpr (kOp == ReduceOp::max || kOp == ReduceOp::min) {
     const bool b_wins = kOp == ReduceOp::max ? b > a : b < a;

@@ -235,6 +235,8 @@ STRIDEMESH_HOST_DEVICE ResultType<kOp, T> evaluate(T a, T b) {
     return combine<ReduceOp::sum>(a, b);
   } else if constexpr (kOp == ElementOp::sub) {
     return combine<ReduceOp::sum>(a, negate(b));
+  } else if constexpr (kOp == ElementOp::mul && kIsComplex<T>) {
+    return complex_product(a, b);
   } else if constexpr (kOp == ElementOp::mul) {
     return combine<ReduceOp::prod>(a, b);
   } else if constexpr (kOp == ElementOp::minimum) {

@@ -9,6 +9,7 @@
 #include <stridemesh/dist/compute/rule_engine.h>
 #include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/reshard.h>
 
 namespace stridemesh::detail {
 
@@ -124,11 +125,14 @@ DistTensor DistOps::matmul(std::string_view op, const T& a, const T& b, const Di
   const std::array inputs{labelled(a, row, inner), labelled(b, inner, column)};
   const Alignment alignment(op, inputs, {},
                             {.contracted = label_bits({inner}), .result_size = shape.product()});
-  T result = allocate(op, alignment.result_layout(broadcast_labels(shape, shape), shape), a.dtype(),
-                      a.device());
+  const Distribution layout = alignment.result_layout(broadcast_labels(shape, shape), shape);
+  // Partial values that cancel could each overflow a narrow float, or lose the total's digits.
+  const DType carried = layout.is_pending() ? accumulator_of(a.dtype()) : a.dtype();
+  T result = allocate(op, layout, carried, a.device());
   const PerOperand<DenseTensor> shards = alignment.fetch();
-  if (result.has_local()) matmul_into(result.local(), shards[0], shards[1]);
-  return result;
+  if (result.has_local())
+    matmul_into(result.local(), to(shards[0], carried), to(shards[1], carried));
+  return carried == a.dtype() ? result : moved_to(op, result, layout.reduced(), a.dtype());
 }
 
 }  // namespace stridemesh::detail
