@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dense/views.h>
 #include <stridemesh/transform/cat.h>
 #include <stridemesh/transform/copy.h>
@@ -26,6 +27,7 @@ struct GradOps<DenseTensor> {
   static DenseTensor empty_grad(const DenseTensor& x, const DenseTensor& dout) {
     return detail::empty_grad(x, dout);
   }
+  static DenseTensor with_every_view(const DenseTensor& x) { return x; }
   static std::optional<DenseTensor> view_if_any(const DenseTensor& x, const Dims& shape) {
     return try_view(x, shape);
   }
@@ -42,6 +44,9 @@ T scattered_grad(std::string_view op, const T& x, const T& dout, View view_of) {
   T grad = new_grad(x, dout);
   const T place = view_of(grad);
   check_grad_shape(op, place.shape(), dout.shape());
+  if (place.is_read_only()) {  // The layout of x has no such view.
+    return copy_(grad, scattered_grad(op, GradOps<T>::with_every_view(x), dout, view_of));
+  }
   if (place.nbytes() < grad.nbytes()) fill_(grad, 0);
   copy_(place, dout);
   return grad;
@@ -147,7 +152,9 @@ T imag_grad(const T& x, const T& dout) {
 
 template <TensorLike T>
 T as_complex_grad(const T& x, const T& dout) {
-  detail::check_grad_shape("as_complex_grad", as_complex(x).shape(), dout.shape());
+  detail::Geometry joined = detail::Geometry::dense(x.shape());
+  join_complex(joined, x.dtype());
+  detail::check_grad_shape("as_complex_grad", joined.shape, dout.shape());
   return copy_(detail::new_grad(x, dout), as_real(dout));
 }
 

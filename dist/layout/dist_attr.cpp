@@ -92,6 +92,7 @@ bool Distribution::is_cut(int dim) const {
 
 std::int64_t Distribution::grain(int dim, bool exact) const {
   constexpr std::int64_t kWidestElement = 16;  // No view asks for more.
+  if (shape[dim] == 1) return 0;               // A shard that has any elements has all of it.
   std::int64_t bits = 0;
   for (const Split& split : splits) {
     if (split.dim != dim || split.cuts.alignment() == 0) continue;

@@ -25,7 +25,11 @@ bool cuts_divide_by(const Split& split, std::int64_t positions) {
 /// Turns each index of a dim of `length` into `inner` indices.
 void stretch(Split& split, std::int64_t length, std::int64_t inner) {
   if (inner == 1) return;
-  if (!cuts_divide_by(split, std::abs(split.step))) split = split.tabulated(length);
+  // An index takes over all positions up to the next one, so the dim must not end between the two.
+  const bool ends_on_a_step = split.cuts.length() * split.unit % split.step == 0;
+  if (!ends_on_a_step || !cuts_divide_by(split, std::abs(split.step))) {
+    split = split.tabulated(length);
+  }
   const std::int64_t cell = std::abs(split.step);
   const std::int64_t first = floor_div(split.offset, cell) * cell;
   split.offset = split.step > 0 ? first * inner : (first + cell) * inner - 1;

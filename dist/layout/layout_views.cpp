@@ -1,7 +1,5 @@
 #include <algorithm>
-#include <cstdlib>
 
-#include <stridemesh/dense/error.h>
 #include <stridemesh/dist/layout/layout_views.h>
 
 namespace stridemesh::detail {
@@ -19,29 +17,26 @@ void erase_dim(Distribution& layout, int dim) {
 
 }  // namespace
 
-void check_not_periodic(std::string_view op, const Distribution& layout, int dim,
-                        std::string_view what) {
-  for (const Split& split : layout.splits) {
-    if (split.dim == dim && split.period > 0) {
-      fail<ValueError>(op, what, " needs ranks to hold one interval of dim ", dim,
-                       ", but the layout is ", layout, "; call reshard() or rebalance() first");
-    }
-  }
+bool is_striped(const Distribution& layout, int dim) {
+  return std::any_of(layout.splits.begin(), layout.splits.end(),
+                     [&](const Split& split) { return split.dim == dim && split.period > 0; });
 }
 
-void slice_dim(std::string_view op, Distribution& layout, int dim, const Progression& indices) {
-  const auto follow = [&](const Progression& kept) {
-    layout.shape[dim] = kept.length;
-    for (Split& split : layout.splits) {
-      if (split.dim == dim) split.slice(kept);
-    }
-  };
-  const std::int64_t stride = std::abs(indices.step);
-  if (stride == 1) return follow(indices);
-  // Narrowing first drops a period that the slice does not reach.
-  follow({indices.start, (indices.length - 1) * stride + 1, indices.step / stride});
-  check_not_periodic(op, layout, dim, "a step other than 1 or -1");
-  follow({0, indices.length, stride});
+Distribution without_stripes(Distribution layout, int dim) {
+  if (!is_striped(layout, dim)) return layout;
+  const auto is_on_dim = [&](const Split& split) { return split.dim == dim; };
+  const Distribution even = layout.balanced();
+  layout.splits.erase(std::remove_if(layout.splits.begin(), layout.splits.end(), is_on_dim),
+                      layout.splits.end());
+  layout.splits.push_back(*std::find_if(even.splits.begin(), even.splits.end(), is_on_dim));
+  return layout;
+}
+
+void slice_dim(Distribution& layout, int dim, const Progression& indices) {
+  layout.shape[dim] = indices.length;
+  for (Split& split : layout.splits) {
+    if (split.dim == dim) split.slice(indices);
+  }
 }
 
 void select_index(Distribution& layout, int dim, std::int64_t index) {
@@ -66,8 +61,6 @@ void permute_dims(Distribution& layout, const Dims& order) {
 }
 
 void join_dims(Distribution& layout, int dim1, int dim2) {
-  check_not_periodic("diagonal", layout, dim1, "a diagonal");
-  check_not_periodic("diagonal", layout, dim2, "a diagonal");
   const std::int64_t length = layout.shape[dim1];
   for (Split& split : layout.splits) {
     if (split.dim == dim1 || split.dim == dim2) split.dim = layout.shape.ndim();

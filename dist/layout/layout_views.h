@@ -3,25 +3,29 @@
 // Each view as an edit of a Distribution. Arguments are already checked against the shape.
 
 #include <optional>
-#include <string_view>
 
 #include <stridemesh/dense/index.h>
 #include <stridemesh/dist/layout/dist_attr.h>
 
 namespace stridemesh::detail {
 
-void slice_dim(std::string_view op, Distribution& layout, int dim, const Progression& indices);
+/// A step other than 1 or -1 needs a dim that is not striped.
+void slice_dim(Distribution& layout, int dim, const Progression& indices);
 void select_index(Distribution& layout, int dim, std::int64_t index);
 void insert_dim(Distribution& layout, int dim, std::int64_t size);
 void permute_dims(Distribution& layout, const Dims& order);
+/// Neither dim is striped.
 void join_dims(Distribution& layout, int dim1, int dim2);
 
 /// Pins the Splits of `dim` if each has one owner, so that present ranks hold all of it.
 bool try_unsplit(Distribution& layout, int dim);
 
-/// Refuses a dim that is shared out in stripes, which `what` cannot follow with one stride.
-void check_not_periodic(std::string_view op, const Distribution& layout, int dim,
-                        std::string_view what);
+/// Whether the owners of `dim` repeat with a period. A shard then has no one stride for every
+/// second index, or for a diagonal.
+bool is_striped(const Distribution& layout, int dim);
+
+/// `layout`, with default shard boundaries on `dim` if that is striped.
+Distribution without_stripes(Distribution layout, int dim);
 
 /// The layout under `shape` in which every rank holds the elements that it holds now.
 std::optional<Distribution> try_reshape(const Distribution& layout, const Dims& shape);

@@ -54,7 +54,7 @@ struct Split {
   /// The same owners, as a table over this dim with unit 1 and step 1 or -1. O(parts).
   Split tabulated(std::int64_t length) const;
 
-  /// Follows a slice. With a period, a step other than 1 or -1 needs the slice not to wrap.
+  /// Follows a slice. With a period, a step other than 1 or -1 must divide it.
   void slice(const Progression& indices);
 
   /// Brings the numbers to their smallest form for a dim of `length`.

@@ -54,6 +54,10 @@ DistTensor detail::GradOps<DistTensor>::empty_grad(const DistTensor& x, const Di
   return allocate("grad", DistAccess::layout(x), x.dtype(), dout.device(), x.memory_layout());
 }
 
+DistTensor detail::GradOps<DistTensor>::with_every_view(const DistTensor& x) {
+  return allocate("grad", DistAccess::layout(x).reduced().balanced(), x.dtype(), x.device());
+}
+
 DistTensor expand_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape) {
   constexpr std::string_view kOp = "expand_grad";
   detail::check_grad_shape(kOp, expand(x, shape).shape(), dout.shape());
@@ -82,7 +86,7 @@ DistTensor unfold_grad(const DistTensor& x, const DistTensor& dout, std::int64_t
 
   // Each rank adds up its own windows. The fetch of the halo then runs backwards, and adds.
   const Distribution layout = DistAccess::layout(x).reduced();
-  const detail::Holdings holdings = detail::window_holdings(kOp, layout, {d, size, step});
+  const detail::Holdings holdings = detail::window_holdings(layout, {d, size, step});
   const DType carried = accumulator_of(x.dtype());
   const DistTensor windows = aligned(kOp, dout, unfolded_layout(holdings), carried);
   const DenseTensor covered = window_buffer(holdings, carried, dout.device());

@@ -24,6 +24,8 @@ DistTensor as_strided_grad(const DistTensor& x, const DistTensor& dout, const Di
 template <>
 struct detail::GradOps<DistTensor> {
   static DistTensor empty_grad(const DistTensor& x, const DistTensor& dout);
+  /// An uninitialised tensor like x, in a layout where no slice, diagonal or as_real() copies.
+  static DistTensor with_every_view(const DistTensor& x);
   static std::optional<DistTensor> view_if_any(const DistTensor& x, const Dims& shape) {
     return try_view(x, shape);
   }

@@ -15,23 +15,21 @@ using detail::DistAccess;
 using detail::Distribution;
 using detail::Geometry;
 
-constexpr std::string_view kReshape = "reshape";
-
 /// x under `shape`, which only merges dims. A copy is made if need be, and moved as a last resort.
-DistTensor merged(const DistTensor& x, const Dims& shape) {
+DistTensor merged(std::string_view op, const DistTensor& x, const Dims& shape) {
   if (std::optional<DistTensor> alias = detail::try_view(x, shape)) return *alias;
   const Distribution& layout = DistAccess::layout(x);
   const DistTensor copy = detail::allocate(
-      kReshape, try_reshape(layout, shape) ? layout : layout.balanced(), x.dtype(), x.device());
-  detail::move_into(kReshape, copy, x);
-  return view(copy, shape);
+      op, try_reshape(layout, shape) ? layout : layout.balanced(), x.dtype(), x.device());
+  detail::move_into(op, copy, x);
+  return detail::try_view(copy, shape).value();
 }
 
-DistTensor reshaped_copy(const DistTensor& x, const Dims& shape) {
+DistTensor reshaped_copy(std::string_view op, const DistTensor& x, const Dims& shape) {
   const Distribution& layout = DistAccess::layout(x);
   if (std::optional<Distribution> same_owners = try_reshape(layout, shape)) {
-    detail::count_local_op(kReshape, x.mesh());
-    DistTensor result = detail::allocate(kReshape, std::move(*same_owners), x.dtype(), x.device());
+    detail::count_local_op(op, x.mesh());
+    DistTensor result = detail::allocate(op, std::move(*same_owners), x.dtype(), x.device());
     if (result.has_local()) {
       detail::copy_disjoint(view(result.local(), x.local().shape()), x.local());
     }
@@ -40,9 +38,8 @@ DistTensor reshaped_copy(const DistTensor& x, const Dims& shape) {
   // Both layouts can be seen in the shape that merges every group, and the move happens there.
   Dims common;
   for (const auto& group : detail::reshape_groups(x.shape(), shape)) common.push_back(group.size);
-  DistTensor result =
-      detail::allocate(kReshape, nearest_reshape(layout, shape), x.dtype(), x.device());
-  detail::move_into(kReshape, view(result, common), merged(x, common));
+  DistTensor result = detail::allocate(op, nearest_reshape(layout, shape), x.dtype(), x.device());
+  detail::move_into(op, detail::try_view(result, common).value(), merged(op, x, common));
   return result;
 }
 
@@ -72,21 +69,18 @@ DistTensor view(const DistTensor& x, const Dims& shape) {
   if (try_alias(alias, x, wanted)) return alias;
   Geometry model = DistAccess::parts(x).model;
   view_in_place(model, wanted);  // Throws if one rank has no such view either.
-  detail::fail<ValueError>("view", x.dist_attr(), " has no view of shape ", wanted, ", because ",
-                           try_reshape(DistAccess::layout(x), wanted)
-                               ? "a shard's strides may not allow it"
-                               : "its cuts do not fall on whole rows of that shape",
-                           "; call reshape(), which copies, or reshard() first");
+  return detail::as_snapshot(reshaped_copy("view", x, wanted), model);
 }
 
 DistTensor reshape(const DistTensor& x, const Dims& shape) {
-  const Dims wanted = detail::infer_shape(kReshape, x.shape(), shape);
+  constexpr std::string_view kOp = "reshape";
+  const Dims wanted = detail::infer_shape(kOp, x.shape(), shape);
   DistTensor result = x;
   if (try_alias(result, x, wanted)) {
-    detail::count_local_op(kReshape, x.mesh());
+    detail::count_local_op(kOp, x.mesh());
     return result;
   }
-  result = reshaped_copy(x, wanted);
+  result = reshaped_copy(kOp, x, wanted);
   if (const std::optional<Geometry> one_rank_view = try_view(DistAccess::parts(x).model, wanted)) {
     result = detail::as_snapshot(std::move(result), *one_rank_view);
   }

@@ -2,6 +2,7 @@
 
 #include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/view_editor.h>
 #include <stridemesh/dist/ops/views.h>
 
@@ -9,40 +10,28 @@ namespace stridemesh {
 namespace {
 
 using detail::DistAccess;
-using detail::fail;
+using detail::Distribution;
+using detail::Geometry;
 using detail::ViewEditor;
 
-/// A sum can be taken part by part. No other reduction survives a change of dtype.
-void check_commutes(std::string_view op, const DistTensor& x, bool sum_commutes) {
-  const detail::Distribution& layout = DistAccess::layout(x);
-  if (layout.is_pending() && !(sum_commutes && layout.reduce == ReduceOp::sum)) {
-    fail<ValueError>(op, "it cannot be applied to the addends of ", layout,
-                     "; call reshard() first");
-  }
-}
-
-[[noreturn]] void refuse_cut(std::string_view op, const DistTensor& x) {
-  fail<ValueError>(op, "a new element would lie on several ranks of ", x.dist_attr(),
-                   "; call reshard() first");
-}
-
-[[noreturn]] void refuse_strides(std::string_view op, const DistTensor& x) {
-  fail<ValueError>(op, "the strides or offset of a shard of ", x.dist_attr(),
-                   " may not allow it; call clone() first");
+/// A sum can be taken of real and imaginary parts apart. No other reduction can.
+bool reduces_by_parts(const Distribution& layout) {
+  return !layout.is_pending() || layout.reduce == ReduceOp::sum;
 }
 
 /// Takes the last dim, whose elements become one, out of the layout and the known strides.
-void join_last_dim(std::string_view op, const DistTensor& x, ViewEditor& view) {
+bool try_join_last_dim(ViewEditor& view) {
   const int last = view.layout.shape.ndim() - 1;
-  if (!try_unsplit(view.layout, last)) refuse_cut(op, x);
-  if (!view.strides.try_join_elements(view.layout.shape)) refuse_strides(op, x);
+  if (!try_unsplit(view.layout, last) || !view.strides.try_join_elements(view.layout.shape)) {
+    return false;
+  }
   select_index(view.layout, last, 0);
+  return true;
 }
 
-void regroup(const DistTensor& x, ViewEditor& view, const Dims& shape) {
+bool try_regroup(ViewEditor& view, const Dims& shape) {
   const Dims before = view.layout.shape;
-  if (!try_reshape_in_place(view.layout, shape)) refuse_cut("view", x);
-  if (!view.strides.try_view(before, view.layout)) refuse_strides("view", x);
+  return try_reshape_in_place(view.layout, shape) && view.strides.try_view(before, view.layout);
 }
 
 /// A reduction on one rank alone is no reduction, and the new dtype may not have it.
@@ -51,12 +40,70 @@ void settle(ViewEditor& view, DType dtype) {
   if (!view.layout.is_pending()) view.layout.reduce = ReduceOp::sum;
 }
 
+/// view(), or nothing where the mesh has none. It throws where one rank has none either.
+std::optional<DistTensor> try_retype(const DistTensor& x, DType dtype) {
+  std::optional<DistTensor> alias = x;
+  ViewEditor view(DistAccess::parts(*alias));
+  retype(view.model, x.dtype(), dtype);
+  const std::int64_t from = element_size(x.dtype());
+  const std::int64_t to = element_size(dtype);
+  if (from != to) detail::check_ndim("view", x.shape().size() + 1);
+  if (view.layout.is_pending()) return std::nullopt;
+  if (from > to) {
+    insert_dim(view.layout, x.ndim(), from / to);
+    view.strides.split_elements(from / to);
+    if (!try_regroup(view, view.model.shape)) return std::nullopt;
+  } else if (from < to) {
+    Dims grouped = view.model.shape;
+    grouped.push_back(to / from);
+    if (!try_regroup(view, grouped) || !try_join_last_dim(view)) return std::nullopt;
+  }
+  if (view.stays_present() && view.shard.numel() == 0) {
+    view.shard = Geometry::dense(view.local_shape());
+  } else if (view.stays_present()) {
+    retype(view.shard, x.dtype(), dtype);
+  }
+  settle(view, dtype);
+  settle_shard(DistAccess::parts(*alias));
+  return alias;
+}
+
+/// A new tensor with the bytes of x. A wider element goes to the owner of its first byte.
+DistTensor retyped_copy(const DistTensor& x, DType dtype, const Dims& shape) {
+  constexpr std::string_view kOp = "view";
+  Distribution layout = DistAccess::layout(x).reduced();
+  const std::int64_t factor = element_size(dtype) / element_size(x.dtype());
+  if (factor <= 1) {
+    const DistTensor copy = detail::allocate(kOp, layout, x.dtype(), x.device());
+    detail::move_into(kOp, copy, x);
+    return try_retype(copy, dtype).value();
+  }
+  layout = without_stripes(layout, x.ndim() - 1);
+  slice_dim(layout, x.ndim() - 1, {0, shape.back(), factor});
+  DistTensor copy = detail::allocate(kOp, layout, dtype, x.device());
+  detail::move_into(kOp, try_retype(copy, x.dtype()).value(), x);
+  return copy;
+}
+
+/// A new tensor, in which each number lies with its real part.
+DistTensor complex_copy(const DistTensor& x, DType dtype) {
+  constexpr std::string_view kOp = "as_complex";
+  Distribution layout = DistAccess::layout(x).reduced();
+  select_index(layout, x.ndim() - 1, 0);
+  DistTensor copy = detail::allocate(kOp, layout, dtype, x.device());
+  detail::move_into(kOp, as_real(copy), x);
+  return copy;
+}
+
 }  // namespace
 
 DistTensor as_real(const DistTensor& x) {
+  if (const Distribution& layout = DistAccess::layout(x);
+      is_complex(x.dtype()) && !reduces_by_parts(layout)) {
+    return as_real(detail::snapshot_in("as_real", x, layout.reduced()));
+  }
   return detail::edited(x, [&](ViewEditor& view) {
     const DType dtype = split_complex(view.model, x.dtype());
-    check_commutes("as_real", x, true);
     insert_dim(view.layout, x.ndim(), 2);
     view.strides.split_elements(2);
     if (view.has_shard) split_complex(view.shard, x.dtype());
@@ -65,40 +112,24 @@ DistTensor as_real(const DistTensor& x) {
 }
 
 DistTensor as_complex(const DistTensor& x) {
-  return detail::edited(x, [&](ViewEditor& view) {
-    const DType dtype = join_complex(view.model, x.dtype());
-    check_commutes("as_complex", x, true);
-    join_last_dim("as_complex", x, view);
-    if (view.stays_present()) join_complex(view.shard, x.dtype());
-    settle(view, dtype);
-  });
+  DistTensor alias = x;
+  ViewEditor view(DistAccess::parts(alias));
+  const DType dtype = join_complex(view.model, x.dtype());
+  if (!reduces_by_parts(view.layout) || !try_join_last_dim(view)) {
+    return detail::as_snapshot(complex_copy(x, dtype), view.model);
+  }
+  if (view.stays_present()) join_complex(view.shard, x.dtype());
+  settle(view, dtype);
+  settle_shard(DistAccess::parts(alias));
+  return alias;
 }
 
 DistTensor view(const DistTensor& x, DType dtype) {
   if (dtype == x.dtype()) return x;
-  return detail::edited(x, [&](ViewEditor& view) {
-    retype(view.model, x.dtype(), dtype);
-    check_commutes("view", x, false);
-    const std::int64_t from = element_size(x.dtype());
-    const std::int64_t to = element_size(dtype);
-    if (from != to) detail::check_ndim("view", x.shape().size() + 1);
-    if (from > to) {
-      insert_dim(view.layout, x.ndim(), from / to);
-      view.strides.split_elements(from / to);
-      regroup(x, view, view.model.shape);
-    } else if (from < to) {
-      Dims grouped = view.model.shape;
-      grouped.push_back(to / from);
-      regroup(x, view, grouped);
-      join_last_dim("view", x, view);
-    }
-    if (view.stays_present() && view.shard.numel() == 0) {
-      view.shard = detail::Geometry::dense(view.local_shape());
-    } else if (view.stays_present()) {
-      retype(view.shard, x.dtype(), dtype);
-    }
-    settle(view, dtype);
-  });
+  if (std::optional<DistTensor> alias = try_retype(x, dtype)) return std::move(*alias);
+  Geometry model = DistAccess::parts(x).model;
+  retype(model, x.dtype(), dtype);
+  return detail::as_snapshot(retyped_copy(x, dtype, model.shape), model);
 }
 
 }  // namespace stridemesh

@@ -9,10 +9,10 @@
 namespace stridemesh {
 namespace detail {
 
-Holdings window_holdings(std::string_view op, Distribution layout, const Windows& windows) {
-  check_not_periodic(op, layout, windows.dim, "a window");
+Holdings window_holdings(const Distribution& of_x, const Windows& windows) {
+  Distribution layout = without_stripes(of_x, windows.dim);
   const std::int64_t count = (layout.shape[windows.dim] - windows.size) / windows.step + 1;
-  slice_dim(op, layout, windows.dim, {0, count, count > 1 ? windows.step : 1});
+  slice_dim(layout, windows.dim, {0, count, count > 1 ? windows.step : 1});
   return {std::move(layout), Windows{windows.dim, windows.size, count > 1 ? windows.step : 1}};
 }
 
@@ -57,7 +57,7 @@ DistTensor unfold(const DistTensor& x, std::int64_t dim, std::int64_t size, std:
   }
 
   detail::Move fetch = detail::copy_move(kOp, x, x);
-  fetch.spec.target = detail::window_holdings(kOp, DistAccess::layout(x), {d, size, step});
+  fetch.spec.target = detail::window_holdings(DistAccess::layout(x), {d, size, step});
   fetch.target = window_buffer(fetch.spec.target, x.dtype(), x.device());
   detail::run_moves(kOp, x.context(), {fetch});
 

@@ -6,7 +6,7 @@
 namespace stridemesh::detail {
 
 /// What each rank needs for its windows of x: a window belongs to the owner of its first element.
-Holdings window_holdings(std::string_view op, Distribution layout, const Windows& windows);
+Holdings window_holdings(const Distribution& of_x, const Windows& windows);
 
 /// The layout of the unfolded tensor.
 Distribution unfolded_layout(const Holdings& holdings);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/reshard.h>
 
 namespace stridemesh::detail {
 
@@ -28,6 +29,12 @@ struct ViewEditor {
   bool stays_present() const { return layout.is_present(layout.mesh.position()); }
   Dims local_shape() const { return layout.local_shape(layout.mesh.position()); }
 };
+
+/// A snapshot that stands in for x itself, in a layout that has a view which x lacks.
+inline DistTensor snapshot_in(std::string_view op, const DistTensor& x,
+                              const Distribution& layout) {
+  return as_snapshot(moved_to(op, x, layout, x.dtype()), DistAccess::parts(x).model);
+}
 
 template <class Edit>
 void edit_in_place(DistTensor& x, Edit edit) {

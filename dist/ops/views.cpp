@@ -1,6 +1,8 @@
 // The views that pick or reorder indices. Each makes the same edit four times: to the one-rank
 // model, the layout, what is known of the shards' strides, and this rank's shard.
 
+#include <cstdlib>
+
 #include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/layout/layout_views.h>
@@ -10,6 +12,7 @@
 namespace stridemesh {
 namespace {
 
+using detail::DistAccess;
 using detail::Progression;
 using detail::ViewEditor;
 using detail::wrap_dim;
@@ -24,21 +27,37 @@ void follow_slice(ViewEditor& view, int dim, const IndexSet& before, const Index
 }
 
 /// Makes the edits that are equal on all ranks.
-void slice_metadata(std::string_view op, ViewEditor& view, int dim, const Progression& indices) {
+void slice_metadata(ViewEditor& view, int dim, const Progression& indices) {
   const std::int64_t length = view.model.shape[dim];
   const std::int64_t grain = view.layout.grain(dim);
-  slice_dim(op, view.layout, dim, indices);
+  slice_dim(view.layout, dim, indices);
   slice_dim(view.model, dim, indices);
   view.strides.slice_dim(view.layout, dim, length, grain, indices);
 }
 
-void apply_slice(DistTensor& x, int dim, const Slice& range) {
-  const Progression indices = detail::resolve("slice", range, x.shape()[dim]);
+void keep_indices(DistTensor& x, int dim, const Progression& indices) {
   detail::edit_in_place(x, [&](ViewEditor& view) {
     const IndexSet before = view.held(dim);
-    slice_metadata("slice", view, dim, indices);
+    slice_metadata(view, dim, indices);
     if (view.has_shard) follow_slice(view, dim, before, view.held(dim), indices);
   });
+}
+
+/// Turns x into a snapshot if one of `dims` is striped.
+void remove_stripes(std::string_view op, DistTensor& x, std::initializer_list<int> dims) {
+  detail::Distribution layout = DistAccess::layout(x);
+  for (const int dim : dims) layout = without_stripes(layout, dim);
+  if (layout != DistAccess::layout(x)) x = detail::snapshot_in(op, x, layout);
+}
+
+void apply_slice(DistTensor& x, int dim, const Slice& range) {
+  const Progression indices = detail::resolve("slice", range, x.shape()[dim]);
+  const std::int64_t stride = std::abs(indices.step);
+  if (stride == 1 || !is_striped(DistAccess::layout(x), dim)) return keep_indices(x, dim, indices);
+  // Narrowing first drops a period that the slice does not reach.
+  keep_indices(x, dim, {indices.start, (indices.length - 1) * stride + 1, indices.step / stride});
+  remove_stripes("slice", x, {dim});
+  keep_indices(x, dim, {0, indices.length, stride});
 }
 
 void apply_select(DistTensor& x, int dim, std::int64_t index) {
@@ -102,11 +121,19 @@ DistTensor unsqueeze(const DistTensor& x, std::int64_t dim) {
 DistTensor diagonal(const DistTensor& x, std::int64_t offset, std::int64_t dim1,
                     std::int64_t dim2) {
   const detail::Diagonal line = detail::resolve_diagonal(x.shape(), offset, dim1, dim2);
+  if (is_striped(DistAccess::layout(x), line.dim1) ||
+      is_striped(DistAccess::layout(x), line.dim2)) {
+    DistTensor square = x;
+    keep_indices(square, line.dim1, line.along1);
+    keep_indices(square, line.dim2, line.along2);
+    remove_stripes("diagonal", square, {line.dim1, line.dim2});
+    return diagonal(square, 0, line.dim1, line.dim2);
+  }
   return detail::edited(x, [&](ViewEditor& view) {
     const IndexSet rows = view.held(line.dim1);
     const IndexSet columns = view.held(line.dim2);
-    slice_metadata("diagonal", view, line.dim1, line.along1);
-    slice_metadata("diagonal", view, line.dim2, line.along2);
+    slice_metadata(view, line.dim1, line.along1);
+    slice_metadata(view, line.dim2, line.along2);
     join_dims(view.layout, line.dim1, line.dim2);
     join_dims(view.model, line.dim1, line.dim2);
     view.strides.join_dims(view.layout, line.dim1, line.dim2);
@@ -138,7 +165,7 @@ DistTensor expand(const DistTensor& x, const Dims& shape) {
 
 DistTensor as_strided(const DistTensor& x, const Dims& shape, const Dims& strides,
                       std::optional<std::int64_t> offset) {
-  const std::int64_t bytes = detail::DistAccess::parts(x).mirrored_bytes;
+  const std::int64_t bytes = DistAccess::parts(x).mirrored_bytes;
   if (bytes < 0) {
     detail::fail<ValueError>("as_strided", "it needs every rank to hold the whole storage alike, ",
                              "but the tensor is ", x.dist_attr(),

@@ -1,8 +1,8 @@
 #pragma once
 
 // Views of a DistTensor, with the meaning that they have in dense/views.h. They work on sharded
-// dims, move no bytes and write through to the base. Where the mesh cannot give a view, they throw
-// on every rank and name the way out. unfold and reshape are the exceptions: they then copy.
+// dims, move no bytes and write through to the base. Where the mesh cannot give a view, they
+// communicate and give a snapshot: a read-only copy. docs/layouts.md says when.
 
 #include <optional>
 
@@ -41,7 +41,7 @@ DistTensor as_strided(const DistTensor& x, const Dims& shape, const Dims& stride
                       std::optional<std::int64_t> offset = std::nullopt);
 
 namespace detail {
-/// view(), or nothing where it would throw for want of a fitting layout.
+/// view(), or nothing where it would copy or throw.
 std::optional<DistTensor> try_view(const DistTensor& x, const Dims& shape);
 }  // namespace detail
 

@@ -4,11 +4,13 @@ target_sources(
   dist_tests
   PRIVATE fixtures.cpp
           grads_test.cpp
+          layout_enumeration_test.cpp
           layout_test.cpp
           oracle.cpp
           random_views.cpp
           reshard_property_test.cpp
           reshard_test.cpp
+          view_cases_test.cpp
           view_property_test.cpp
           views_test.cpp
           writes_test.cpp)

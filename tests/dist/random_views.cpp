@@ -192,9 +192,4 @@ ViewStep random_view(Random& random, const Picked& x) {
   }
 }
 
-bool names_a_way_out(const ValueError& error) {
-  return std::string_view(error.what()).find("one interval") != std::string_view::npos &&
-         std::string_view(error.what()).find("call reshard()") != std::string_view::npos;
-}
-
 }  // namespace stridemesh::test

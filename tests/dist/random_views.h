@@ -29,7 +29,4 @@ struct ViewStep {
 /// A valid view of `x`.
 ViewStep random_view(Random& random, const Picked& x);
 
-/// Whether the error is a mesh's refusal of a view, which must name the way out.
-bool names_a_way_out(const ValueError& error);
-
 }  // namespace stridemesh::test

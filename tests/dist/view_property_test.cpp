@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <stridemesh/dist/dist_access.h>
+
 #include "fixtures.h"
 #include "random_views.h"
 
@@ -42,19 +44,16 @@ struct Chain {
     const Context& ctx = x.context();
     const DistTensor before = x;
     ctx.reset_stats();
-    try {
-      x = step.dist.forward(x);
-    } catch (const ValueError& error) {
-      EXPECT_TRUE(names_a_way_out(error)) << error.what();
-      EXPECT_NE(text.find("reshape"), std::string::npos) << "only merged dims have limits";
-      return;
-    }
+    x = step.dist.forward(x);
     const DenseTensor lone_before = std::exchange(lone, step.dense.forward(lone));
     picked = step.result;
     text += step.text;
 
+    const auto& splits = detail::DistAccess::layout(before).splits;
+    const bool was_striped = std::any_of(
+        splits.begin(), splits.end(), [](const detail::Split& split) { return split.period > 0; });
     const bool may_copy = step.kind == ViewStep::kReshapes || step.kind == ViewStep::kUnfolds ||
-                          step.kind == ViewStep::kClones;
+                          step.kind == ViewStep::kClones || (was_striped && x.is_read_only());
     const bool aliases = x.local().storage().data() == before.local().storage().data();
     if (!may_copy && x.has_local()) {
       EXPECT_TRUE(aliases);
@@ -127,12 +126,6 @@ TEST(RandomGradients, PassTheAdjointIdentityAndKeepTheLayout) {
         contiguous(to(chain.x, dtype), channels_last ? MemoryLayout::nhwc : MemoryLayout::nchw);
     const ViewStep step = random_view(random, Picked::whole(shape));
     SCOPED_TRACE(chain.command(step.text));
-    try {
-      step.dist.forward(x);
-    } catch (const ValueError& error) {
-      EXPECT_TRUE(names_a_way_out(error)) << error.what();
-      return;
-    }
     const Ints y = random.values(std::ssize(step.result.positions), -9, 9);
     RandomLayout layout = chain.layout;
     layout.draw_placements(random, step.result.shape, sometimes_partial(random));

@@ -5,6 +5,10 @@
 namespace stridemesh::test {
 namespace {
 
+bool is_snapshot_of(const DistTensor& x, const Ints& values) {
+  return values_of(x) == values && x.is_read_only();
+}
+
 TEST(Views, DecideFromTheGlobalShape) {
   on_mesh({2}, [](const ProcessMesh& mesh) {
     const DistTensor x = distribute(counting({5, 3}), mesh, {Shard(0)});
@@ -20,7 +24,8 @@ TEST(Views, DecideFromTheGlobalShape) {
     EXPECT_TRUE(has_value(rows, {3, 5}, iota(15)));
     EXPECT_REFUSED(ValueError, "call clone()", fill_(rows[0], 1));
     EXPECT_REFUSED(ValueError, "read-only", fill_(rows.local(), 1));
-    EXPECT_REFUSED(ValueError, "call reshape()", view(x, {3, 5}));
+    EXPECT_TRUE(is_snapshot_of(view(x, {3, 5}), iota(15)));
+    EXPECT_REFUSED(ValueError, "call reshape()", view(transpose(x), {15}));
     EXPECT_TRUE(has_value(fill_(clone(rows), 4), {3, 5}, Ints(15, 4)));
   });
 }
@@ -30,7 +35,7 @@ TEST(Views, AliasOnAllRanksOrOnNone) {
     const DistTensor x = distribute(counting({2, 6}), mesh, {Shard(1)});
     const DistTensor evens = x[{Slice(), Slice({}, {}, 2)}];
     const auto quiet = no_communication(mesh.context());
-    EXPECT_REFUSED(ValueError, "a shard's strides", view(evens, {-1}));
+    EXPECT_TRUE(view(evens, {-1}).is_read_only());
     EXPECT_TRUE(reshape(evens, {-1}).is_read_only());
     EXPECT_FALSE(reshape(transpose(x), {-1}).is_read_only());  // One rank would copy too.
   });
@@ -80,7 +85,7 @@ TEST(Views, FlattenTokensAndSplitFusedWeightsForFree) {
       const DistTensor flat = view(tokens, {15, 2});
       EXPECT_TRUE(view(flat, {3, 5, 2}).dist_attr() == tokens.dist_attr());
       flat[Slice(4, 6)] = -1;
-      EXPECT_REFUSED(ValueError, "call reshard()", flat[Slice({}, {}, 2)]);
+      EXPECT_REFUSED(ValueError, "inside no_communication()", flat[Slice({}, {}, 2)]);
       const DistTensor key_heads = view(split(qkv, 4)[1], {2, 2, 4});
       key_heads[1] = -1;
       EXPECT_REFUSED(ValueError, "inside no_communication()", gather(flat));
@@ -119,11 +124,14 @@ TEST(Views, ReadComplexAsRealOnAnyStrides) {
     EXPECT_REFUSED(ValueError, "multiple of 2", as_complex(x[{Slice(), Slice(0, 2)}]));
     EXPECT_REFUSED(ValueError, "offset must be", as_complex(x[{1, Slice(0, 2)}]));
     EXPECT_REFUSED(ValueError, "stride 1", as_complex(x[{Slice(), Slice({}, {}, 2)}]));
-    EXPECT_REFUSED(ValueError, "call reshard()", as_complex(reshard(pairs, {Shard(2)})));
-    EXPECT_REFUSED(ValueError, "addends", as_complex(reshard(pairs, {Partial("max")})));
+    for (const Placement& placement : Placements{Shard(2), Partial("max")}) {
+      const DistTensor copy = as_complex(reshard(pairs, {placement}));
+      EXPECT_TRUE(is_snapshot_of(as_real(copy), values_of(pairs)));
+    }
+    EXPECT_TRUE(is_snapshot_of(imag(reshard(z, {Partial("prod")})), values_of(imag(z))));
     // Even on one rank, but odd in the shard that starts at row 1.
     const DistTensor ragged = reshard(x, {Shard(0, {1, 3})});
-    EXPECT_REFUSED(ValueError, "call clone()", as_complex(ragged[{2, Slice(0, 2)}]));
+    EXPECT_TRUE(is_snapshot_of(as_real(as_complex(ragged[{2, Slice(0, 2)}])), {6, 7}));
   });
 }
 
@@ -142,8 +150,8 @@ TEST(Views, PairUpElementsOfEvenShards) {
     const DenseTensor bytes = zeros({9}, DType::uint8);
     const DenseTensor borrowed =
         from_blob(bytes.raw_data() + mesh.context().rank(), DType::uint8, {8});
-    EXPECT_REFUSED(ValueError, "call clone()",
-                   view(from_local(borrowed, mesh, {Shard(0)}), DType::float64));
+    EXPECT_TRUE(
+        is_snapshot_of(view(from_local(borrowed, mesh, {Shard(0)}), DType::float64), {0, 0}));
   });
 }
 
@@ -162,8 +170,8 @@ TEST(Views, ReadBytesAsAnotherDtype) {
     EXPECT_TRUE(has_value(bytes, {2, 6}, {0, 0, 1, 0, 2, 0, 3, 0, 4, 0, 5, 0}));
     bytes[{1, 5}] = 1;
     EXPECT_TRUE(has_value(view(bytes, DType::int16), {2, 3}, {0, 1, 2, 3, 4, 261}));
-    EXPECT_REFUSED(ValueError, "several ranks", view(reshard(bytes, {Shard(1)}), DType::int16));
-    EXPECT_REFUSED(ValueError, "addends", view(reshard(words, {Partial()}), DType::float16));
+    EXPECT_TRUE(is_snapshot_of(view(reshard(bytes, {Shard(1)}), DType::int16), values_of(words)));
+    EXPECT_TRUE(is_snapshot_of(view(reshard(words, {Partial()}), DType::uint8), values_of(bytes)));
   });
 }
 

@@ -32,7 +32,7 @@ def check_program(program: Program) -> bool:
     try:
         result = smt.apply(functools.partial(program.run, OWN), *inputs)
     except ValueError as error:
-        if "one interval" not in str(error):  # A striped dim has only some views.
+        if "read-only" not in str(error):  # A step on a striped dim cannot be written through.
             raise
         return False
     expected = program.run(TORCH, *wholes)

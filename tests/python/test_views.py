@@ -38,7 +38,6 @@ IN_NUMPY: dict[str, Callable[..., Array]] = {
     "unsqueeze": np.expand_dims,
     "reshape": np.reshape,
 }
-MAY_COMMUNICATE = {"reshape", "unfold"}
 DTYPES = ["?", "u1", "i2", "u4", "i8", "f2", "f4", "c8", "c16", ml_dtypes.bfloat16]
 
 
@@ -98,17 +97,14 @@ def draw_chain(data: st.DataObject, array: Array) -> tuple[list[Step], Array]:
 
 
 def follow(x: Any, chain: list[Step]) -> Any:
-    """The view, or None if the chain meets the documented limit of a striped dim."""
+    merged = False  # Only then can a dim be striped, so that a slice or diagonal copies.
     for name, args in chain:
-        try:
-            if name in MAY_COMMUNICATE or isinstance(x, sm.DenseTensor):
+        merged = merged or name == "reshape"
+        if merged or name == "unfold" or isinstance(x, sm.DenseTensor):
+            x = getattr(x, name)(*args)
+        else:
+            with sm.no_communication(x.context):
                 x = getattr(x, name)(*args)
-            else:
-                with sm.no_communication(x.context):
-                    x = getattr(x, name)(*args)
-        except ValueError as error:
-            assert "one interval" in str(error) and any(n == "reshape" for n, _ in chain), error
-            return None
     return x
 
 
@@ -124,12 +120,11 @@ def test_views_and_their_reshards(
 
     def body(ctx: sm.Context) -> None:
         view = follow(source.on(ctx), chain)
-        if view is not None:
-            check(view, expected)
-            check(view.rebalance(), expected)
-            moved = view.reshard(wanted, mesh.on(ctx))
-            check(moved, expected)
-            assert moved.dist_attr == sm.DistAttr(mesh.on(ctx), expected.shape, wanted)
+        check(view, expected)
+        check(view.rebalance(), expected)
+        moved = view.reshard(wanted, mesh.on(ctx))
+        check(moved, expected)
+        assert moved.dist_attr == sm.DistAttr(mesh.on(ctx), expected.shape, wanted)
 
     on_ranks(world, body)
 
@@ -150,8 +145,6 @@ def test_writes_reach_the_base(data: st.DataObject, world: int, shape: Shape, ad
     def body(ctx: sm.Context) -> None:
         x = source.on(ctx)
         view = follow(x, chain)
-        if view is None:
-            return
         try:
             view.add_(values.on(ctx)) if adds else view.copy_(values.on(ctx))
         except ValueError as error:

@@ -97,7 +97,12 @@ T embedding(const T& weight, const I& ids) {
 template <TensorLike T>
 T index_get_grad(const T& x, const T& dout, const AdvancedIndices<T>& indices) {
   T grad = detail::zero_grad(x, dout);
-  detail::accumulate_grad(detail::IndexOps<T>::resolve("index_get_grad", grad, indices), dout);
+  const detail::Selection<T> in_grad =
+      detail::IndexOps<T>::resolve("index_get_grad", grad, indices);
+  if (in_grad.table.is_read_only()) {  // The layout of x has no view for one of the slices.
+    return copy_(grad, index_get_grad(detail::GradOps<T>::with_every_view(x), dout, indices));
+  }
+  detail::accumulate_grad(in_grad, dout);
   return grad;
 }
 

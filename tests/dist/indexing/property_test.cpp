@@ -123,8 +123,10 @@ struct Case {
     SCOPED_TRACE(detail::concat(to_string(base), text, "[", detail::join(entries), "]"));
     for (const Entry& entry : entries) index.push_back(make.index<T>(entry));
     picked = picked_by(Picked::whole(view.shape), entries);
-    if (picked.positions.size() > 4000 || picked.shape.size() > 10 || !check_get()) return;
+    if (picked.positions.size() > 4000 || picked.shape.size() > 10) return;
+    check_get();
     check_get_grad();
+    if (!slices_are_views()) return;
     check_put(false);
     check_put(true);
   }
@@ -132,14 +134,10 @@ struct Case {
   std::string take_view() {
     const ViewStep step = random_view(random, view);
     if (step.kind == ViewStep::kClones) return "";
-    try {
-      if constexpr (std::same_as<T, DenseTensor>) {
-        x = step.dense.forward(x);
-      } else {
-        x = step.dist.forward(x);
-      }
-    } catch (const ValueError&) {
-      return "";
+    if constexpr (std::same_as<T, DenseTensor>) {
+      x = step.dense.forward(x);
+    } else {
+      x = step.dist.forward(x);
     }
     // A reshape of a view may be a copy, and the other two may overlap themselves.
     const bool is_first = view.positions == iota(product(base_shape)) && view.shape == base_shape;
@@ -151,14 +149,13 @@ struct Case {
 
   Ints x_values() const { return view.take(base_values); }
 
-  bool check_get() const {
-    try {
-      EXPECT_TRUE(has_value(index_get(x, index), picked.shape, picked.take(x_values())));
-      return true;
-    } catch (const ValueError& error) {  // A step on a striped dim.
-      EXPECT_TRUE(names_a_way_out(error)) << error.what();
-      return false;
-    }
+  void check_get() const {
+    EXPECT_TRUE(has_value(index_get(x, index), picked.shape, picked.take(x_values())));
+  }
+
+  /// A step on a striped dim can be read, but not written through.
+  bool slices_are_views() const {
+    return !detail::IndexOps<T>::resolve("test", clone(x), index).table.is_read_only();
   }
 
   void check_get_grad() const {
