@@ -24,19 +24,15 @@ if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   return()
 endif()
 
-# The architectures of this machine's GPUs, or else sm_90. Each also gets PTX, for later GPUs.
+# A build may move to another machine, so it has code for sm_80 and sm_90 and PTX for later GPUs,
+# beside the code for this machine's own.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  execute_process(
-    COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-    RESULT_VARIABLE query_failed
-    OUTPUT_VARIABLE capabilities
-    ERROR_QUIET)
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]" architectures "${capabilities}")
-  list(TRANSFORM architectures REPLACE "\\." "")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" architectures "${capabilities}")
+  list(TRANSFORM architectures REPLACE "\\.([0-9])\n" "\\1-real")
+  list(PREPEND architectures 80-real 90-real 90-virtual)
   list(REMOVE_DUPLICATES architectures)
-  if(query_failed OR NOT architectures)
-    set(architectures 90)
-  endif()
   set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "The GPU architectures to build for")
 endif()
 

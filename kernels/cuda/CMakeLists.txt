@@ -24,6 +24,9 @@ endif()
 # Without fused multiply-adds, complex products round as they do on the host.
 target_compile_options(stridemesh_cuda_kernels PRIVATE --fmad=false
                        $<$<BOOL:${STRIDEMESH_WERROR}>:--Werror=all-warnings>)
+# A copy that spills registers moves its bytes through local memory too, which only a GPU would show.
+set_source_files_properties(kernels.cu PROPERTIES COMPILE_OPTIONS
+                            -Xptxas=--warn-on-spills$<$<BOOL:${STRIDEMESH_WERROR}>:$<COMMA>--warning-as-error>)
 target_sources(stridemesh_kernels PRIVATE $<TARGET_OBJECTS:stridemesh_cuda_kernels>)
 target_link_libraries(stridemesh_kernels PRIVATE CUDA::cudart_static)
 
