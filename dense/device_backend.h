@@ -33,6 +33,8 @@ class DeviceBackend {
   virtual Handle allocate_pinned(std::size_t bytes);
   /// Wraps a block of a lent allocator, to hold it until other streams' work on it is through.
   virtual Handle adopt(int /*index*/, Handle block, std::size_t /*bytes*/) { return block; }
+  /// Work on the current stream uses the block around `address`, which must not be reused under it.
+  virtual void record_use(int /*index*/, const void* /*address*/) {}
   virtual void release_cached(int /*index*/) {}
 
   /// Returns once `host` holds the bytes.

@@ -24,7 +24,7 @@
 
 namespace stridemesh {
 
-// The structs name no stream. On a GPU the receiver works on the sender's stream, or waits for it.
+// The structs name no stream. A GPU tensor that comes in must be ready on the current stream.
 
 /// A tensor on the described memory. `owner` is kept until the last view dies.
 inline DenseTensor from_dlpack(const DLTensor& tensor, std::shared_ptr<void> owner = {});
@@ -35,10 +35,12 @@ inline DenseTensor from_dlpack(DLManagedTensorVersioned* managed);
 inline DenseTensor from_dlpack(DLManagedTensor* managed);
 
 /// Shares x's memory until the receiver calls the deleter. Strides may be negative.
-inline DLManagedTensorVersioned* to_dlpack(const DenseTensor& x);
+/// `stream` is the receiver's, if it has its own. It waits for the work queued so far, and the
+/// memory is not reused before its work is through. It must live until the deleter has run.
+inline DLManagedTensorVersioned* to_dlpack(const DenseTensor& x, std::optional<void*> stream = {});
 
 /// The struct from before DLPack 1.0. It has no flags, so a read-only tensor is refused.
-inline DLManagedTensor* to_legacy_dlpack(const DenseTensor& x);
+inline DLManagedTensor* to_legacy_dlpack(const DenseTensor& x, std::optional<void*> stream = {});
 
 namespace detail {
 
@@ -115,15 +117,34 @@ inline Dims dlpack_strides(const DenseTensor& x) {
 }
 
 template <class Managed>
-Managed* export_dlpack(const DenseTensor& x) {
+struct DLPackExport {
+  /// The consumer lets go on the host, while its stream may still be using the memory.
+  ~DLPackExport() {
+    if (!consumer_stream) return;
+    const Device device = storage.device();
+    const StreamGuard consumer(device, *consumer_stream);
+    backend_of("to_dlpack", device).record_use(device.index, storage.data());
+    storage = {};
+  }
+
+  Managed managed;
+  Storage storage;
+  Dims shape;
+  Dims strides;
+  std::optional<void*> consumer_stream;
+};
+
+template <class Managed>
+Managed* export_dlpack(const DenseTensor& x, std::optional<void*> consumer_stream) {
+  using Export = DLPackExport<Managed>;
   check_has_storage("to_dlpack", x);
-  struct Export {
-    Managed managed;
-    Storage storage;
-    Dims shape;
-    Dims strides;
-  };
-  auto* kept = new Export{{}, x.storage(), x.shape(), dlpack_strides(x)};
+  if (consumer_stream) {
+    DeviceBackend& backend = backend_of("to_dlpack", x.device());
+    const Handle ready = backend.record_event(x.device().index);
+    const StreamGuard consumer(x.device(), *consumer_stream);
+    backend.wait_event(x.device().index, ready);
+  }
+  auto* kept = new Export{{}, x.storage(), x.shape(), dlpack_strides(x), consumer_stream};
   const auto bits = static_cast<std::uint8_t>(8 * element_size(x.dtype()));
   // Receivers differ on byte_offset, so the pointer is to the first element.
   kept->managed.dl_tensor = {.data = x.raw_data(),
@@ -169,20 +190,20 @@ inline DenseTensor from_dlpack(DLManagedTensor* managed) {
       std::shared_ptr<DLManagedTensor>(managed, detail::call_dlpack_deleter<DLManagedTensor>));
 }
 
-inline DLManagedTensorVersioned* to_dlpack(const DenseTensor& x) {
-  auto* managed = detail::export_dlpack<DLManagedTensorVersioned>(x);
+inline DLManagedTensorVersioned* to_dlpack(const DenseTensor& x, std::optional<void*> stream) {
+  auto* managed = detail::export_dlpack<DLManagedTensorVersioned>(x, stream);
   managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
   managed->flags = x.is_read_only() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0;
   return managed;
 }
 
-inline DLManagedTensor* to_legacy_dlpack(const DenseTensor& x) {
+inline DLManagedTensor* to_legacy_dlpack(const DenseTensor& x, std::optional<void*> stream) {
   if (x.is_read_only()) {
     detail::fail<ValueError>(
         "to_legacy_dlpack", "the tensor of shape ", x.shape(),
         " is read-only, which only DLPack 1.0 and later can say; call clone()");
   }
-  return detail::export_dlpack<DLManagedTensor>(x);
+  return detail::export_dlpack<DLManagedTensor>(x, stream);
 }
 
 }  // namespace stridemesh

@@ -161,14 +161,10 @@ void check_consumer_stream(Device device, std::optional<std::intptr_t> stream) {
   }
 }
 
-/// Makes the consumer's stream wait for the work that this thread has queued.
-void order_consumer_stream(Device device, std::intptr_t stream) {
-  if (device.is_cpu() || stream == kUnorderedStream) return;
-  DeviceBackend& backend = detail::backend_of("__dlpack__", device);
-  const detail::Handle ready = backend.record_event(device.index);
+std::optional<void*> consumer_stream_of(Device device, std::intptr_t number) {
+  if (device.is_cpu() || number == kUnorderedStream) return std::nullopt;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the protocol passes handles as integers.
-  const StreamGuard consumer(device, reinterpret_cast<void*>(stream));
-  backend.wait_event(device.index, ready);
+  return reinterpret_cast<void*>(number);
 }
 
 // Note [Exports to PyTorch]
@@ -212,11 +208,11 @@ nb::object export_capsule(const DenseTensor& x, std::optional<std::intptr_t> str
     const WithoutGil unlocked;
     result = copy_(empty(x.shape(), x.dtype(), device), x);
   }
-  order_consumer_stream(device, stream.value_or(kLegacyStream));
-  if (!versioned) return make_capsule(to_legacy_dlpack(result));
+  const std::optional<void*> consumer = consumer_stream_of(device, stream.value_or(kLegacyStream));
+  if (!versioned) return make_capsule(to_legacy_dlpack(result, consumer));
   // A copy that nobody asked for stays read-only, for the consumers that heed it.
   DLManagedTensorVersioned* managed =
-      to_dlpack(!copy && x.is_read_only() ? result.as_read_only() : result);
+      to_dlpack(!copy && x.is_read_only() ? result.as_read_only() : result, consumer);
   if (copies) managed->flags |= DLPACK_FLAG_BITMASK_IS_COPIED;
   return make_capsule(managed);
 }
