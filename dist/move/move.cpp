@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <list>
 
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/trace.h>
@@ -42,6 +43,7 @@ class Job {
             move.target, identity_of(move.spec.target.layout.reduce, move.target.dtype()));
       }
       communicates = communicates || task.plan->communicates;
+      sends_from_gpu_ = sends_from_gpu_ || task.wire_device.type == DeviceType::cuda;
       const std::optional<CollectivePattern>& pattern = task.plan->collective;
       // One of many small tensors is better off in the shared rounds.
       if (pattern && moves.size() == 1 && move.all_contiguous &&
@@ -70,6 +72,7 @@ class Job {
   const std::vector<Device>& devices() const { return devices_; }
 
   bool is_local() const { return !meeting_; }
+  bool sends_from_gpu() const { return sends_from_gpu_; }
 
   void run_locally() const {
     for (const Wave& wave : waves_) {
@@ -146,6 +149,7 @@ class Job {
   std::optional<Meeting> meeting_;
   std::optional<CollectiveCall> call_;
   std::vector<Device> devices_;
+  bool sends_from_gpu_ = false;
 };
 
 bool is_transposed(const DistTensor& x) {
@@ -199,10 +203,27 @@ struct Handover {
   void await() const { backend().wait_event(device.index, event); }
 };
 
-/// The waiter owns it, so that memory is released on the caller's thread and stream.
-struct BackgroundJob {
-  BackgroundJob(std::string_view name, const Context& context, std::vector<Move> own_moves)
-      : op(name), moves(std::move(own_moves)), job(make_job(op, context, moves)) {}
+/// A job on the context's side streams. The waiter owns it, so that memory is released on the
+/// caller's thread and stream.
+struct AsyncJob {
+  AsyncJob(std::string_view name, const Context& context, std::vector<Move> own_moves)
+      : op(name), moves(std::move(own_moves)), job(make_job(op, context, moves)) {
+    for (const Device device : job.devices()) {
+      handovers.push_back({device, context.state().side_stream(device), nullptr});
+      handovers.back().record();
+    }
+  }
+
+  void run(const Wire& wire) {
+    const TraceScope span(TraceKind::op, op, [&] { return describe_moves(moves); });
+    std::list<StreamGuard> on_side_streams;
+    for (const Handover& handover : handovers) {
+      on_side_streams.emplace_back(handover.device, handover.stream);
+      handover.await();
+    }
+    job.run(wire);
+    for (Handover& handover : handovers) handover.record();
+  }
 
   std::string op;
   std::vector<Move> moves;
@@ -244,28 +265,21 @@ void run_moves(std::string_view op, const Context& context, const std::vector<Mo
 CopyHandle start_moves(std::string_view op, const Context& context,
                        const std::vector<Move>& moves) {
   ContextState& state = context.state();
-  if (!state.allows_background() || state.dry_run) {
-    run_moves(op, context, moves);
-    return {};
-  }
   if (!admit(op, state, moves)) return {};
-  const auto work = std::make_shared<BackgroundJob>(op, context, moves);
-  for (const Device device : work->job.devices()) {
-    work->handovers.push_back({device, state.side_stream(device), nullptr});
-    work->handovers.back().record();
+  const auto work = std::make_shared<AsyncJob>(op, context, moves);
+  std::shared_future<void> done;
+  // NCCL only queues work, and from another thread it would do so in no fixed order against the
+  // program's own NCCL calls, which can deadlock.
+  if (state.allows_background() && !(state.comm_name() == "nccl" && work->job.sends_from_gpu())) {
+    done = state.run_in_background([&work = *work](const Wire& wire) { work.run(wire); });
+  } else {
+    work->run(state.wire());
   }
-  const std::shared_future<void> done = state.run_in_background([&work = *work](const Wire& wire) {
-    const TraceScope span(TraceKind::op, work.op, [&] { return describe_moves(work.moves); });
-    for (const Handover& handover : work.handovers) {
-      handover.backend().exchange_stream(handover.device.index, handover.stream);
-      handover.await();
-    }
-    work.job.run(wire);
-    for (Handover& handover : work.handovers) handover.record();
-  });
   return CopyHandle(MoveWaiter{[context, work, done] {
-    context.state().await(done);
-    done.get();
+    if (done.valid()) {
+      context.state().await(done);
+      done.get();
+    }
     for (const Handover& handover : work->handovers) handover.await();
   }});
 }
