@@ -1,6 +1,7 @@
 include(support/add_tests.cmake)
 
 add_subdirectory(support)
+add_subdirectory(emulator)
 
 # Few binaries keep links quick. Each folder adds its sources to one of them.
 add_executable(local_tests)
@@ -24,8 +25,8 @@ add_subdirectory(testing)
 if(STRIDEMESH_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
-if(STRIDEMESH_HAS_NCCL)
-  add_subdirectory(mock_gpu)
+if(TARGET emulator)
+  add_subdirectory(gpu)
 endif()
 
 # The part of dist_tests in which threads meet, for a build with ThreadSanitizer.
@@ -52,7 +53,6 @@ stridemesh_add_test(NAME dist.cuda TARGET dist_tests THREADS RANKS 2 ARGS --devi
 stridemesh_add_test(NAME dist.nccl TARGET dist_tests RANKS 2 4 ARGS --comm=nccl
                     PROPERTIES LABELS gpu)
 
-stridemesh_add_python_test(gpu_script gpu_script_test.py)
 stridemesh_add_python_test(layers layers_test.py)
 stridemesh_add_python_test(package package_test.py)
 

@@ -1,8 +1,14 @@
 #!/usr/bin/env bash
 # Runs all that needs a GPU, and ends within 10 minutes. One GPU is enough. See docs/gpu.md.
 #
-#   tests/gpu.sh [build] [sanitize] [tests] [verify] [job] [python] [bench]      default: all
+#   tests/gpu.sh [OPTION]... [job] [bench] [tests] [verify] [python] [sanitize]      default: all
+#   tests/gpu.sh build     builds it all, and runs nothing
 #   tests/gpu.sh pack      on a machine with a network: puts what a bare host lacks in build-deps/
+#
+#   --emulated      needs no GPU: runs on the emulated runtime, without bench and sanitize
+#   --logs FOLDER   where the logs and results.txt go, even if the run fails or is stopped
+#   --input FILE    the .npy file for the step job, with at least two dims
+#   --no-build      uses the programs that are there
 #
 # Only `pack` installs anything. STRIDEMESH_GPU_SECONDS sets another limit, STRIDEMESH_BUILD_DIR
 # another folder and PYTHON another interpreter.
@@ -10,25 +16,34 @@ set -euo pipefail
 # shellcheck source=launch/setup.sh
 source "$(dirname "$0")/../launch/setup.sh"
 
-folder=${STRIDEMESH_BUILD_DIR:-$root/build/gpu}
 deps=$root/build-deps
-bin=$folder/bin
-logs=$folder/logs
-python=$(command -v "${PYTHON:-python3}" || true)
-deadline=${STRIDEMESH_GPU_SECONDS:-580}
-longest_check=180
 some_passed='PASSED....[1-9]|[1-9][0-9]*.passed'
+emulated=false builds=true logs="" input=() steps=() running=""
+
+refuse() {
+  say "$*"
+  exit 2
+}
+
+note() {
+  say "$*"
+  echo "$*" >>"$logs/results.txt"
+}
 
 # check NAME COMMAND...: goes on after a failure or a hang, since time on a GPU is scarce. A test
 # that skips for want of a GPU fails, and so does output that lacks one of the patterns in $expect.
 check() {
   local log=$logs/$1.log start=$SECONDS limit=$((deadline - SECONDS)) status=0 fault="" pattern patterns
-  ((limit < longest_check)) || limit=$longest_check
+  ((limit < ${longest:-$longest_check})) || limit=${longest:-$longest_check}
   if ((limit <= 0)); then
-    echo "$1: no time was left" >>"$logs/failed"
+    note "FAILED $1: no time was left"
     return
   fi
-  timeout --kill-after=5 "$limit" "${@:2}" >"$log" 2>&1 </dev/null || status=$?
+  running=$1
+  # In the background, so that a signal is heard at once.
+  timeout --kill-after=5 "$limit" "${@:2}" >"$log" 2>&1 </dev/null &
+  wait $! || status=$?
+  running=""
   if ((status == 124)); then
     fault="it took more than $limit s"
   elif ((status != 0)); then
@@ -41,22 +56,31 @@ check() {
       grep -Eq "$pattern" "$log" || fault="its output lacks $pattern"
     done
   fi
-  say "$1: ${fault:-ok} ($((SECONDS - start)) s)"
-  [[ -n $fault ]] || return 0
-  tail -n 30 "$log" >&2
-  echo "$1: $fault; see $log" >>"$logs/failed"
+  if [[ -z $fault ]]; then
+    note "ok     $1 ($((SECONDS - start)) s)"
+  else
+    tail -n 30 "$log" >&2
+    note "FAILED $1: $fault; see $log"
+  fi
 }
 
 check_gtest() { expect=$some_passed check "$@" --gtest_brief=1; }
 
-step_pack() {
+stop() {
+  note "FAILED ${running:-the run}: it was stopped"
+  jobs -p | xargs --no-run-if-empty kill
+  exit 1
+}
+
+pack() {
   need_build_tools
+  need_test_tools
   need python3-pip "$python" -m pip --version
   install_missing
   rm -rf "$deps"
   mkdir -p "$deps"
-  (cd /usr && cp -RL --parents include/hwy lib/*/libhwy*.so* lib/*/cmake/hwy include/CLI \
-    share/cmake/CLI11 "$deps")
+  (cd /usr && cp -RL --parents include/{hwy,CLI,gtest,gmock} lib/*/libhwy*.so* lib/*/libg{test,mock}*.a \
+    lib/*/cmake/{hwy,GTest} share/cmake/CLI11 "$deps")
   PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --disable-pip-version-check \
     --no-deps --target "$deps/python" --constraint "$root/tests/requirements.txt" \
     apache-tvm-ffi nanobind >&2
@@ -65,15 +89,81 @@ step_pack() {
   say "copy this tree to the GPU host, with $deps"
 }
 
-step_build() {
-  configure "$folder" -DCMAKE_BUILD_TYPE=Release -DSTRIDEMESH_CUDA=ON -DSTRIDEMESH_BUILD_TESTS=ON \
-    -DSTRIDEMESH_BUILD_BENCH=ON -DSTRIDEMESH_BUILD_PYTHON=ON -DPython_EXECUTABLE="$python"
-  build "$folder" --target local_tests dist_tests bench
-  say "build: ok ($SECONDS s)"
+# make_targets NAME TARGET...: each step builds only what it runs, so the first results come early.
+make_targets() {
+  $builds || return 0
+  longest=$deadline check "build-$1" cmake --build "$folder" --parallel "$(nproc)" --target "${@:2}"
+  [[ $(tail -n 1 "$logs/results.txt") == ok* ]]
+}
+
+# each_transport NAME PATTERN SUBCOMMAND [ARGUMENT]...: it must verify on the GPU, over the transport
+# asked for.
+each_transport() {
+  local comm ranks cases=()
+  for comm in nccl mpi; do
+    for ranks in 2 4; do
+      if [[ $3 == verify ]]; then
+        cases=(--seed "${ranks}000" --cases "$([[ $comm == nccl ]] && echo 30 || echo 150)")
+      fi
+      expect="\"verified\":true \"device\":\"cuda\" \"comm\":\"$comm\" $2" check "$1-$comm-$ranks" \
+        "$bin/stridemesh" "${@:3}" -n "$ranks" --device cuda --comm "$comm" --json "${cases[@]}"
+    done
+  done
+}
+
+step_job() {
+  make_targets job "stridemesh_command$flavour" || return 0
+  each_transport run '"bytes_moved":[1-9]' run "${input[@]}"
+  each_transport view '' run "${input[@]}" --view "[::-1, 3::2].T"
+  CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0} expect='"verified":true' check run-one-gpu \
+    "$bin/stridemesh" run -n 2 --device cuda --comm nccl --json
+}
+
+step_verify() {
+  make_targets verify "stridemesh_command$flavour" || return 0
+  each_transport verify '"tensors":[1-9]' verify
+}
+
+step_bench() {
+  make_targets bench bench || return 0
+  check bench env PYTHON="$python" STRIDEMESH_BUILD_DIR="$folder" \
+    "$root/bench/run.sh" --device cuda --no-compile
+  [[ ! -f $logs/bench.log ]] || cat "$logs/bench.log"
+}
+
+step_tests() {
+  local launch=("$bin/stridemesh" launch -n) ranks targets=(stridemesh_command {local,dist,gpu_job}_tests)
+  # Ranks that share a GPU take turns on it, so there NCCL gets only the tests that are about it.
+  local nccl_tests='DeviceBuffers.*:RandomMoves.Bring*:RandomReductions.Reduce*:Partial.IsRight*:ReshardAsync.Keeps*'
+  local large=(env STRIDEMESH_SLOW_TESTS=1)
+  if $emulated; then targets=(emulated) large=(); fi
+  make_targets tests "${targets[@]}" || return 0
+
+  if $emulated; then check_gtest emulator "$bin/emulator_tests"; fi
+  check_gtest kernels "${large[@]}" "$bin/local_tests" --gtest_filter='*/cuda'
+  check_gtest nccl-job "${launch[@]}" 3 "$bin/gpu_job_tests"
+  check_gtest nccl-job-one-thread "${launch[@]}" 2 "$bin/gpu_job_tests" --one-thread
+  for ranks in 2 3 4; do
+    check_gtest "nccl-$ranks" "${launch[@]}" "$ranks" "$bin/dist_tests" --comm=nccl \
+      --gtest_filter="$($emulated && ((ranks == 4)) && echo '*' || echo "$nccl_tests")"
+  done
+  check_gtest threads "${large[@]}" "$bin/dist_tests" --device=cuda
+  check_gtest mpi-2 "${launch[@]}" 2 "$bin/dist_tests" --comm=mpi --device=cuda
+}
+
+step_python() {
+  # PyTorch's own CUDA cannot run on the emulator, so tests/gpu stands in for it there.
+  local tests=("$root/tests/python" -k 'cuda or gpu or nccl or stream')
+  if $emulated; then tests=("$root/tests/gpu/python_test.py"); fi
+  make_targets python "stridemesh_command$flavour" "stridemesh_python$flavour" || return 0
+  expect=$some_passed check python env PYTHONPATH="${bin%/bin}/python:${PYTHONPATH:-}" \
+    STRIDEMESH_BUILD_DIR="$folder" STRIDEMESH_COMMAND="$bin/stridemesh" \
+    "$python" -B -m pytest --quiet -rs -p no:cacheprovider "${tests[@]}"
 }
 
 step_sanitize() {
   local sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
+  make_targets sanitize local_tests || return 0
   check_gtest memcheck "${sanitizer[@]}" --tool memcheck "$bin/local_tests" \
     --gtest_filter='Cuda*/cuda:IndexKernels.*/cuda'
   # It watches shared memory, and slowly, so it gets only the kernels that use it.
@@ -81,72 +171,50 @@ step_sanitize() {
     --gtest_filter='*Tiles*/cuda:*Planes/cuda:Cuda*Checksum*/cuda:Cuda*Reduce*/cuda:Index*Mask*/cuda'
 }
 
-step_tests() {
-  local launch=("$bin/stridemesh" launch -n) ranks
-  check_gtest kernels "$bin/local_tests" --gtest_filter='*/cuda'
-  STRIDEMESH_SLOW_TESTS=1 check_gtest threads "$bin/dist_tests" --device=cuda
-  check_gtest mpi-2 "${launch[@]}" 2 "$bin/dist_tests" --comm=mpi --device=cuda
-  # Ranks that share a GPU take turns on it, so NCCL gets only the tests that are about it.
-  for ranks in 2 3 4; do
-    check_gtest "nccl-$ranks" "${launch[@]}" "$ranks" "$bin/dist_tests" --comm=nccl \
-      --gtest_filter='DeviceBuffers.*:RandomMoves.Bring*:RandomReductions.Reduce*:Partial.IsRight*:ReshardAsync.Keeps*'
-  done
-}
+while (($# > 0)); do
+  case $1 in
+    --emulated) emulated=true ;;
+    --no-build) builds=false ;;
+    --logs | --input)
+      (($# > 1)) || refuse "$1 needs a path"
+      if [[ $1 == --logs ]]; then logs=$2; else input=(--input "$2"); fi
+      shift
+      ;;
+    -h | --help) exec sed -n '2,14s/^# \?//p' "$0" ;;
+    pack | build) steps+=("$1") ;;
+    *)
+      declare -F "step_$1" >/dev/null || refuse "unknown step or option '$1'; see --help"
+      steps+=("$1")
+      ;;
+  esac
+  shift
+done
 
-# each_transport PATTERN SUBCOMMAND: it must verify on the GPU, over the transport asked for.
-each_transport() {
-  local comm ranks cases=()
-  for comm in nccl mpi; do
-    for ranks in 2 4; do
-      if [[ $2 == verify ]]; then
-        cases=(--seed "${ranks}000" --cases "$([[ $comm == nccl ]] && echo 30 || echo 150)")
-      fi
-      expect="\"verified\":true \"device\":\"cuda\" \"comm\":\"$comm\" $1" check "$2-$comm-$ranks" \
-        "$bin/stridemesh" "$2" -n "$ranks" --device cuda --comm "$comm" --json "${cases[@]}"
-    done
-  done
-}
-
-step_verify() { each_transport '"tensors":[1-9]' verify; }
-step_job() { each_transport '"bytes_moved":[1-9]' run; }
-
-step_python() {
-  expect=$some_passed check python env PYTHONPATH="$folder/python:${PYTHONPATH:-}" \
-    STRIDEMESH_BUILD_DIR="$folder" STRIDEMESH_COMMAND="$bin/stridemesh" \
-    "$python" -B -m pytest --quiet -rs -p no:cacheprovider "$root/tests/python" \
-    -k 'cuda or gpu or nccl or stream'
-}
-
-step_bench() {
-  wait # It needs the GPU to itself.
-  check bench env PYTHON="$python" STRIDEMESH_BUILD_DIR="$folder" \
-    "$root/bench/run.sh" --device cuda --no-compile
-  [[ ! -f $logs/bench.log ]] || cat "$logs/bench.log"
-}
-
-(($# > 0)) || set -- build sanitize tests verify job python bench
-if [[ ! $deadline =~ ^[1-9][0-9]*$ ]]; then
-  say "STRIDEMESH_GPU_SECONDS must be a whole number of seconds, not '$deadline'"
-  exit 2
-fi
-if [[ -z $python ]]; then
-  say "cannot find ${PYTHON:-python3}"
-  exit 2
-fi
-for step in "$@"; do
-  if ! declare -F "step_$step" >/dev/null; then
-    say "unknown step '$step'; use build, sanitize, tests, verify, job, python, bench or pack"
-    exit 2
-  fi
-  if [[ $step != build && $step != pack ]] && ! has_gpu; then
-    say "nvidia-smi finds no GPU, so only the steps build and pack can run here"
+if $emulated; then
+  folder=${STRIDEMESH_BUILD_DIR:-$root/build}
+  bin=$folder/emulated/bin flavour=_emulated options=() longest_check=900
+  deadline=${STRIDEMESH_GPU_SECONDS:-3600}
+  if [[ -x $venv/bin/python ]]; then : "${PYTHON:=$venv/bin/python}"; fi
+  ((${#steps[@]} > 0)) || steps=(job tests verify python)
+  [[ ! " ${steps[*]} " =~ \ (bench|sanitize)\  ]] || refuse "${BASH_REMATCH[1]} needs a real GPU"
+else
+  folder=${STRIDEMESH_BUILD_DIR:-$root/build/gpu}
+  bin=$folder/bin flavour="" options=(-DSTRIDEMESH_BUILD_BENCH=ON) longest_check=180
+  deadline=${STRIDEMESH_GPU_SECONDS:-580}
+  ((${#steps[@]} > 0)) || steps=(job bench tests verify python sanitize)
+  if has_gpu; then
+    options+=(-DCMAKE_CUDA_ARCHITECTURES=native)
+  elif [[ ! ${steps[*]} =~ ^(pack|build| )+$ ]]; then
+    say "nvidia-smi finds no GPU; --emulated runs without one"
     exit 1
   fi
-done
-if [[ " $* " == *" pack "* ]]; then step_pack; fi
-[[ $* != pack ]] || exit 0
+fi
+[[ $deadline =~ ^[1-9][0-9]*$ ]] || refuse "STRIDEMESH_GPU_SECONDS must be a whole number of seconds, not '$deadline'"
+python=$(command -v "${PYTHON:-python3}") || refuse "cannot find ${PYTHON:-python3}"
+if [[ " ${steps[*]} " == *" pack "* ]]; then pack; fi
+[[ ${steps[*]} != pack ]] || exit 0
 
-if [[ -d $deps ]]; then
+if [[ -d $deps ]] && ! $emulated; then
   export CMAKE_PREFIX_PATH=$deps${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
   export PYTHONPATH=$deps/python${PYTHONPATH:+:$PYTHONPATH}
 fi
@@ -154,19 +222,24 @@ fi
 export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
 export STRIDEMESH_TIMEOUT=${STRIDEMESH_TIMEOUT:-60}
 
-rm -rf "$logs"
+: "${logs:=${bin%/bin}/logs}"
 mkdir -p "$logs"
-for step in "$@"; do
+: >"$logs/results.txt"
+trap stop INT TERM HUP
+if $builds && ! configure "$folder" -DCMAKE_BUILD_TYPE=Release -DSTRIDEMESH_CUDA=ON "${options[@]}" \
+  -DSTRIDEMESH_BUILD_TESTS=ON -DSTRIDEMESH_BUILD_PYTHON=ON -DPython_EXECUTABLE="$python" \
+  2>"$logs/configure.log"; then
+  tail -n 30 "$logs/configure.log" >&2
+  note "FAILED configure; see $logs/configure.log"
+  exit 1
+fi
+for step in "${steps[@]}"; do
   case $step in
     pack) ;;
-    sanitize) step_sanitize & ;; # It keeps a core busy more than the GPU.
+    build) make_targets all all || exit 1 ;;
     *) "step_$step" ;;
   esac
 done
-wait
 
-if [[ -f $logs/failed ]]; then
-  sed 's/^/FAILED /' "$logs/failed" >&2
-  exit 1
-fi
-say "all passed in $SECONDS s"
+if grep ^FAILED "$logs/results.txt" >&2; then exit 1; fi
+note "all passed in $SECONDS s"

@@ -8,14 +8,13 @@
 
 #include <stridemesh/dense/cuda/device_pool.h>
 #include <stridemesh/dense/cuda/runtime.h>
+#include <stridemesh/dense/cuda/stream_wait.h>
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
 
 namespace stridemesh::detail {
 namespace cuda {
 namespace {
-
-constexpr int kMaxDevices = 64;
 
 // Plain data, so that it can still be read while a thread's other objects are destroyed.
 thread_local std::array<cudaStream_t, kMaxDevices> current_streams{};
@@ -134,8 +133,13 @@ class CudaBackend final : public DeviceBackend {
     return handle_of(data, into, index);
   }
 
+  void record_use(int index, const void* address) override {
+    pool(index).note_use(address, current_streams[index]);
+  }
+
   void release_cached(int index) override {
     const DeviceScope scope(index);
+    wait_for_stream("release_cached_memory", index);
     pool(index).release_cached(current_streams[index]);
     pinned_.trim_to(0);
   }
@@ -198,6 +202,7 @@ class CudaBackend final : public DeviceBackend {
           cudaStreamWaitEvent(current_streams[index], static_cast<cudaEvent_t>(event.get()), 0));
   }
 
+ private:
   /// Made on first use, so that a rank touches no GPU but its own.
   DevicePool& pool(int index) {
     const std::lock_guard lock(mutex_);
@@ -210,12 +215,6 @@ class CudaBackend final : public DeviceBackend {
     return *entry;
   }
 
-  std::exception_ptr exchange_pending_error(int index, std::exception_ptr error) {
-    const std::lock_guard lock(mutex_);
-    return std::exchange(pending_errors_[index], std::move(error));
-  }
-
- private:
   static Handle handle_of(void* block, DevicePool& owner, int index) {
     return {block, [&owner, index](void* address) {
               const DeviceScope freeing(index);
@@ -226,14 +225,10 @@ class CudaBackend final : public DeviceBackend {
   void copy(int index, void* target, const void* source, std::size_t bytes, cudaMemcpyKind kind) {
     if (bytes == 0) return;
     const DeviceScope scope(index);
+    // With pageable memory CUDA itself would wait for the stream, and hear of no failure.
+    if (has_watchers(index)) wait_for_stream("copy_", index);
     check("copy_", cudaMemcpyAsync(target, source, bytes, kind, current_streams[index]));
     wait_for_stream("copy_", index);
-  }
-
-  void wait_for_stream(std::string_view op, int index) {
-    const cudaError_t status = cudaStreamSynchronize(current_streams[index]);
-    if (const auto error = exchange_pending_error(index, nullptr)) std::rethrow_exception(error);
-    check(op, status);
   }
 
   cudaError_t status_;
@@ -242,7 +237,6 @@ class CudaBackend final : public DeviceBackend {
   PinnedCache pinned_;
   std::mutex mutex_;
   std::array<std::unique_ptr<DevicePool>, kMaxDevices> pools_;
-  std::array<std::exception_ptr, kMaxDevices> pending_errors_;
 };
 
 CudaBackend& backend() {
@@ -254,13 +248,7 @@ CudaBackend& backend() {
 
 cudaStream_t current_stream(int index) { return current_streams[index]; }
 
-void note_use(int index, const void* address) {
-  backend().pool(index).note_use(address, current_stream(index));
-}
-
-void set_pending_error(int index, std::exception_ptr error) {
-  backend().exchange_pending_error(index, std::move(error));
-}
+void note_use(int index, const void* address) { backend().record_use(index, address); }
 
 }  // namespace cuda
 

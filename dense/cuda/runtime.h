@@ -2,12 +2,13 @@
 
 // What the CUDA kernels and NCCL need beyond DeviceBackend. Only they include this.
 
-#include <exception>
 #include <string_view>
 
 #include <cuda_runtime_api.h>
 
 namespace stridemesh::detail::cuda {
+
+inline constexpr int kMaxDevices = 64;
 
 /// Throws DeviceError unless `status` is success.
 void check(std::string_view op, cudaError_t status);
@@ -29,9 +30,5 @@ cudaStream_t current_stream(int index);
 /// Tells the pool that the current stream uses the block around `address`, so that the block is not
 /// reused too early, whichever thread drops it. Other memory is ignored.
 void note_use(int index, const void* address);
-
-/// Queued work was aborted, so results on the device are wrong: the next call that waits for the
-/// device throws `error` in place of returning them. Null withdraws it.
-void set_pending_error(int index, std::exception_ptr error);
 
 }  // namespace stridemesh::detail::cuda

@@ -15,7 +15,8 @@ target_link_libraries(stridemesh_dist PRIVATE MPI::MPI_CXX)
 target_compile_definitions(stridemesh_dist PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
 
 if(STRIDEMESH_HAS_NCCL)
-  target_sources(stridemesh_dist PRIVATE nccl_communicator.cpp nccl_session.cpp)
+  target_sources(stridemesh_dist PRIVATE nccl_calls.cpp nccl_communicator.cpp nccl_notices.cpp
+                                         nccl_session.cpp)
   target_link_libraries(stridemesh_dist PRIVATE NCCL::nccl CUDA::cudart_static)
 else()
   target_sources(stridemesh_dist PRIVATE nccl_stub.cpp)

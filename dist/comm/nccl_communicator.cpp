@@ -9,6 +9,8 @@
 
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/control.h>
+#include <stridemesh/dist/comm/host_staged.h>
+#include <stridemesh/dist/comm/nccl_calls.h>
 #include <stridemesh/dist/comm/nccl_communicator.h>
 #include <stridemesh/dist/comm/nccl_session.h>
 
@@ -123,13 +125,14 @@ class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(std::unique_ptr<Communicator> host, Device device,
                    std::chrono::duration<double> timeout, ncclComm_t lent = nullptr)
-      : host_(std::move(host)), device_(device), world_(host_->size()) {
+      : host_(with_host_staging(std::move(host))), device_(device), world_(host_->size()) {
     std::iota(world_.begin(), world_.end(), 0);
     agree(*host_, "init", [&] {
       if (device.type != DeviceType::cuda) {
         fail<ValueError>("init", "nccl needs a cuda device, but the device is ", device);
       }
-      session_ = std::make_shared<NcclSession>(device, timeout);
+      session_ = std::make_shared<NcclSession>(host_, device, timeout);
+      cuda::add_watcher(device.index, session_);
     });
     if (lent != nullptr) session_->copy_group(world_, host_->rank(), lent);
     ensure_group("init", world_);
@@ -140,17 +143,19 @@ class NcclCommunicator final : public Communicator {
   int size() const override { return host_->size(); }
   const std::vector<int>& hosts() const override { return host_->hosts(); }
   bool allows_background_thread() const override { return host_->allows_background_thread(); }
-  bool post_note(const Note& note) override { return host_->post_note(note); }
-  std::optional<Note> take_note() override { return host_->take_note(); }
+  bool post_note(const Note& note) override { return session_->notices().post_note(note); }
+  std::optional<Note> take_note() override { return session_->notices().take_note(); }
 
   void abort(const std::string& cause) override {
-    host_->abort(cause);
+    session_->notices().note_caller();
     session_->abandon(cause);
+    session_->notices().abort_host(cause);
   }
 
   std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
                                           std::span<const Send> sends,
                                           std::span<const Receive> receives) override {
+    session_->notices().note_caller();
     if (device.type != DeviceType::cuda) {
       session_->throw_if_failed();
       return host_->start_exchange(op, device, sends, receives);
@@ -169,12 +174,12 @@ class NcclCommunicator final : public Communicator {
       for (const Send& send : sends) {
         const ncclResult_t result =
             ncclSend(send.data, send.bytes, ncclUint8, send.peer, comm, stream);
-        if (result != ncclSuccess && result != ncclInProgress) return result;
+        if (is_nccl_error(result)) return result;
       }
       for (const Receive& receive : receives) {
         const ncclResult_t result =
             ncclRecv(receive.data, receive.bytes, ncclUint8, receive.peer, comm, stream);
-        if (result != ncclSuccess && result != ncclInProgress) return result;
+        if (is_nccl_error(result)) return result;
       }
       return ncclSuccess;
     };
@@ -189,6 +194,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   void run_collective(std::string_view op, const CollectiveCall& call) override {
+    session_->notices().note_caller();
     if (call.device.type != DeviceType::cuda) return host_->run_collective(op, call);
     check_own_device(op, call.device);
     const std::optional<WireType> wire = wire_type(call.kind, call.dtype, call.reduce);
@@ -251,7 +257,7 @@ class NcclCommunicator final : public Communicator {
     session_->join_group(op, ranks, position_in(ranks, rank()), id);
   }
 
-  std::unique_ptr<Communicator> host_;
+  std::shared_ptr<Communicator> host_;
   Device device_;
   Ranks world_;
   std::shared_ptr<NcclSession> session_;

@@ -1,9 +1,10 @@
+#include <algorithm>
 #include <atomic>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dense/scalar.h>
 #include <stridemesh/dist/comm/deadline.h>
 #include <stridemesh/dist/comm/interrupt.h>
+#include <stridemesh/dist/comm/nccl_calls.h>
 #include <stridemesh/dist/comm/nccl_session.h>
 
 namespace stridemesh::detail {
@@ -12,21 +13,8 @@ namespace {
 constexpr std::chrono::milliseconds kWatchInterval{5};
 /// Queueing takes microseconds. What takes longer is waiting for a peer, and can sleep.
 constexpr std::chrono::milliseconds kNcclSpinTime{1};
-
-std::string describe(ncclResult_t result) {
-  const char* detail = ncclGetLastError(nullptr);
-  const bool has_detail = detail != nullptr && *detail != '\0';
-  return concat("NCCL failed (", ncclGetErrorString(result), has_detail ? ": " : "",
-                has_detail ? detail : "", ")");
-}
-
-ncclResult_t state_of(ncclComm_t comm) {
-  ncclResult_t state = ncclSuccess;
-  const ncclResult_t result = ncclCommGetAsyncError(comm, &state);
-  return result == ncclSuccess ? state : result;
-}
-
-bool is_error(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
+/// The start that a notice gets over the stale bytes of an abort.
+constexpr std::chrono::milliseconds kNoticeLead{200};
 
 ncclComm_t& lasting_slot() {
   static std::mutex mutex;
@@ -37,40 +25,33 @@ ncclComm_t& lasting_slot() {
 
 }  // namespace
 
-NcclSession::NcclSession(Device device, std::chrono::duration<double> timeout)
+NcclSession::NcclSession(const std::shared_ptr<Communicator>& host, Device device,
+                         std::chrono::duration<double> timeout)
     : index_(device.index),
+      rank_(host->rank()),
       timeout_(timeout),
       backend_(backend_of("init", device)),
       stream_(backend_.create_stream(index_)),
-      watchdog_([this] { watch(); }) {}
+      notices_(host),
+      started_(host->size()),
+      finished_(host->size()),
+      watchdog_(start_gpu_thread(index_, [this] { watch(); })) {}
 
 NcclSession::~NcclSession() {
+  const cuda::DeviceScope scope(index_);
   {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
+    while (unconfirmed_op_ && !failure_) {
+      inspect_before_leaving();
+      if (queue_.empty()) break;
+      changed_.wait_for(lock, kWatchInterval);
+    }
+    if (failure_) abort_groups();
     closing_ = true;
   }
   changed_.notify_all();
   watchdog_.join();
-
-  int device = 0;
-  if (cudaGetDevice(&device) == cudaErrorCudartUnloading) return;  // The process is ending.
-  const cuda::DeviceScope scope(index_);
-  // An orderly end waits for the peers. They may not be coming if this rank alone has thrown.
-  const bool orderly = std::uncaught_exceptions() == 0;
-  const Clock::time_point start = Clock::now();
-  for (const auto& [ranks, comm] : groups_) {  // Every rank has them in the same order.
-    ncclResult_t result = orderly ? ncclCommFinalize(comm) : ncclInternalError;
-    if (!is_error(result)) result = state_of(comm);
-    while (result == ncclInProgress && Clock::now() - start < timeout_) {
-      std::this_thread::sleep_for(kNcclSpinTime);
-      result = state_of(comm);
-    }
-    if (result == ncclSuccess) {
-      ncclCommDestroy(comm);
-    } else {
-      ncclCommAbort(comm);
-    }
-  }
+  retire_nccl(index_, take_groups(), timeout_);
 }
 
 bool NcclSession::has_group(const Ranks& ranks) {
@@ -104,9 +85,9 @@ void NcclSession::copy_group(const Ranks& ranks, int position, ncclComm_t parent
   ncclResult_t result = ncclCommSplit(parent, /*color=*/0, position, &slot, &config);
   const std::atomic_ref<ncclComm_t> copy(slot);
   Clock::time_point next_poll = deadline_after(kWaitSlice);
-  while (!is_error(result) && (result == ncclInProgress || copy.load() == nullptr)) {
+  while (!is_nccl_error(result) && (result == ncclInProgress || copy.load() == nullptr)) {
     pause(operation, next_poll);
-    result = state_of(parent);
+    result = nccl_state(parent);
   }
   ncclComm_t comm = copy.load();
   if (comm != nullptr) groups_.emplace(ranks, comm);
@@ -123,15 +104,17 @@ Handle NcclSession::enqueue(std::string_view op, const Ranks& group, Ranks peers
   backend_.wait_event(index_, inputs_ready);
 
   Operation operation{std::string(op), std::move(peers)};
+  for (const int peer : operation.peers) ++started_[peer];
   ncclComm_t comm = groups_.at(group);
   ncclResult_t result = ncclGroupStart();
-  if (!is_error(result)) {
+  if (!is_nccl_error(result)) {
     result = calls(comm, static_cast<cudaStream_t>(stream_.get()));
     const ncclResult_t ended = ncclGroupEnd();
-    if (!is_error(result)) result = ended;
+    if (!is_nccl_error(result)) result = ended;
   }
   settle(operation, comm, result);
 
+  unconfirmed_op_ = operation.op;
   operation.end = backend_.record_event(index_);
   queue_.push_back(std::move(operation));
   if (queue_.size() == 1) changed_.notify_all();
@@ -143,110 +126,165 @@ void NcclSession::throw_if_failed() {
   rethrow_failure();
 }
 
+void NcclSession::check_queued_work() {
+  if (!notices_.are_within_reach()) return;
+  std::unique_lock lock(mutex_);
+  if (!unconfirmed_op_) return;
+  inspect_queue();
+  fail_if_a_peer_aborted();
+  rethrow_failure();
+  if (queue_.empty()) return unconfirmed_op_.reset();
+  lock.unlock();
+  try {
+    poll_interrupt();
+  } catch (...) {
+    abandon(interrupt_cause(rank_));
+    throw;
+  }
+}
+
 void NcclSession::abandon(const std::string& cause) {
   const cuda::DeviceScope scope(index_);
   const std::lock_guard lock(mutex_);
-  inspect_queue();
-  if (!failure_)
-    abort_for_caller(queue_.empty() ? std::string_view("nccl") : queue_.front().op, cause);
-}
-
-/// The caller is throwing already, so a later call needs to only if queued work is lost.
-void NcclSession::abort_for_caller(std::string_view op, std::string_view cause) {
-  const bool spoils_results = !queue_.empty();
-  abort_with(concat("[", op, "] ", cause));
-  if (!spoils_results) cuda::set_pending_error(index_, nullptr);
+  inspect_before_leaving();
+  if (!failure_ && queue_.empty()) unconfirmed_op_.reset();
+  record_failure(unconfirmed_op_.value_or("nccl"), cause);
+  abort_groups();
 }
 
 /// One step of a wait on the caller's thread.
 void NcclSession::pause(const Operation& operation, Clock::time_point& next_poll) {
-  abort_if_late(operation);
+  fail_if_late(operation);
   rethrow_failure();
   const Clock::time_point now = Clock::now();
   if (now - operation.start < kNcclSpinTime) return std::this_thread::yield();
   std::this_thread::sleep_for(kNcclSpinTime / 10.0);
   if (now < next_poll) return;
   next_poll = deadline_after(kWaitSlice);
+  for (const auto& [peer, notice] : notices_.read()) {
+    if (std::ranges::count(operation.peers, peer) > 0) record_failure(operation.op, notice.cause);
+  }
   try {
     poll_interrupt();
   } catch (...) {
-    abort_for_caller(operation.op, "the wait for NCCL was interrupted");
+    record_failure(operation.op, interrupt_cause(rank_));
+    abort_groups();
     throw;
   }
 }
 
 /// Waits until NCCL has put the call on the stream. The first call to a peer also connects to it.
 void NcclSession::settle(const Operation& operation, ncclComm_t comm, ncclResult_t result) {
-  if (!is_error(result)) result = state_of(comm);
+  if (!is_nccl_error(result)) result = nccl_state(comm);
   Clock::time_point next_poll = deadline_after(kWaitSlice);
   while (result == ncclInProgress) {
     pause(operation, next_poll);
-    result = state_of(comm);
+    result = nccl_state(comm);
   }
-  if (result != ncclSuccess) abort(operation, describe(result));
+  if (result != ncclSuccess) fail_waiting(operation, describe_nccl_error(result));
   rethrow_failure();
 }
 
 void NcclSession::watch() {
-  const cuda::DeviceScope scope(index_);
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [&] { return closing_ || !queue_.empty(); });
+    if (closing_) return;
     inspect_queue();
-    if (closing_ && queue_.empty()) return;
+    const bool drags_on = !queue_.empty() && Clock::now() - queue_.front().start > kWaitSlice;
+    if (drags_on && notices_.are_within_reach()) fail_if_a_peer_aborted();
+    // Where only the caller's thread can send notices, it gets one more timeout to come and do so.
+    // By then the peers have timed out themselves.
+    if (failure_ && (notices_.are_within_reach() || Clock::now() > abort_deadline_)) abort_groups();
     changed_.wait_for(lock, kWatchInterval);
   }
 }
 
 void NcclSession::inspect_queue() {
-  if (queue_.empty()) return;
+  if (failure_ || queue_.empty()) return;
   for (const auto& [ranks, comm] : groups_) {
-    const ncclResult_t state = state_of(comm);
-    if (is_error(state)) return abort(queue_.front(), describe(state));
+    const ncclResult_t state = nccl_state(comm);
+    if (is_nccl_error(state)) return fail_waiting(queue_.front(), describe_nccl_error(state));
   }
   while (!queue_.empty()) {
-    const cudaError_t status = cudaEventQuery(static_cast<cudaEvent_t>(queue_.front().end.get()));
-    if (status == cudaErrorNotReady) return abort_if_late(queue_.front());
+    const Operation& first = queue_.front();
+    const cudaError_t status = cudaEventQuery(static_cast<cudaEvent_t>(first.end.get()));
+    if (status != cudaSuccess) cudaGetLastError();  // The host program must not find it there.
+    if (status == cudaErrorNotReady) return fail_if_late(first);
     if (status != cudaSuccess && status != cudaErrorCudartUnloading) {
-      return abort(queue_.front(), concat("CUDA failed (", cudaGetErrorString(status), ")"));
+      return fail_waiting(first, concat("CUDA failed (", cudaGetErrorString(status), ")"));
     }
+    for (const int peer : first.peers) ++finished_[peer];
     queue_.pop_front();
     if (!queue_.empty()) queue_.front().start = Clock::now();  // It could not start before.
   }
 }
 
-void NcclSession::abort_if_late(const Operation& operation) {
-  if (Clock::now() - operation.start < timeout_) return;
-  abort(operation, concat("timed out after ", Scalar(timeout_.count()), " s"));
-}
-
-void NcclSession::abort(const Operation& operation, const std::string& cause) {
-  abort_with(
-      concat("[", operation.op, "] ", cause, " while waiting for ", name_ranks(operation.peers)));
-}
-
-void NcclSession::abort_with(const std::string& message) {
-  failure_ = std::make_exception_ptr(CommError(message));
-  // The abort lets the streams run on with buffers that were never filled, so this comes first.
-  cuda::set_pending_error(index_, failure_);
-  // An abort waits for the device, where another communicator's kernel may spin: end all at once.
-  std::vector<std::thread> aborts;
-  aborts.reserve(groups_.size());
-  for (const auto& group : groups_) {
-    aborts.emplace_back([this, comm = group.second] {
-      const cuda::DeviceScope scope(index_);
-      ncclCommAbort(comm);
-    });
+void NcclSession::inspect_before_leaving() noexcept {
+  try {
+    inspect_queue();
+    fail_if_a_peer_aborted();
+  } catch (...) {  // Only an interrupt, inside a host that is written in Python.
+    record_failure(*unconfirmed_op_, interrupt_cause(rank_));
   }
-  for (std::thread& thread : aborts) thread.join();
-  groups_.clear();
+}
+
+void NcclSession::fail_if_late(const Operation& operation) {
+  if (Clock::now() - operation.start < timeout_) return;
+  record_failure(operation.op, timeout_cause(rank_, timeout_, operation.peers));
+}
+
+void NcclSession::fail_if_a_peer_aborted() {
+  if (failure_ || !unconfirmed_op_) return;
+  try {
+    for (const auto& [peer, notice] : notices_.read()) {
+      if (notice.loses_work || started_[peer] > notice.finished) {
+        return record_failure(*unconfirmed_op_, notice.cause);
+      }
+    }
+  } catch (const CommError& error) {
+    record_failure(*unconfirmed_op_, error.what());
+  }
+}
+
+void NcclSession::fail_waiting(const Operation& operation, const std::string& cause) {
+  // A peer that aborts closes its connections. It has said why.
+  fail_if_a_peer_aborted();
+  record_failure(operation.op, concat(cause, " while rank ", rank_, " was waiting for ",
+                                      name_ranks(operation.peers)));
+}
+
+/// Only the first counts.
+void NcclSession::record_failure(std::string_view op, const std::string& cause) {
+  if (failure_) return;
+  cause_ = cause;
+  failure_ = std::make_exception_ptr(CommError(concat("[", op, "] ", cause)));
+  abort_deadline_ = deadline_after(timeout_);
+  // An abort lets the streams run on with buffers that were never filled, so this comes first.
+  if (unconfirmed_op_) cuda::set_pending_error(index_, failure_);
+}
+
+void NcclSession::abort_groups() {
+  if (groups_.empty()) return;
+  const bool loses_work = unconfirmed_op_.has_value() || started_ != finished_;
+  notices_.send(finished_, loses_work, cause_);
+  if (loses_work) std::this_thread::sleep_for(kNoticeLead);
+  abort_nccl(index_, take_groups());
   queue_.clear();
 }
 
 void NcclSession::rethrow_failure() {
   if (!failure_) return;
-  cuda::set_pending_error(index_, nullptr);  // The program hears of it now.
+  abort_groups();
+  // The program hears of the lost results now.
+  if (std::exchange(unconfirmed_op_, std::nullopt)) cuda::set_pending_error(index_, nullptr);
   std::rethrow_exception(failure_);
+}
+
+std::vector<ncclComm_t> NcclSession::take_groups() {
+  std::vector<ncclComm_t> comms;
+  for (const auto& [ranks, comm] : std::exchange(groups_, {})) comms.push_back(comm);
+  return comms;
 }
 
 }  // namespace stridemesh::detail

@@ -5,7 +5,7 @@
 // A kernel is a plain struct of arguments with a member `blocks` and a constant `kSharedBytes`.
 // Each of its threads calls run(). If it has shared memory, its block then meets at a barrier and
 // each thread calls finish(). A launcher is anything that does this when called with a kernel:
-// launcher.cuh has the GPU's, and the tests have one that steps through the threads on the host.
+// launcher.cuh has the GPU's, and tests/emulator steps through the threads on the host.
 
 #include <cstddef>
 #include <cstdint>
@@ -92,22 +92,20 @@ STRIDEMESH_THREAD_CODE void atomic_add(std::byte* address, std::uint64_t value) 
 
 #else
 
-/// Whoever runs kernels on the host defines this, and so sees every access.
-void observe_access(const std::byte* address, std::size_t bytes, std::size_t alignment,
-                    bool is_store);
+/// Where the host finds these bytes. Whoever runs kernels there defines it, and sees every access.
+std::byte* observe_access(const std::byte* address, std::size_t bytes, std::size_t alignment,
+                          bool is_store);
 
 template <class T>
 T load(const std::byte* address) {
-  observe_access(address, sizeof(T), alignof(T), false);
   T value;
-  memcpy(&value, address, sizeof(T));
+  memcpy(&value, observe_access(address, sizeof(T), alignof(T), false), sizeof(T));
   return value;
 }
 
 template <class T>
 void store(std::byte* address, const T& value) {
-  observe_access(address, sizeof(T), alignof(T), true);
-  memcpy(address, &value, sizeof(T));
+  memcpy(observe_access(address, sizeof(T), alignof(T), true), &value, sizeof(T));
 }
 
 inline void atomic_add(std::byte* address, std::uint64_t value) {

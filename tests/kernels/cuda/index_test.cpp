@@ -7,7 +7,7 @@
 #include <stridemesh/kernels/cuda/index_rows.h>
 #include <stridemesh/transform/creation.h>
 
-#include "kernels/cuda/simulator.h"
+#include "emulator/simulator.h"
 #include "kernels/strided.h"
 #include "support/test_devices.h"
 

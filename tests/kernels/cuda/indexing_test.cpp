@@ -5,7 +5,7 @@
 #include <stridemesh/dense/views.h>
 #include <stridemesh/kernels/cuda/copy.h>
 
-#include "kernels/cuda/simulator.h"
+#include "emulator/simulator.h"
 #include "kernels/strided.h"
 
 namespace stridemesh::test {

@@ -8,7 +8,7 @@
 #include <stridemesh/kernels/cuda/copy.h>
 #include <stridemesh/kernels/registry.h>
 
-#include "kernels/cuda/simulator.h"
+#include "emulator/simulator.h"
 #include "kernels/strided.h"
 #include "support/test_devices.h"
 

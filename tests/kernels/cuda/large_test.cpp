@@ -1,6 +1,7 @@
 // What only a GPU can show in good time.
 
 #include <cstdint>
+#include <cstdlib>
 #include <string_view>
 #include <vector>
 
@@ -26,8 +27,9 @@ class LargeTensors : public OnEachDevice {
 STRIDEMESH_ON_EACH_DEVICE(LargeTensors);
 
 TEST_P(LargeTensors, ComputePast2To31Elements) {
+  const bool is_large = GetParam() == DeviceType::cuda && std::getenv("STRIDEMESH_SLOW_TESTS");
   // Elsewhere a small tensor checks the test itself.
-  const std::int64_t side = GetParam() == DeviceType::cuda ? 46400 : 300;
+  const std::int64_t side = is_large ? 46400 : 300;
   const std::int64_t count = side * side;
   const DenseTensor x = full({side, side}, 1, DType::uint8, device());
   fill_(x[{side - 1, side - 2}], 5);

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "kernels/cuda/simulator.h"
+#include "emulator/simulator.h"
 
 namespace stridemesh::test {
 

@@ -1,4 +1,4 @@
-#include "kernels/cuda/simulator.h"
+#include "emulator/simulator.h"
 
 #include <algorithm>
 #include <array>
@@ -61,28 +61,35 @@ void Simulator::run_phase(std::uint32_t block, const Phase& phase) {
   if (count_conflicts) tally_conflicts();
 }
 
-void Simulator::observe(const std::byte* address, std::size_t bytes, std::size_t alignment,
-                        bool is_store) {
+std::byte* Simulator::observe(const std::byte* address, std::size_t bytes, std::size_t alignment,
+                              bool is_store) {
   const std::uintptr_t begin = number_of(address);
   const std::uintptr_t end = begin + bytes;
-  require(begin % alignment == 0, "a misaligned access");
+  require((begin & (alignment - 1)) == 0, "a misaligned access");
   const std::uintptr_t shared = number_of(shared_.data());
   if (begin >= shared && end <= shared + shared_.size() * kWordBytes) {
     if (count_conflicts) shared_accesses_[thread_].push_back({begin - shared, end - shared});
-    return;
+    return const_cast<std::byte*>(address);
   }
   const auto size = static_cast<std::int64_t>(bytes);
+  tally.bytes += size;
+  if (is_store) tally.stored_bytes += size;
+  if (alignment == kWordBytes) tally.word_bytes += size;
+  return reach_global(address, bytes, is_store);
+}
+
+std::byte* Simulator::reach_global(const std::byte* address, std::size_t bytes, bool is_store) {
+  const std::uintptr_t begin = number_of(address);
+  const std::uintptr_t end = begin + bytes;
   if (is_store) {
     const auto holds = [&](const Span& span) { return begin >= span.begin && end <= span.end; };
     const std::span outputs(spans_.data(), outputs_);
     require(std::any_of(outputs.begin(), outputs.end(), holds), "a store outside the outputs");
-    tally.stored_bytes += size;
   } else {
     const auto meets = [&](const Span& span) { return begin < span.end && end > span.begin; };
     require(std::any_of(spans_.begin(), spans_.end(), meets), "a load outside the tensors");
   }
-  tally.bytes += size;
-  if (alignment == kWordBytes) tally.word_bytes += size;
+  return const_cast<std::byte*>(address);
 }
 
 // One pass serves 32 banks of 4 bytes, for a warp, or for as many of its threads as 128 bytes hold.
@@ -117,7 +124,8 @@ void Simulator::tally_conflicts() {
 
 }  // namespace stridemesh::test
 
-void stridemesh::detail::cuda::observe_access(const std::byte* address, std::size_t bytes,
-                                              std::size_t alignment, bool is_store) {
-  if (test::running != nullptr) test::running->observe(address, bytes, alignment, is_store);
+std::byte* stridemesh::detail::cuda::observe_access(const std::byte* address, std::size_t bytes,
+                                                    std::size_t alignment, bool is_store) {
+  return test::running == nullptr ? const_cast<std::byte*>(address)
+                                  : test::running->observe(address, bytes, alignment, is_store);
 }

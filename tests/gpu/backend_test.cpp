@@ -8,7 +8,8 @@
 #include <stridemesh/dense/views.h>
 #include <stridemesh/transform/creation.h>
 
-#include "mock_gpu/mock_gpu.h"
+#include "emulator/emulator.h"
+#include "gpu/gate.h"
 
 namespace stridemesh::test {
 namespace {
@@ -24,17 +25,17 @@ constexpr Device kGpu = Device::cuda();
 /// Gives streams that are not held up the time to do all that they can.
 void let_streams_run() { std::this_thread::sleep_for(std::chrono::milliseconds(20)); }
 
-void expect_freed_only_after(mock::Gate& gate, const void* block) {
+void expect_freed_only_after(Gate& gate, const void* block) {
   let_streams_run();
-  EXPECT_TRUE(mock::is_allocated(block));
+  EXPECT_TRUE(emulator::is_allocated(block));
   gate.open();
   release_cached_memory(kGpu);
-  EXPECT_FALSE(mock::is_allocated(block));
+  EXPECT_FALSE(emulator::is_allocated(block));
 }
 
 TEST(CudaBackend, LeavesTheCallersDeviceCurrent) {
   cudaSetDevice(1);
-  for (int index = 0; index < mock::kDevices; ++index) {
+  for (int index = 0; index < emulator::kDevices; ++index) {
     const Handle stream = cuda_backend().create_stream(index);
     const StreamGuard guard(Device::cuda(index), stream.get());
     EXPECT_THAT(to_vector<int>(full({5}, 7, DType::int32, Device::cuda(index))), Each(7));
@@ -55,19 +56,19 @@ TEST(CudaBackend, GuardsNestAndBelongToOneThread) {
   const Handle inner = cuda_backend().create_stream(0);
   const StreamGuard on_outer(kGpu, outer.get());
   {
-    mock::Gate gate(outer.get());
+    Gate gate(outer.get());
     std::thread([] { EXPECT_EQ(item(full({}, 1, DType::int32, kGpu)).to<int>(), 1); }).join();
     const StreamGuard on_inner(kGpu, inner.get());
     EXPECT_EQ(item(full({}, 2, DType::int32, kGpu)).to<int>(), 2);
   }
-  const mock::Gate inner_gate(inner.get());
-  const mock::Gate default_gate(nullptr);
+  const Gate inner_gate(inner.get());
+  const Gate default_gate(nullptr);
   EXPECT_EQ(item(full({}, 3, DType::int32, kGpu)).to<int>(), 3);
 }
 
 TEST(CudaBackend, KeepsABlockUntilTheStreamThatMadeItIsThroughEvenIfDestroyed) {
   Handle stream = cuda_backend().create_stream(0);
-  mock::Gate gate(stream.get());
+  Gate gate(stream.get());
   DenseTensor x;
   {
     const StreamGuard guard(kGpu, stream.get());
@@ -84,7 +85,7 @@ TEST(CudaBackend, KeepsABlockUntilEveryStreamThatUsedAViewOfItIsThrough) {
   DenseTensor x = zeros({100}, DType::int32, kGpu);
   synchronize(kGpu);
   Handle stream = cuda_backend().create_stream(0);
-  mock::Gate gate(stream.get());
+  Gate gate(stream.get());
   std::thread([&] {
     cuda_backend().exchange_stream(0, stream.get());  // This thread never leaves it.
     fill_(narrow(x, 0, 50, 10), 1);
@@ -96,7 +97,7 @@ TEST(CudaBackend, KeepsABlockUntilEveryStreamThatUsedAViewOfItIsThrough) {
 }
 
 TEST(CudaBackend, KeepsABlockOfTheDefaultStreamThatIsDroppedOnAnother) {
-  mock::Gate gate(nullptr);
+  Gate gate(nullptr);
   DenseTensor x = zeros({100}, DType::int32, kGpu);
   const void* block = x.raw_data();
   const Handle stream = cuda_backend().create_stream(0);
@@ -123,7 +124,7 @@ TEST(CudaBackend, ReturnsALentBlockOnlyOnceOtherStreamsAreThrough) {
   EXPECT_EQ(live, 1);
 
   const Handle stream = cuda_backend().create_stream(0);
-  mock::Gate gate(stream.get());
+  Gate gate(stream.get());
   {
     const StreamGuard guard(kGpu, stream.get());
     EXPECT_EQ(current_stream(kGpu), stream.get());
@@ -138,12 +139,12 @@ TEST(CudaBackend, ReturnsALentBlockOnlyOnceOtherStreamsAreThrough) {
 }
 
 TEST(CudaBackend, CapsUnusedMemoryWhateverIsLive) {
-  constexpr std::size_t kCap = mock::kDeviceBytes / 8;
-  constexpr std::size_t kLive = mock::kDeviceBytes / 2;
+  constexpr std::size_t kCap = emulator::kDeviceBytes / 8;
+  constexpr std::size_t kLive = emulator::kDeviceBytes / 2;
   Handle block = cuda_backend().allocate(0, kLive);
-  EXPECT_NEAR(mock::release_threshold(0), kLive + kCap, kCap / 4.0);
+  EXPECT_NEAR(emulator::release_threshold(0), kLive + kCap, kCap / 4.0);
   block.reset();
-  EXPECT_NEAR(mock::release_threshold(0), kCap, kCap / 4.0);
+  EXPECT_NEAR(emulator::release_threshold(0), kCap, kCap / 4.0);
 }
 
 TEST(CudaBackend, SaysWhenMemoryRunsOutAndCarriesOn) {
@@ -154,12 +155,12 @@ TEST(CudaBackend, SaysWhenMemoryRunsOutAndCarriesOn) {
 
 TEST(CudaBackend, ReusesPinnedMemoryUntilItIsReleased) {
   release_cached_memory(kGpu);
-  const int before = mock::pinned_allocations();
+  const int before = emulator::pinned_allocations();
   for (std::size_t i = 1; i <= 10; ++i) cuda_backend().allocate_pinned((1 << 20) + i);
-  EXPECT_EQ(mock::pinned_allocations(), before + 1);
+  EXPECT_EQ(emulator::pinned_allocations(), before + 1);
   release_cached_memory(kGpu);
   cuda_backend().allocate_pinned((1 << 20) + 1);
-  EXPECT_EQ(mock::pinned_allocations(), before + 2);
+  EXPECT_EQ(emulator::pinned_allocations(), before + 2);
 }
 
 }  // namespace

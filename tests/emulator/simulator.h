@@ -1,6 +1,7 @@
 #pragma once
 
-// Runs the CUDA kernels' own code on the host, thread by thread, and watches every access.
+// Runs the CUDA kernels' own code on the host, thread by thread, and watches every access. It needs
+// no CUDA. The emulated runtime runs its launches on it, and the kernels' tests call it directly.
 
 #include <functional>
 #include <span>
@@ -28,6 +29,7 @@ class Simulator {
 
   /// The first tensors are the outputs.
   explicit Simulator(std::span<const DenseTensor> tensors, std::size_t outputs = 1);
+  virtual ~Simulator() = default;
 
   /// Rubbish that kernels may write to.
   Storage scratch(std::int64_t bytes);
@@ -40,7 +42,9 @@ class Simulator {
         body.blocks, Body::kSharedBytes, [&](const Thread& self) { body.run(self); }, finish);
   }
 
-  void observe(const std::byte* address, std::size_t bytes, std::size_t alignment, bool is_store);
+  /// Returns where the host finds the bytes.
+  std::byte* observe(const std::byte* address, std::size_t bytes, std::size_t alignment,
+                     bool is_store);
 
   std::int64_t max_elements = detail::cuda::kMaxElementsPerLaunch;
   bool count_conflicts = false;
@@ -56,6 +60,7 @@ class Simulator {
   };
 
   void launch(std::int64_t blocks, int shared_bytes, const Phase& run, const Phase& finish);
+  virtual std::byte* reach_global(const std::byte* address, std::size_t bytes, bool is_store);
   void run_phase(std::uint32_t block, const Phase& phase);
   void tally_conflicts();
 

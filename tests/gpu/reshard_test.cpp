@@ -1,4 +1,5 @@
-// Whole reshards on the mock GPUs. Their streams lag behind the host, so a missing ordering shows.
+// Whole reshards on the emulated GPUs. Their streams lag behind the host, so a missing ordering
+// shows.
 
 #include <cmath>
 #include <random>
@@ -13,7 +14,8 @@
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/stridemesh.h>
 
-#include "mock_gpu/mock_gpu.h"
+#include "emulator/emulator.h"
+#include "gpu/gate.h"
 
 namespace stridemesh::test {
 namespace {
@@ -37,7 +39,7 @@ void reshard_at_random(const Context& ctx) {
     const DenseTensor whole = view(arange(std::int64_t{24} * 20, dtype), {24, 20});
     DistTensor x = distribute(whole, meshes[0], placements());
     for (int step = 0; step < 4; ++step) {
-      mock::enqueue(stream, [lag = std::chrono::microseconds(own_random() % 2000)] {
+      emulator::enqueue(stream, [lag = std::chrono::microseconds(own_random() % 2000)] {
         std::this_thread::sleep_for(lag);
       });
       x = clone(x);
@@ -87,23 +89,23 @@ TEST(NcclReshard, UsesNcclsOwnCollectivesWhereTheyApply) {
   const Ints expected = to_vector<int>(arange(48));
   for (const auto& [from, to] : {std::pair{"S0,S1", "R,S1"}, std::pair{"S0,S0", "R,R"},
                                  std::pair{"P,S1", "S0,S1"}, std::pair{"S1,P", "S1,R"}}) {
-    const int before = mock::collectives_run();
+    const int before = emulator::collectives_run();
     on_nccl_square([&, source = from, target = to](const ProcessMesh& mesh) {
       const DistTensor y = reshard(counting(mesh, source), parse_placements(target));
       EXPECT_GT(mesh.context().stats().bytes_received, 0);
       EXPECT_EQ(to_vector<int>(gather(stridemesh::to(y, DeviceType::cpu))), expected);
     });
-    EXPECT_EQ(mock::collectives_run() - before, 4) << from << " to " << to;
+    EXPECT_EQ(emulator::collectives_run() - before, 4) << from << " to " << to;
   }
-  const int before = mock::collectives_run();
+  const int before = emulator::collectives_run();
   on_nccl_square([](const ProcessMesh& mesh) {
     EXPECT_EQ(to_vector<int>(gather(counting(mesh, "R,S0")[7])), (Ints{42, 43, 44, 45, 46, 47}));
   });
-  EXPECT_EQ(mock::collectives_run() - before, 4);
+  EXPECT_EQ(emulator::collectives_run() - before, 4);
 }
 
 TEST(NcclReshard, SendsAndReceivesWhereTheyDoNotOrWouldBeWrong) {
-  const int before = mock::collectives_run();
+  const int before = emulator::collectives_run();
   on_nccl_square([](const ProcessMesh& mesh) {
     const Ints expected = to_vector<int>(arange(48));
     EXPECT_EQ(to_vector<int>(gather(counting(mesh, "S0[3,5],R"))), expected);
@@ -114,7 +116,7 @@ TEST(NcclReshard, SendsAndReceivesWhereTheyDoNotOrWouldBeWrong) {
                                     {Partial("max"), Partial("max")});
     EXPECT_TRUE(std::isnan(item(p)->to<double>()));
   });
-  EXPECT_EQ(mock::collectives_run(), before);
+  EXPECT_EQ(emulator::collectives_run(), before);
 }
 
 TEST(NcclReshard, AsyncKeepsStreamOrderAndNeverBlocksTheHost) {
@@ -123,12 +125,25 @@ TEST(NcclReshard, AsyncKeepsStreamOrderAndNeverBlocksTheHost) {
     const detail::Handle stream = detail::cuda_backend().create_stream(gpu.index);
     const StreamGuard guard(gpu, stream.get());
     const DistTensor x = counting(mesh, "S0,S1");
-    mock::Gate gate(stream.get());
+    Gate gate(stream.get());
     fill_(x, 7);
     const DistTensor y = reshard_async(transpose(x), {Shard(0), Shard(1)}).wait();
     fill_(x, 9);
     gate.open();
     EXPECT_EQ(to_vector<int>(y.local()), Ints(12, 7));
+  });
+}
+
+TEST(NcclReshard, AsyncCallsNcclFromTheCallersThreadBeforeItReturns) {
+  on_nccl_square([](const ProcessMesh& mesh) {
+    const DistTensor x = counting(mesh, "S0,S1");
+    const int before = emulator::nccl_groups_of_this_thread();
+    ReshardHandle handle = reshard_async(x, {Shard(1), Shard(1)});
+    const int queued = emulator::nccl_groups_of_this_thread();
+    EXPECT_GT(queued, before);
+    const DistTensor y = handle.wait();
+    EXPECT_EQ(emulator::nccl_groups_of_this_thread(), queued);
+    EXPECT_EQ(to_vector<int>(gather(y)), to_vector<int>(arange(48)));
   });
 }
 

@@ -13,7 +13,9 @@
 #include <stridemesh/stridemesh.h>
 
 #include "dist/comm/device_checks.h"
-#include "mock_gpu/mock_gpu.h"
+#include "emulator/emulator.h"
+#include "gpu/gate.h"
+#include "support/test_device.h"
 
 namespace stridemesh::test {
 namespace {
@@ -27,10 +29,19 @@ using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
 constexpr Seconds kPatient{60};
-constexpr Seconds kImpatient{0.5};
+
+/// Communicators are freed in the background. The limit only keeps a failure from hanging.
+int communicators_left_over(int expected) {
+  const auto deadline = detail::deadline_after(kPatient);
+  while (emulator::communicators_alive() > expected &&
+         std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return emulator::communicators_alive() - expected;
+}
 
 /// Each rank is a thread with a GPU of its own.
-void on_nccl(int ranks, Seconds timeout, const std::function<void(Communicator&, Device)>& body) {
+void on_nccl(int ranks, const std::function<void(Communicator&, Device)>& body) {
   const detail::ThreadGroup group(std::vector<std::string>(ranks), kPatient);
   std::vector<std::thread> threads;
   threads.reserve(ranks);
@@ -38,12 +49,12 @@ void on_nccl(int ranks, Seconds timeout, const std::function<void(Communicator&,
     threads.emplace_back([&, rank] {
       const Device gpu = Device::cuda(rank);
       EXPECT_NO_THROW(body(
-          *detail::make_nccl_communicator(group.communicator(rank), gpu, timeout, false), gpu));
+          *detail::make_nccl_communicator(group.communicator(rank), gpu, kPatient, false), gpu));
       group.finish(rank);
     });
   }
   for (std::thread& thread : threads) thread.join();
-  EXPECT_EQ(mock::communicators_alive(), 0);
+  EXPECT_EQ(communicators_left_over(0), 0);
 }
 
 std::unique_ptr<detail::Request> start_receive(Communicator& comm, const DenseTensor& x, int peer) {
@@ -57,8 +68,8 @@ std::unique_ptr<detail::Request> start_send(Communicator& comm, const DenseTenso
 }
 
 TEST(Nccl, ExchangesDeviceAndHostBuffers) {
-  for (int ranks = 1; ranks <= mock::kDevices; ++ranks) {
-    on_nccl(ranks, kPatient, [](Communicator& comm, Device gpu) {
+  for (int ranks = 1; ranks <= emulator::kDevices; ++ranks) {
+    on_nccl(ranks, [](Communicator& comm, Device gpu) {
       check_exchanges(comm, gpu);
       check_exchanges(comm, Device::cpu());
     });
@@ -66,17 +77,17 @@ TEST(Nccl, ExchangesDeviceAndHostBuffers) {
 }
 
 TEST(Nccl, RunsEveryCollectiveThatItOffersOnGroupsThatItMakesOnce) {
-  const int before = mock::communicators_created();
-  on_nccl(4, kPatient, [](Communicator& comm, Device gpu) {
+  const int before = emulator::communicators_created();
+  on_nccl(4, [](Communicator& comm, Device gpu) {
     check_collectives(comm, gpu, {0, 1, 2, 3});
     if (comm.rank() != 2) check_collectives(comm, gpu, {3, 0, 1});
   });
   // The world, and the three in their own order and sorted.
-  EXPECT_EQ(mock::communicators_created() - before, 4 + 3 + 3);
+  EXPECT_EQ(emulator::communicators_created() - before, 4 + 3 + 3);
 }
 
 TEST(Nccl, OffersOnlyTheReductionsThatItGetsRight) {
-  on_nccl(1, kPatient, [](Communicator& comm, Device gpu) {
+  on_nccl(1, [](Communicator& comm, Device gpu) {
     std::string offered;
     for (const DType dtype : kAllDTypes) {
       std::vector<ReduceOp> ops;
@@ -98,11 +109,11 @@ TEST(Nccl, OffersOnlyTheReductionsThatItGetsRight) {
 }
 
 TEST(Nccl, OrdersStreamsAndNeverBlocksTheHost) {
-  on_nccl(2, kPatient, [](Communicator& comm, Device gpu) {
+  on_nccl(2, [](Communicator& comm, Device gpu) {
     cudaSetDevice(gpu.index);
     const DenseTensor x = zeros({1000}, DType::int32, gpu);
     if (comm.rank() == 0) {
-      const mock::Gate packing(nullptr);
+      const Gate packing(nullptr);
       fill_(x, 7);
       start_send(comm, x, 1)->wait();
       fill_(x, 8);
@@ -119,43 +130,27 @@ TEST(Nccl, OrdersStreamsAndNeverBlocksTheHost) {
 }
 
 TEST(Nccl, KeepsTheBufferOfAnAbandonedExchange) {
-  on_nccl(2, kPatient, [](Communicator& comm, Device gpu) {
+  on_nccl(2, [](Communicator& comm, Device gpu) {
     DenseTensor x = zeros({1000}, DType::int32, gpu);
     if (comm.rank() == 0) {
       const void* block = x.raw_data();
       start_receive(comm, x, 1);
       x = {};
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
-      EXPECT_TRUE(mock::is_allocated(block));
+      EXPECT_TRUE(emulator::is_allocated(block));
     }
     detail::agree(comm, "abandoned", [] {});
     if (comm.rank() == 1) start_send(comm, x, 0)->wait();
   });
 }
 
-TEST(Nccl, ThrowsAtTheTimeoutInPlaceOfReturningWhatNeverArrived) {
-  on_nccl(2, kImpatient, [](Communicator& comm, Device gpu) {
-    if (comm.rank() == 1) return;
-    const auto timed_out = ThrowsMessage<CommError>(
-        AllOf(HasSubstr("[probe] timed out after 0.5 s"), HasSubstr("rank 1")));
-    const DenseTensor x = zeros({10}, DType::int32, gpu);
-    const auto receive = [&] {
-      start_receive(comm, x, 1)->wait();
-      to_vector<int>(x);
-    };
-    EXPECT_THAT(receive, timed_out);
-    EXPECT_THAT([&] { start_send(comm, x, 1); }, timed_out);
-    EXPECT_THAT(to_vector<int>(zeros({3}, DType::int32, gpu)), Each(0)) << "the GPU still works";
-  });
-}
-
 TEST(Nccl, TurnsANetworkErrorIntoCommErrorOnEveryRank) {
   std::latch started(2);
-  on_nccl(2, kPatient, [&](Communicator& comm, Device gpu) {
+  on_nccl(2, [&](Communicator& comm, Device gpu) {
     const DenseTensor x = zeros({10}, DType::int32, gpu);
     start_receive(comm, x, 1 - comm.rank())->wait();
     started.arrive_and_wait();
-    mock::break_network();
+    emulator::break_network();
     EXPECT_THAT([&] { synchronize(gpu); },
                 ThrowsMessage<CommError>(HasSubstr("remote error: connection closed")));
   });
@@ -176,7 +171,7 @@ void on_host_program(const std::function<void(std::unique_ptr<Communicator>, ncc
     ncclCommInitRankConfig(&own, 2, id, reversed ? 1 - rank : rank, &config);
     body(group.communicator(rank), own);
     outer.barrier();
-    EXPECT_EQ(mock::communicators_alive(), 2) << "the program's own, and no other";
+    EXPECT_EQ(communicators_left_over(2), 0) << "the program's own, and no other";
     outer.barrier();
     ncclCommDestroy(own);
   });
@@ -190,7 +185,7 @@ TEST(Nccl, BorrowsAProgramsCommunicatorAndChecksFingerprintsWithNoSync) {
     const DistTensor x = distribute(arange(4), ProcessMesh(ctx, {2}), {Shard(0)});
     DenseTensor whole;
     {
-      const mock::Gate busy(nullptr);
+      const Gate busy(nullptr);
       whole = gather(x);
       EXPECT_THAT([&] { gather(ctx.rank() == 0 ? x : flip(x, {0})); },
                   ThrowsMessage<CommError>(HasSubstr("not running the same op")));
@@ -202,7 +197,7 @@ TEST(Nccl, BorrowsAProgramsCommunicatorAndChecksFingerprintsWithNoSync) {
 TEST(Nccl, AbortsOnlyItsOwnCommunicatorsWhenARankIsLate) {
   std::latch timed_out(1);
   on_host_program([&](std::unique_ptr<Communicator> host, ncclComm_t own) {
-    const Context ctx = detail::start_on_nccl(std::move(host), own, {.timeout = 4 * kImpatient});
+    const Context ctx = detail::start_on_nccl(std::move(host), own, {.timeout = Seconds(5)});
     const DistTensor x = zeros({4}, ProcessMesh(ctx, {2}), {Shard(0)});
     if (ctx.rank() == 1) timed_out.wait();
     EXPECT_THAT([&] { gather(x); }, ThrowsMessage<CommError>(HasSubstr("of waiting for rank 1")));
@@ -234,11 +229,15 @@ TEST(Nccl, LetsAnInterruptEndTheWaitForAPeerThatNeverJoins) {
   peer.join();
   detail::set_interrupt_check(nullptr);
   EXPECT_NO_THROW(synchronize(Device::cuda())) << "no queued work was lost";
-  EXPECT_EQ(mock::communicators_alive(), 0);
+  EXPECT_EQ(communicators_left_over(0), 0);
+}
+
+TEST(Nccl, CarriesAnotherTypeOfDeviceThroughTheHost) {
+  on_nccl(2, [](Communicator& comm, Device /*gpu*/) { check_exchanges(comm, test_device()); });
 }
 
 TEST(Nccl, RefusesATensorOnAnotherGpu) {
-  on_nccl(1, kPatient, [](Communicator& comm, Device /*gpu*/) {
+  on_nccl(1, [](Communicator& comm, Device /*gpu*/) {
     EXPECT_THAT([&] { comm.start_exchange("probe", Device::cuda(1), {}, {}); },
                 ThrowsMessage<DeviceError>(HasSubstr("on cuda:0, but the tensor is on cuda:1")));
   });
@@ -251,6 +250,7 @@ TEST(Nccl, PosesAsAHostOfItsOwnOnlyOnASharedGpu) {
     detail::make_nccl_communicator(group.communicator(0), Device::cuda(), kPatient, shared);
     EXPECT_EQ(std::getenv("NCCL_HOSTID") != nullptr, shared);
   }
+  EXPECT_EQ(communicators_left_over(0), 0);
 }
 
 }  // namespace

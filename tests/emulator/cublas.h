@@ -1,6 +1,6 @@
 #pragma once
 
-// A library with cuBLAS's name, whose gemm hands its arguments to the test.
+// What tests can see of the emulated cuBLAS.
 
 #include <cstdint>
 #include <functional>
@@ -13,7 +13,7 @@ struct cublasContext {
   void* workspace = nullptr;
 };
 
-namespace stridemesh::test::mock {
+namespace stridemesh::test::emulator {
 
 /// Column-major. Strides count elements.
 struct GemmMatrix {
@@ -24,17 +24,15 @@ struct GemmMatrix {
   std::int64_t batch_stride;
 };
 
-/// c = alpha op(a) op(b) + beta c.
+/// c = op(a) op(b).
 struct GemmCall {
   cublasContext handle;
   std::int64_t m, n, k, batches;
   GemmMatrix a, b, c;
-  const void* alpha;
-  const void* beta;
-  cublasComputeType_t compute;
 };
 
-void on_gemm(std::function<cublasStatus_t(const GemmCall&)> handler);
+/// `observer` sees each call from now on, and may make it fail. Null removes it.
+void on_gemm(std::function<cublasStatus_t(const GemmCall&)> observer);
 int cublas_handles();
 
-}  // namespace stridemesh::test::mock
+}  // namespace stridemesh::test::emulator
