@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include <stridemesh/dist/context.h>
 
@@ -13,15 +14,20 @@ enum class DeviceChoice : std::uint8_t { automatic, cpu, cuda, custom };
 /// nccl also runs where ranks share a GPU, in a slow way that is meant for tests.
 enum class CommChoice : std::uint8_t { automatic, mpi, nccl };
 
-/// Every rank must give the same options.
+/// Every rank must give the same options, except for `device_index`.
 struct InitOptions {
   DeviceChoice device = DeviceChoice::automatic;
   CommChoice comm = CommChoice::automatic;
   ContextOptions context = {};
+  /// Which GPU, or custom device, this rank takes. By default its rank on the host picks one.
+  std::optional<int> device_index = {};
+  /// Makes init() one rank alone, whatever started the process. So does STRIDEMESH_ALONE=1.
+  bool alone = false;
 };
 
-/// Joins the MPI job that this process was started in, or is one rank alone. All ranks call it
-/// together, and all throw if one cannot start. The ranks of a host take its GPUs in turn.
+/// Joins the MPI job that this process was started in, or throws CommError if the launcher is not
+/// one that its MPI knows. All ranks call it together, and all throw if one cannot start. With no
+/// launcher, and in the child process of a rank, it is one rank alone.
 ///
 /// It starts MPI unless the program has, and finalizes at exit only what it started. Each call
 /// gives a context of its own. To use part of a job, see <stridemesh/launch/mpi_init.h>.

@@ -1,3 +1,4 @@
+#include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/mpi_communicator.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/launch/startup.h>
@@ -5,8 +6,12 @@
 namespace stridemesh {
 
 Context init_from_mpi(MPI_Comm comm, const InitOptions& options) {
+  if (options.alone) {
+    detail::fail<ValueError>("init", "the option `alone` does not go with an MPI communicator");
+  }
   auto host = detail::make_mpi_communicator(comm, detail::startup_timeout(options));
-  return detail::start_on(std::move(host), options).context;
+  return detail::start_on(std::move(host), options, options.device_index, detail::rank_on_host())
+      .context;
 }
 
 Context init_from_nccl(ncclComm* nccl, MPI_Comm comm, const ContextOptions& options) {

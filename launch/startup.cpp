@@ -8,6 +8,7 @@
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/comm/host_staged.h>
+#include <stridemesh/dist/comm/mpi_launcher.h>
 #include <stridemesh/dist/comm/mpi_world.h>
 #include <stridemesh/dist/comm/nccl_communicator.h>
 #include <stridemesh/dist/comm/thread_communicator.h>
@@ -39,22 +40,33 @@ void check_same_options(Communicator& host, const InitOptions& options) {
   });
 }
 
-/// The device that this rank takes, if its host has any.
-Device own_device(const Communicator& host, DeviceType type, std::optional<int> chosen = {}) {
-  if (chosen) return {type, *chosen};
+/// How a rank picks among the devices of its host.
+struct DevicePick {
+  std::optional<int> chosen;
+  int local_rank;
+
+  Device of(DeviceType type) const {
+    const int count = type == DeviceType::cpu ? 1 : device_count(type);
+    if (chosen && (*chosen < 0 || *chosen >= count)) {
+      fail<DeviceError>("init", "there is no device ", type, ":", *chosen, "; this rank sees ",
+                        count);
+    }
+    return {type, chosen.value_or(local_rank % std::max(1, count))};
+  }
+};
+
+int count_earlier_ranks_on_host(const Communicator& host) {
   const std::vector<int>& hosts = host.hosts();
-  const auto local_rank =
-      std::count(hosts.begin(), hosts.begin() + host.rank(), hosts[host.rank()]);
-  return {type, static_cast<int>(local_rank % std::max(1, device_count(type)))};
+  return static_cast<int>(
+      std::count(hosts.begin(), hosts.begin() + host.rank(), hosts[host.rank()]));
 }
 
-std::vector<GpuReport> gather_gpu_reports(Communicator& host, std::optional<int> gpu) {
+std::vector<GpuReport> gather_gpu_reports(Communicator& host, const DevicePick& pick) {
   std::string own;  // A sign for found or not, then the identity or the reason.
   agree(host, "init", [&] {
     DeviceBackend& cuda = cuda_backend();
-    own = cuda.device_count() > 0
-              ? concat("+", cuda.identity(own_device(host, DeviceType::cuda, gpu).index))
-              : concat("-", cuda.why_unavailable());
+    own = cuda.device_count() > 0 ? concat("+", cuda.identity(pick.of(DeviceType::cuda).index))
+                                  : concat("-", cuda.why_unavailable());
   });
   std::vector<GpuReport> reports;
   for (const std::string& text : all_gather_bytes(host, "init", own)) {
@@ -98,19 +110,20 @@ Seconds startup_timeout(const InitOptions& options) {
 }
 
 Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options,
-                 std::optional<int> gpu) {
+                 std::optional<int> gpu, std::optional<int> local_rank) {
   const TraceScope span("init");
   check_same_options(*host, options);
+  const DevicePick pick{gpu, local_rank.value_or(count_earlier_ranks_on_host(*host))};
   const bool custom = options.device == DeviceChoice::custom;
   // A job that asks for another device never wakes the CUDA driver.
   const std::vector<GpuReport> reports = custom || options.device == DeviceChoice::cpu
                                              ? std::vector<GpuReport>()
-                                             : gather_gpu_reports(*host, gpu);
+                                             : gather_gpu_reports(*host, pick);
   const Setup setup = choose_setup(options.device, options.comm, reports, has_nccl());
-  Device device = setup.cuda ? own_device(*host, DeviceType::cuda, gpu) : Device::cpu();
-  if (custom) {
+  Device device = setup.cuda ? pick.of(DeviceType::cuda) : Device::cpu();
+  if (custom || options.device == DeviceChoice::cpu) {
     agree(*host, "init", [&] {
-      device = own_device(*host, DeviceType::custom);
+      device = pick.of(custom ? DeviceType::custom : DeviceType::cpu);
       backend_of("init", device);
     });
   }
@@ -130,13 +143,20 @@ Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
   return make_context(std::move(link.communicator), link.device, options);
 }
 
-Startup start(const InitOptions& options) {
+std::optional<int> rank_on_host() {
+  const std::optional<Launcher> launcher = find_launcher();
+  return launcher ? launcher->local_rank : std::nullopt;
+}
+
+Startup start(const InitOptions& options, int* argc, char*** argv) {
   const Seconds timeout = startup_timeout(options);
-  if (in_mpi_job() || options.comm == CommChoice::mpi) {
-    return start_on(make_mpi_world_communicator(timeout), options);
-  }
   // One rank alone has no use for MPI, which is slow to start.
-  return start_on(ThreadGroup({"localhost"}, timeout).communicator(0), options);
+  const bool uses_mpi =
+      !options.alone && !stays_alone() && (in_mpi_job() || options.comm == CommChoice::mpi);
+  if (uses_mpi) join_mpi_job(timeout, argc, argv);
+  return start_on(uses_mpi ? make_mpi_world_communicator(timeout)
+                           : ThreadGroup({"localhost"}, timeout).communicator(0),
+                  options, options.device_index, rank_on_host());
 }
 
 }  // namespace detail
@@ -144,8 +164,7 @@ Startup start(const InitOptions& options) {
 Context init(const InitOptions& options) { return detail::start(options).context; }
 
 Context init(int& argc, char**& argv, const InitOptions& options) {
-  if (detail::in_mpi_job()) detail::join_mpi_job(&argc, &argv);
-  return init(options);
+  return detail::start(options, &argc, &argv).context;
 }
 
 }  // namespace stridemesh

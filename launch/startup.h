@@ -42,15 +42,20 @@ struct Startup {
 Seconds startup_timeout(const InitOptions& options);
 
 /// Builds a context on `host`, which moves host memory. All its ranks call it together. `gpu` is
-/// the one that the program has chosen for this rank.
+/// the one that the program has chosen for this rank. `local_rank` counts the job's processes on
+/// this host; without it, only the ranks of `host` are counted.
 Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options,
-                 std::optional<int> gpu = std::nullopt);
+                 std::optional<int> gpu = std::nullopt,
+                 std::optional<int> local_rank = std::nullopt);
+
+/// The launcher's word on this process's rank on its host.
+std::optional<int> rank_on_host();
 
 /// The same, with the GPUs and the NCCL communicator that the program has set up.
 Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
                       const ContextOptions& options);
 
 /// init(), which also tells what it chose.
-Startup start(const InitOptions& options);
+Startup start(const InitOptions& options, int* argc = nullptr, char*** argv = nullptr);
 
 }  // namespace stridemesh::detail

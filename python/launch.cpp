@@ -1,11 +1,13 @@
 #include <array>
 #include <chrono>
+#include <cstdlib>
 #include <memory>
 #include <set>
 
 #include <unistd.h>
 
 #include <stridemesh/dist/comm/interrupt.h>
+#include <stridemesh/dist/comm/mpi_launcher.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/launch/run_threads.h>
 
@@ -67,12 +69,34 @@ MPI_Comm from_mpi4py(const Site& site, nb::handle comm) {
   return MPI_Comm_f2c(nb::cast<MPI_Fint>(comm.attr("py2f")()));
 }
 
+void read_device(const Site& site, nb::handle device, InitOptions& options) {
+  if (const std::optional<DeviceName> name = as_device(device)) {
+    options.device = name->type == DeviceType::cpu ? DeviceChoice::cpu : DeviceChoice::cuda;
+    options.device_index = name->index;
+  } else {
+    read_choice(site, device, {"auto", "cpu", "cuda", "cuda:N"});
+    if (!device.equal(nb::str("auto"))) fail<ValueError>(site.op, "the N of 'cuda:N' is a number");
+  }
+}
+
+/// os.environ is a copy, from which programs make the environments of their children.
+void update_os_environ() {
+  const nb::object copy = nb::module_::import_("os").attr("environ");
+  for (const char* name : detail::kPlaceVariables) {
+    if (const char* value = std::getenv(name)) {
+      copy[name] = nb::str(value);
+    } else {
+      copy.attr("pop")(name, nb::none());
+    }
+  }
+}
+
 Context start(nb::handle device, nb::handle comm, nb::handle mpi_comm, Timeout timeout,
-              Bytes staging_bytes, Switch fingerprints) {
+              Bytes staging_bytes, Switch fingerprints, bool alone) {
   constexpr std::string_view kOp = "init";
-  InitOptions options{.context = context_options(timeout, staging_bytes, fingerprints)};
-  options.device =
-      static_cast<DeviceChoice>(read_choice({kOp, "device"}, device, {"auto", "cpu", "cuda"}));
+  InitOptions options{.context = context_options(timeout, staging_bytes, fingerprints),
+                      .alone = alone};
+  read_device({kOp, "device"}, device, options);
   std::optional<MPI_Comm> ranks;
   if (mpi_comm.is_none() && nb::hasattr(comm, "py2f")) {
     ranks = from_mpi4py({kOp, "comm"}, comm);
@@ -81,8 +105,12 @@ Context start(nb::handle device, nb::handle comm, nb::handle mpi_comm, Timeout t
         static_cast<CommChoice>(read_choice({kOp, "comm"}, comm, {"auto", "mpi", "nccl"}));
     if (!mpi_comm.is_none()) ranks = from_mpi4py({kOp, "mpi_comm"}, mpi_comm);
   }
-  const WithoutGil released;
-  return ranks ? init_from_mpi(*ranks, options) : init(options);
+  Context context = [&] {
+    const WithoutGil released;
+    return ranks ? init_from_mpi(*ranks, options) : init(options);
+  }();
+  update_os_environ();
+  return context;
 }
 
 nb::list run_ranks(int ranks, nb::handle function, Device device, Timeout timeout,
@@ -118,11 +146,13 @@ nb::list run_ranks(int ranks, nb::handle function, Device device, Timeout timeou
 
 void bind_launch(const Scopes& in) {
   detail::set_interrupt_check(check_signals);
-  in.functions.def_with_gil<nb::handle, nb::handle, nb::handle, Timeout, Bytes, Switch>(
+  in.functions.def_with_gil<nb::handle, nb::handle, nb::handle, Timeout, Bytes, Switch, bool>(
       "init(device: str='auto', comm='auto', mpi_comm=None, timeout=None, staging_bytes=None, "
-      "fingerprints=None)",
-      "Joins the mpirun job, or is one rank alone. All ranks call it together.\n\n"
-      "`device` is 'cpu', 'cuda' or 'auto'; `comm` is 'mpi', 'nccl' or 'auto'. An mpi4py\n"
+      "fingerprints=None, alone=False)",
+      "Joins the mpirun job. All ranks call it together. With no launcher, in the child of a\n"
+      "rank, or with `alone`, it is one rank alone.\n\n"
+      "`device` is 'cpu', 'cuda', 'cuda:N' or 'auto'; `comm` is 'mpi', 'nccl' or 'auto'. An "
+      "mpi4py\n"
       "communicator, as `mpi_comm` or `comm`, gives a context over its ranks.\n\n"
       "`timeout` is the seconds that a rank waits for its peers, `staging_bytes` bounds the "
       "memory\n"

@@ -6,7 +6,9 @@ target_sources(
           host_staged.cpp
           interrupt.cpp
           mpi_communicator.cpp
+          mpi_launcher.cpp
           mpi_session.cpp
+          mpi_world.cpp
           peer_news.cpp
           roster.cpp
           supervisor.cpp

@@ -1,11 +1,15 @@
 #include <algorithm>
-#include <numeric>
+#include <array>
+#include <fstream>
+#include <map>
 #include <optional>
 #include <thread>
 #include <utility>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/comm/mpi_communicator.h>
+#include <stridemesh/dist/comm/mpi_launcher.h>
 #include <stridemesh/dist/comm/mpi_session.h>
 #include <stridemesh/dist/comm/mpi_world.h>
 
@@ -62,6 +66,10 @@ struct Channel {
 
   void check_usable(std::string_view op) const {
     if (failure) fail<CommError>(op, "the context has failed earlier: ", *failure);
+    if (is_fork_of_a_rank()) {
+      fail<CommError>(op,
+                      "a forked child is no rank of its parent's job, and cannot move data in it");
+    }
     if (!mpi_is_running()) fail<CommError>(op, "MPI has been finalized");
   }
 
@@ -214,54 +222,46 @@ class MpiRequest final : public Request {
   std::string departure_;
 };
 
-std::vector<int> find_hosts(MPI_Comm comm, int rank) {
-  MPI_Comm host = MPI_COMM_NULL;
-  check_mpi("init", MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host));
-  int lowest = rank;
-  check_mpi("init", MPI_Bcast(&lowest, 1, MPI_INT, 0, host));
-  check_mpi("init", MPI_Comm_free(&host));
-  int size = 0;
-  check_mpi("init", MPI_Comm_size(comm, &size));
-  std::vector<int> hosts(size);
-  check_mpi("init", MPI_Allgather(&lowest, 1, MPI_INT, hosts.data(), 1, MPI_INT, comm));
-  return hosts;
+/// Containers on different machines can have one name, and those on one machine have one boot id.
+std::string identify_host() {
+  std::array<char, MPI_MAX_PROCESSOR_NAME> name{};
+  int length = 0;
+  check_mpi("init", MPI_Get_processor_name(name.data(), &length));
+  std::string boot_id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+  return concat(name.data(), " ", boot_id);
 }
 
-std::vector<int> find_world_ranks(MPI_Comm comm, int size) {
-  MPI_Group own = MPI_GROUP_NULL;
-  MPI_Group world = MPI_GROUP_NULL;
-  check_mpi("init", MPI_Comm_group(comm, &own));
-  check_mpi("init", MPI_Comm_group(MPI_COMM_WORLD, &world));
-  std::vector<int> ranks(size);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  std::vector<int> in_world(size);
-  check_mpi("init", MPI_Group_translate_ranks(own, size, ranks.data(), world, in_world.data()));
-  MPI_Group_free(&own);
-  MPI_Group_free(&world);
-  return in_world;
+/// MPI_Comm_split_type would do, but it has no form that can time out.
+std::vector<int> find_hosts(Communicator& comm) {
+  std::map<std::string, int> lowest_ranks;
+  std::vector<int> hosts;
+  for (const std::string& host : all_gather_bytes(comm, "init", identify_host())) {
+    hosts.push_back(lowest_ranks.try_emplace(host, static_cast<int>(hosts.size())).first->second);
+  }
+  return hosts;
 }
 
 class MpiCommunicator final : public Communicator {
  public:
   MpiCommunicator(MPI_Comm parent, Seconds timeout, std::size_t chunk_bytes)
       : chunk_bytes_(chunk_bytes), any_thread_(thread_support() == MPI_THREAD_MULTIPLE) {
-    check_mpi("init", MPI_Comm_dup(parent, &channel_->comm));
-    check_mpi("init", MPI_Comm_set_errhandler(channel_->comm, MPI_ERRORS_RETURN));
+    channel_->comm = duplicate(parent, timeout);
     check_mpi("init", MPI_Comm_rank(channel_->comm, &channel_->rank));
-    hosts_ = find_hosts(channel_->comm, channel_->rank);
+    channel_->world_ranks = world_ranks_of(channel_->comm);
+    channel_->timeout = timeout;
+    hosts_ = find_hosts(*this);
 
     int likeness = MPI_UNEQUAL;
     check_mpi("init", MPI_Comm_compare(channel_->comm, MPI_COMM_WORLD, &likeness));
-    if (likeness != MPI_UNEQUAL) watch_departures();
-    channel_->world_ranks = find_world_ranks(channel_->comm, static_cast<int>(hosts_.size()));
-    channel_->timeout = timeout;
+    if (likeness != MPI_UNEQUAL) watch_departures(timeout);
     const auto ranks_here = std::count(hosts_.begin(), hosts_.end(), hosts_[channel_->rank]);
     if (ranks_here <= std::thread::hardware_concurrency()) channel_->spin_time = kSpinTime;
   }
 
   std::string name() const override { return "mpi"; }
   int rank() const override { return channel_->rank; }
-  int size() const override { return static_cast<int>(hosts_.size()); }
+  int size() const override { return static_cast<int>(channel_->world_ranks.size()); }
   const std::vector<int>& hosts() const override { return hosts_; }
   bool allows_background_thread() const override { return any_thread_; }
 
@@ -333,17 +333,18 @@ class MpiCommunicator final : public Communicator {
 
 std::unique_ptr<Communicator> make_mpi_communicator(MPI_Comm parent, Seconds timeout,
                                                     std::size_t chunk_bytes) {
+  if (is_fork_of_a_rank()) {
+    fail<ValueError>("init",
+                     "a forked child cannot use its parent's MPI; init() makes it one rank");
+  }
   if (!mpi_is_running()) fail<ValueError>("init", "MPI is not running; call MPI_Init first");
   if (parent == MPI_COMM_NULL) fail<ValueError>("init", "the communicator is MPI_COMM_NULL");
   int joins_two_groups = 0;
   check_mpi("init", MPI_Comm_test_inter(parent, &joins_two_groups));
   if (joins_two_groups != 0) fail<ValueError>("init", "cannot use an inter-communicator");
+  if (parent == MPI_COMM_WORLD) check_job_is_whole();
+  take_place_in_job();
   return std::make_unique<MpiCommunicator>(parent, timeout, chunk_bytes);
-}
-
-std::unique_ptr<Communicator> make_mpi_world_communicator(Seconds timeout) {
-  join_mpi_job();
-  return make_mpi_communicator(MPI_COMM_WORLD, timeout);
 }
 
 }  // namespace stridemesh::detail

@@ -8,16 +8,18 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <numeric>
 #include <optional>
 #include <set>
 #include <thread>
 #include <utility>
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/scalar.h>
+#include <stridemesh/dist/comm/interrupt.h>
 #include <stridemesh/dist/comm/mpi_session.h>
-#include <stridemesh/dist/comm/mpi_world.h>
 
 namespace stridemesh::detail {
 namespace {
@@ -31,17 +33,11 @@ constexpr std::chrono::seconds kFailingRankPatience{5};
 struct Session {
   std::mutex mutex;
   MPI_Comm notices = MPI_COMM_NULL;
-  pid_t process = 0;
   int exit_status = 0;  // Every notice carries it.
   std::set<int> asked;
   std::map<int, int> gone;  // With their exit statuses.
   std::list<std::string> forgotten;
   std::atomic<bool> failed = false;
-
-  void open_notices() {
-    check_mpi("init", MPI_Comm_dup(MPI_COMM_WORLD, &notices));
-    check_mpi("init", MPI_Comm_set_errhandler(notices, MPI_ERRORS_RETURN));
-  }
 
   void notify(int rank, Tag tag) const {
     MPI_Request request = MPI_REQUEST_NULL;
@@ -61,7 +57,6 @@ struct Session {
     return std::pair(status.MPI_SOURCE, value);
   }
 
-  /// Answers those who ask. Returns whether all ranks came to leave.
   bool wait_until_all_leave() const {
     std::fflush(nullptr);  // mpirun may kill this rank from here on.
     const auto deadline = deadline_after(kFailingRankPatience);
@@ -85,13 +80,10 @@ Session& session() {
   return *instance;
 }
 
-void leave_job(int status, void* /*unused*/) {
-  Session& own = session();
-  // A forked child inherits this handler, but is no rank.
-  if (getpid() != own.process || own.failed || !mpi_is_running()) return;
-  own.exit_status = status;
-  if (own.wait_until_all_leave()) MPI_Finalize();
-}
+bool forked_while_mpi_ran = false;
+// From the start, since the program may start MPI and fork before it first calls the library.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { forked_while_mpi_ran = mpi_was_started(); });
 
 /// MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI still works.
 int leave_with_host(MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*unused*/) {
@@ -99,15 +91,18 @@ int leave_with_host(MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*unu
   return MPI_SUCCESS;
 }
 
+}  // namespace
+
 bool mpi_was_started() {
   int started = 0;
   MPI_Initialized(&started);
   return started != 0;
 }
 
-}  // namespace
+bool is_fork_of_a_rank() { return forked_while_mpi_ran; }
 
 bool mpi_is_running() {
+  if (forked_while_mpi_ran) return false;
   int finalized = 0;
   MPI_Finalized(&finalized);
   return finalized == 0 && mpi_was_started();
@@ -121,34 +116,87 @@ void check_mpi(std::string_view op, int code) {
   fail<CommError>(op, std::string_view(text.data(), length));
 }
 
-bool in_mpi_job() {
-  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {
-    if (std::getenv(name) != nullptr) return true;
-  }
-  return mpi_was_started();
+std::vector<int> world_ranks_of(MPI_Comm comm) {
+  int size = 0;
+  MPI_Group own = MPI_GROUP_NULL;
+  MPI_Group world = MPI_GROUP_NULL;
+  check_mpi("init", MPI_Comm_size(comm, &size));
+  check_mpi("init", MPI_Comm_group(comm, &own));
+  check_mpi("init", MPI_Comm_group(MPI_COMM_WORLD, &world));
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::vector<int> in_world(size);
+  check_mpi("init", MPI_Group_translate_ranks(own, size, ranks.data(), world, in_world.data()));
+  MPI_Group_free(&own);
+  MPI_Group_free(&world);
+  return in_world;
 }
 
-int join_mpi_job(int* argc, char*** argv) {
-  Session& own = session();
-  const std::lock_guard lock(own.mutex);
-  if (!mpi_was_started()) {
-    int provided = 0;
-    check_mpi("init", MPI_Init_thread(argc, argv, MPI_THREAD_MULTIPLE, &provided));
-    own.open_notices();
-    own.process = getpid();
-    on_exit(leave_job, nullptr);
-  }
-  if (!mpi_is_running()) fail<CommError>("init", "MPI has been finalized and cannot start again");
+MPI_Comm duplicate(MPI_Comm parent, Seconds timeout) {
+  using Clock = std::chrono::steady_clock;
   int rank = 0;
-  check_mpi("init", MPI_Comm_rank(MPI_COMM_WORLD, &rank));
-  return rank;
+  check_mpi("init", MPI_Comm_rank(parent, &rank));
+  // Each rank watches the next, so one that has left is noticed, and few messages are sent.
+  const std::vector<int> world_ranks = world_ranks_of(parent);
+  const int next = (rank + 1) % static_cast<int>(world_ranks.size());
+
+  auto copy = std::make_unique<MPI_Comm>(MPI_COMM_NULL);
+  MPI_Request request = MPI_REQUEST_NULL;
+  check_mpi("init", MPI_Comm_idup(parent, copy.get(), &request));
+  const Clock::time_point deadline = deadline_after(timeout);
+  Clock::time_point next_look = deadline_after(kWaitSlice);
+  try {
+    for (int done = 0, looks = 0;; std::this_thread::yield()) {
+      check_mpi("init", MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+      if (done != 0) break;
+      if (Clock::now() < next_look) continue;
+      next_look = deadline_after(kWaitSlice);
+      poll_interrupt();
+      if (Clock::now() >= deadline) {
+        fail<CommError>("init", "rank ", rank, " timed out after ", Scalar(timeout.count()),
+                        " s of waiting for the other ranks to call init; STRIDEMESH_TIMEOUT sets ",
+                        "the limit");
+      }
+      if (++looks % 25 != 0) continue;
+      if (const std::optional<int> status = exit_status_of(world_ranks[next])) {
+        fail<CommError>("init", departure_cause(rank, next, *status));
+      }
+    }
+  } catch (...) {
+    // The request cannot be cancelled, so MPI may yet write the handle.
+    static_cast<void>(copy.release());
+    mark_job_failed();
+    throw;
+  }
+  check_mpi("init", MPI_Comm_set_errhandler(*copy, MPI_ERRORS_RETURN));
+  return *copy;
 }
 
-void watch_departures() {
+void open_notices(Seconds timeout) {
+  MPI_Comm notices = duplicate(MPI_COMM_WORLD, timeout);
+  const std::lock_guard lock(session().mutex);
+  session().notices = notices;
+}
+
+bool wait_until_all_leave(int exit_status) {
   Session& own = session();
-  const std::lock_guard lock(own.mutex);
-  if (own.notices != MPI_COMM_NULL) return;
-  own.open_notices();
+  if (own.failed || own.notices == MPI_COMM_NULL) return false;
+  own.exit_status = exit_status;
+  return own.wait_until_all_leave();
+}
+
+void abort_job(int status) {
+  std::fflush(nullptr);
+  // The launcher drops what it has not yet read of the ranks' output.
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  MPI_Abort(MPI_COMM_WORLD, status);
+}
+
+void watch_departures(Seconds timeout) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (session().notices != MPI_COMM_NULL) return;
+  open_notices(timeout);
   int key = MPI_KEYVAL_INVALID;
   check_mpi("init", MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, leave_with_host, &key, nullptr));
   check_mpi("init", MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr));

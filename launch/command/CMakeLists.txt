@@ -1,4 +1,6 @@
 find_package(CLI11 REQUIRED CONFIG)
+include(mpiexec.cmake)
+stridemesh_match_mpiexec()
 
 # All but main(), so that tests can reach it.
 add_library(
@@ -21,7 +23,9 @@ add_library(
   view_parser.cpp)
 add_subdirectory(verify)
 target_link_libraries(stridemesh_subcommands PUBLIC stridemesh_launch)
-target_compile_definitions(stridemesh_subcommands PRIVATE STRIDEMESH_MPIRUN="${MPIEXEC_EXECUTABLE}")
+set_source_files_properties(
+  launch.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_DEFINITIONS
+                        "STRIDEMESH_MPIRUN=\"${MPIEXEC_EXECUTABLE}\";${STRIDEMESH_MPI_DEFINITIONS}")
 
 add_executable(stridemesh_command main.cpp)
 add_executable(stridemesh::command ALIAS stridemesh_command)

@@ -167,13 +167,22 @@ bool is_any_of(const std::exception& error) {
   return ((dynamic_cast<const Errors*>(&error) != nullptr) || ...);
 }
 
+/// 0 in a process that is alone or cannot join its job, so that it speaks for itself.
+int rank_in_job() {
+  try {
+    return detail::in_mpi_job() ? detail::join_mpi_job(std::chrono::minutes(1)) : 0;
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
 int report(const std::exception& error) {
   const std::string_view text = error.what();
   const bool is_bad_input = is_any_of<IndexError, ValueError, TypeError, IoError>(error) ||
                             (is_any_of<DeviceError>(error) && text.starts_with("[init]"));
   // Every rank throws for bad input, so one speaks. Having joined the job, the others wait for it
   // at exit; otherwise mpirun could end it before it has spoken.
-  const int rank = detail::in_mpi_job() ? detail::join_mpi_job() : 0;
+  const int rank = rank_in_job();
   if (rank == 0 || !is_bad_input) {
     std::cerr << detail::concat(
         "stridemesh: ", rank == 0 ? "" : detail::concat("rank ", rank, ": "),

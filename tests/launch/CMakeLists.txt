@@ -3,7 +3,7 @@ target_link_libraries(dist_tests PRIVATE stridemesh_subcommands)
 
 add_executable(mpi_scenarios mpi_scenarios.cpp)
 set_target_properties(mpi_scenarios PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(mpi_scenarios PRIVATE stridemesh_launch)
+target_link_libraries(mpi_scenarios PRIVATE stridemesh_launch test_support)
 target_compile_definitions(mpi_scenarios PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
 stridemesh_enable_warnings(mpi_scenarios)
 stridemesh_favour_build_time(mpi_scenarios)
@@ -16,3 +16,4 @@ set_property(TEST two_hosts APPEND PROPERTY ENVIRONMENT STRIDEMESH_MPIRUN=${MPIE
 set_tests_properties(two_hosts PROPERTIES PROCESSORS 4 SKIP_REGULAR_EXPRESSION
                                           "network namespaces are not permitted")
 stridemesh_add_python_test(mpi_job mpi_job_test.py)
+stridemesh_add_python_test(joining joining_test.py)

@@ -159,7 +159,9 @@ class PlanTest(CommandTest):
 class LaunchTest(CommandTest):
     def test_arguments_and_the_exit_code_pass_through(self) -> None:
         launch = [COMMAND, "launch", "-n", 3]
-        self.assertEqual(self.succeed(*launch, "echo", "a b", "-n", "--"), "a b -n --\n" * 3)
+        self.succeed(*launch, "sh", "-c", 'printf "%s|" "$@" >$$.out', "sh", "a b", "-n", "--")
+        printed = [file.read_text() for file in self.folder.glob("*.out")]
+        self.assertEqual(printed, ["a b|-n|--|"] * 3)
         self.assertEqual(self.call(*launch, "--", "sh", "-c", "exit 7").returncode, 7)
 
 

@@ -3,50 +3,15 @@
 import json
 import os
 import re
-import time
 import unittest
 from collections import Counter
-from pathlib import Path
 
-from harness import BUILD_DIR, COMMAND, Finished, ProgramTest
+from scenarios import ScenarioTest
 
-SCENARIOS = BUILD_DIR / "tests/launch/mpi_scenarios"
 MISMATCH = "the ranks are not running the same op:"
 
 
-def is_running(process: str) -> bool:
-    try:
-        return "zombie" not in Path(f"/proc/{process}/status").read_text()
-    except OSError:
-        return False
-
-
-class MpiJobTest(ProgramTest):
-    def run_job(self, scenario: str, ranks: int, **environment: str) -> Finished:
-        environment["OMPI_MCA_odls_base_sigkill_timeout"] = "0"  # Spares a second or two.
-        finished = self.call(COMMAND, "launch", "-n", ranks, SCENARIOS, scenario, **environment)
-        processes = list(self.folder.glob("*.pid"))
-        self.assertTrue(processes)
-        for process in processes:
-            # A killed rank may need a moment to go.
-            for _ in range(500):
-                if is_running(process.stem):
-                    time.sleep(0.01)
-            self.assertFalse(is_running(process.stem))
-            process.unlink()
-        return finished
-
-    def passes(self, scenario: str, ranks: int, **environment: str) -> str:
-        finished = self.run_job(scenario, ranks, **environment)
-        self.assertEqual(finished.returncode, 0, finished.stdout + finished.stderr)
-        return finished.stdout
-
-    def fails(self, scenario: str, cause: str, ranks: int = 2, **environment: str) -> Finished:
-        finished = self.run_job(scenario, ranks, **environment)
-        self.assertNotEqual(finished.returncode, 0)
-        self.assertIn(cause, finished.stdout + finished.stderr)
-        return finished
-
+class MpiJobTest(ScenarioTest):
     def trace(self, name: str = "trace.json") -> list[dict[str, object]]:
         events: list[dict[str, object]] = json.loads((self.folder / name).read_text())[
             "traceEvents"

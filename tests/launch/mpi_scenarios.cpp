@@ -1,10 +1,11 @@
-// Whole MPI jobs that end well or badly, for mpi_job_test.py.
+// Whole MPI jobs that end well or badly, for mpi_job_test.py and joining_test.py.
 
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
-#include <fstream>
+#include <filesystem>
 #include <iostream>
 #include <map>
 #include <optional>
@@ -15,9 +16,12 @@
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/interrupt.h>
 #include <stridemesh/dist/comm/mpi_communicator.h>
+#include <stridemesh/dist/comm/mpi_world.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/stridemesh.h>
+
+#include "support/test_device.h"
 
 // By default AddressSanitizer ends a process that asks for too much memory, as a case here does.
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -29,6 +33,12 @@ namespace {
 using namespace std::chrono_literals;
 
 Context join() { return init({.device = DeviceChoice::cpu}); }
+
+/// The timeout holds only for ops, since the start may take long on a busy machine.
+Context join_impatiently(const ContextOptions& options = {}) {
+  init({.device = DeviceChoice::cpu, .context = {.timeout = 10min}});
+  return detail::make_context(detail::make_mpi_world_communicator(10min), Device::cpu(), options);
+}
 
 void require(bool condition, std::string_view what) {
   if (!condition) detail::fail<Error>("scenario", "expected ", what);
@@ -56,6 +66,13 @@ void transfer(detail::Communicator& comm, std::size_t sent, std::size_t expected
 void barrier_with(void (*trouble)()) {
   const Context ctx = join();
   ctx.rank() == 1 ? trouble() : ctx.barrier();
+}
+
+void rank_is_late() {
+  const Context ctx = join_impatiently();
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (ctx.rank() == 1) std::this_thread::sleep_for(1h);
+  ctx.barrier();
 }
 
 void say(const std::exception& error) {
@@ -121,7 +138,8 @@ void another_mesh() {
 
 /// Each rank says what it was told, and none leaves before the late one has.
 void late_rank_comes_after_all() {
-  const Context ctx = init({.device = DeviceChoice::cpu, .context = {.timeout = 3s}});
+  const Context ctx = join_impatiently({.timeout = 3s});
+  MPI_Barrier(MPI_COMM_WORLD);
   if (ctx.rank() == 1) MPI_Barrier(MPI_COMM_WORLD);
   try {
     gather(matrix(ProcessMesh(ctx, {ctx.world_size()})));
@@ -223,13 +241,59 @@ void context_outlives_main() {
   kept->barrier();
 }
 
+void say_size(const Context& ctx) { std::printf("%d of %d\n", ctx.rank(), ctx.world_size()); }
+
+void lend_the_world() {
+  MPI_Init(nullptr, nullptr);
+  say_size(init_from_mpi(MPI_COMM_WORLD));
+}
+
+void start_a_child() {
+  const Context ctx = join();
+  require(std::system(std::getenv("CHILD")) == 0, "the child to succeed");
+  ctx.barrier();
+}
+
+/// One half makes its context while the other waits, so no call may involve the whole job.
+void devices_of_two_halves() {
+  test_device();
+  const int rank = join().rank();
+  MPI_Comm half = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, rank / 2, rank, &half);
+  if (rank >= 2) MPI_Barrier(MPI_COMM_WORLD);
+  const auto take = [&](std::optional<int> index) {
+    return init_from_mpi(half, {.device = DeviceChoice::custom, .device_index = index})
+        .device()
+        .index;
+  };
+  const int usual = take(std::nullopt);
+  std::printf("rank %d takes %d, or %d\n", rank, usual, take(7 - rank));
+  if (rank < 2) MPI_Barrier(MPI_COMM_WORLD);
+  try {
+    take(rank % 2 == 0 ? 0 : kTestDeviceCount);
+    require(false, "a refusal on both ranks");
+  } catch (const DeviceError& error) {
+    require(std::string_view(error.what()).ends_with(":8; this rank sees 8"), error.what());
+  }
+}
+
+void one_process_never_starts_mpi() {
+  if (std::filesystem::create_directory("first")) std::this_thread::sleep_for(1h);
+  join();
+}
+
+void one_rank_never_makes_a_context() {
+  if (join().rank() == 1) std::this_thread::sleep_for(1h);
+  init({.device = DeviceChoice::cpu, .context = {.timeout = 500ms}});
+}
+
 constexpr std::size_t kPast2GiB = (std::size_t{1} << 31) + 16;
 
 const std::map<std::string_view, void (*)()> kScenarios{
     {"throws", [] { barrier_with([] { throw std::logic_error("the cause"); }); }},
     {"returns", [] { barrier_with([] {}); }},
     {"killed", [] { barrier_with([] { std::raise(SIGKILL); }); }},
-    {"late", [] { barrier_with([] { std::this_thread::sleep_for(1h); }); }},
+    {"late", rank_is_late},
     {"exits", [] { barrier_with([] { std::exit(7); }); }},
     {"exits_unseen", exit_while_nobody_waits},
     {"comes_after_all", late_rank_comes_after_all},
@@ -251,14 +315,24 @@ const std::map<std::string_view, void (*)()> kScenarios{
     {"chunks", chunked_messages},
     {"guest", guest_of_a_host_program},
     {"static", context_outlives_main},
+    {"size", [] { say_size(join()); }},
+    {"alone", [] { say_size(init({.device = DeviceChoice::cpu, .alone = true})); }},
+    {"lent_world", lend_the_world},
+    {"parent", start_a_child},
+    {"devices", devices_of_two_halves},
+    {"never_starts", one_process_never_starts_mpi},
+    {"never_comes", one_rank_never_makes_a_context},
+    {"left_before", [] { join().rank() == 1 ? void() : void(join()); }},
 };
 
 }  // namespace
 }  // namespace stridemesh::test
 
 int main(int /*argc*/, char** argv) {
-  // For the test to see that no process is left.
-  std::ofstream(stridemesh::detail::concat(getpid(), ".pid")).close();
+  // A file for each process, since mpirun mixes their output. Its name lets the test see that the
+  // process has gone.
+  const std::string output = stridemesh::detail::concat(getpid(), ".out");
+  if (std::freopen(output.c_str(), "w", stdout) == nullptr) return 1;
   try {
     stridemesh::test::kScenarios.at(argv[1])();
   } catch (const stridemesh::CommError& error) {

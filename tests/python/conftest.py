@@ -14,7 +14,8 @@ settings.register_profile(
     max_examples=int(os.environ.get("STRIDEMESH_EXAMPLES", 100)),
     suppress_health_check=list(HealthCheck),
     # Ranks that fail in different ways would shrink to different examples.
-    phases=[Phase.generate] + ([] if "OMPI_COMM_WORLD_RANK" in os.environ else [Phase.shrink]),
+    phases=[Phase.generate]
+    + ([] if "PMIX_RANK" in os.environ or "PMI_RANK" in os.environ else [Phase.shrink]),
     report_multiple_bugs=False,
 )
 settings.load_profile("seeded")

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ import stridemesh as sm
 SOURCE_DIR = Path(__file__).resolve().parents[2]
 BUILD_DIR = Path(os.environ.get("STRIDEMESH_BUILD_DIR", SOURCE_DIR / "build"))
 COMMAND = Path(os.environ.get("STRIDEMESH_COMMAND", BUILD_DIR / "bin/stridemesh"))
-MPI_RANKS = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 0))
+MPI_RANKS = int(os.environ.get("OMPI_COMM_WORLD_SIZE", os.environ.get("PMI_SIZE", 0)))
 
 Finished = subprocess.CompletedProcess[str]
 
@@ -63,3 +64,13 @@ def python(source: str, ranks: int = 0) -> list[object]:
     """The command that runs a program: alone, or on that many ranks under mpirun."""
     launcher = [COMMAND, "launch", "-n", ranks, "--"] if ranks else []
     return [*launcher, sys.executable, "-c", "import stridemesh as sm\n" + textwrap.dedent(source)]
+
+
+def outputs_of(ranks: int, *words: object, **environment: str) -> list[str]:
+    """What each rank of a job printed, sorted. Through mpirun their output would interleave."""
+    with tempfile.TemporaryDirectory() as folder:
+        to_file = ["sh", "-c", 'exec "$@" >"$0/$$"', folder]
+        finished = call(COMMAND, "launch", "-n", ranks, *to_file, *words, **environment)
+        outputs = sorted(file.read_text() for file in Path(folder).iterdir())
+    assert finished.returncode == 0, "".join(outputs) + finished.stderr
+    return outputs

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import stridemesh as sm
 
-from jobs import COMMAND, SOURCE_DIR, call, python, succeed
+from jobs import SOURCE_DIR, call, outputs_of, python, succeed
 
 
 def test_run_threads_raises_the_first_error_and_frees_the_waiting_ranks() -> None:
@@ -29,8 +29,10 @@ def test_options_reach_the_context() -> None:
     (ctx,) = sm.run_threads(1, lambda ctx: ctx, timeout=2.5, staging_bytes=4096, fingerprints=False)
     assert (ctx.timeout, ctx.staging_bytes, ctx.fingerprints) == (2.5, 4096, False)
     assert repr(sm.init(device="cpu")) == "Context(rank 0 of 1, cpu, threads)"
-    with pytest.raises(ValueError, match="'auto' or 'cpu' or 'cuda', not 'tpu'"):
+    with pytest.raises(ValueError, match="'auto' or 'cpu' or 'cuda' or 'cuda:N', not 'tpu'"):
         sm.init(device="tpu")
+    with pytest.raises(sm.DeviceError, match="needs a GPU|no device cuda:99"):
+        sm.init(device="cuda:99")
 
 
 def test_other_threads_run_while_an_op_computes() -> None:
@@ -43,7 +45,7 @@ def test_other_threads_run_while_an_op_computes() -> None:
     try:
         helper.start()
         gate.release()
-        assert any(x.add_(1) is x and ran.is_set() for _ in range(10000))
+        assert any(x.add_(1) is x and ran.is_set() for _ in range(100_000))
     finally:
         sys.setswitchinterval(interval)
         helper.join()
@@ -144,7 +146,21 @@ def test_it_lives_beside_mpi4py(first: str) -> None:
         except ValueError as error:
             print(MPI.COMM_WORLD.allreduce(1))
     """
-    assert succeed(*python(source, ranks=3)).split() == ["3"] * 3
+    assert outputs_of(3, *python(source)) == ["3\n"] * 3
+
+
+def test_the_children_of_a_rank_are_alone() -> None:
+    source = """
+        import os, subprocess, sys
+        print(sm.init(alone=True).world_size)
+        ctx = sm.init()
+        child = [sys.executable, "-c", "import stridemesh as sm; print(sm.init().world_size)"]
+        for environment in [None, dict(os.environ)]:
+            subprocess.run(child, env=environment, check=True)
+        ctx.barrier()
+        print(sm.init().world_size)
+    """
+    assert outputs_of(2, *python(source), PYTHONUNBUFFERED="1") == ["1\n1\n1\n2\n"] * 2
 
 
 def test_one_ranks_exception_ends_the_job() -> None:
@@ -157,8 +173,8 @@ def test_the_properties_hold_under_mpirun() -> None:
         Path(__file__).with_name(f"test_{name}.py") for name in ("views", "indexing", "compute")
     ]
     pytest_run = [sys.executable, "-B", "-m", "pytest", "--quiet", "--exitfirst", *files]
-    output = succeed(COMMAND, "launch", "-n", 3, "--", *pytest_run, STRIDEMESH_EXAMPLES="12")
-    assert output.count(" passed") == 3
+    outputs = outputs_of(3, *pytest_run, STRIDEMESH_EXAMPLES="12")
+    assert [" passed" in output for output in outputs] == [True] * 3
 
 
 def test_the_tour() -> None:

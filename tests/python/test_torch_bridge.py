@@ -131,7 +131,7 @@ def refusals() -> None:
     odd = DTensor.from_local(torch.ones(2, dtype=torch.float8_e4m3fnuz), line, [Replicate()])
     meta = DTensor.from_local(torch.ones(2, device="meta"), line, [Replicate()])
     striped = spread(numbers(9), line, [_StridedShard(0, split_factor=2)])
-    alone = sm.zeros((2,), sm.ProcessMesh(sm.init(device="cpu"), (1,)), "R")
+    alone = sm.zeros((2,), sm.ProcessMesh(sm.init(device="cpu", alone=True), (1,)), "R")
     for error, text, call in [
         (TypeError, "not Tensor", lambda: smt.from_dtensor(torch.ones(2))),
         (TypeError, "not int", lambda: smt.to_dtensor(3)),
