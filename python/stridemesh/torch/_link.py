@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -27,7 +28,9 @@ _LARGEST_MESSAGE = 1 << 30
 _UNUSED_TAG = 0
 # The context keeps the deadlines, since a wait that times out in gloo cannot be taken up again.
 _FOREVER = timedelta(days=3650)
-# Every waiting rank asks the one store for its notes.
+# Notes lie in the one store, which may have gone with its host. A rank asks for them only once it
+# has lost a peer, or has waited this long for one exchange.
+_LONG_WAIT = 0.5
 _NOTE_INTERVAL = 0.25
 
 Buffers = list[tuple[int, memoryview]]
@@ -39,6 +42,7 @@ class Exchange:
     def __init__(self) -> None:
         self.works: deque[tuple[int, Any]] = deque()
         self.error: RuntimeError | None = None
+        self.waited = 0.0
         self._running = threading.Lock()
         self._running.acquire()
 
@@ -109,6 +113,8 @@ class Link:
         self._failure: str | None = None
         self._notes: deque[tuple[int, bytes]] = deque()
         self._notes_read = 0
+        self._long_wait = min(_LONG_WAIT, timeout / 4)
+        self._expects_notes = False
         self._next_reading = 0.0
         self._exchanges: queue.SimpleQueue[Exchange | None] = queue.SimpleQueue()
         self._thread = threading.Thread(
@@ -135,20 +141,22 @@ class Link:
 
     def wait(self, exchange: Exchange, seconds: float) -> bool:
         if not exchange.wait(seconds):
+            exchange.waited += seconds
+            self._expects_notes = exchange.waited >= self._long_wait
             return False
+        self._expects_notes = False
         if exchange.error is not None:
             raise self._loss_of(exchange.missing()[0], exchange.error)
         return True
 
     def _loss_of(self, peer: int, error: RuntimeError) -> CommError:
-        self._next_reading = 0.0  # The peer may have said why.
+        self._expects_notes, self._next_reading = True, 0.0  # The peer may have said why.
         return CommError(f"rank {self.rank} has lost rank {peer}, which failed or ended: {error}")
 
     def abort(self, cause: bytes) -> None:
         """Once it returns, no buffer is read or written any more."""
         self._failure = self._failure or cause.decode(errors="replace")
-        with contextlib.suppress(RuntimeError):
-            self._store.check(["notes"])  # A round trip, so that the notes are there before.
+        self._ask_store(lambda store: store.check(["notes"]))  # So the notes are there before.
         # A wait that times out is gloo's only way to close its connections.
         for peer in set(range(len(self.hosts))) - {self.rank}:
             with contextlib.suppress(RuntimeError):
@@ -157,22 +165,26 @@ class Link:
         self._exchanges.put(None)
         self._thread.join()
 
-    # The store may have gone with the rank that hosted it. Notes only improve on an error.
+    def _ask_store(self, request: Callable[[Any], object]) -> None:
+        """Notes only improve on an error. PyTorch prints a trace for each call to a lost store."""
+        try:
+            if self._store is not None:
+                request(self._store)
+        except RuntimeError:
+            self._store = None
 
     def post_note(self, peer: int, text: bytes) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._store.append(f"notes/{peer}", f"{self.rank} {text.hex()}\n")
+        self._ask_store(lambda store: store.append(f"notes/{peer}", f"{self.rank} {text.hex()}\n"))
 
     def take_note(self) -> tuple[int, bytes] | None:
-        if not self._notes and time.monotonic() >= self._next_reading:
+        if self._expects_notes and not self._notes and time.monotonic() >= self._next_reading:
             self._next_reading = time.monotonic() + _NOTE_INTERVAL
-            with contextlib.suppress(RuntimeError):
-                self._read_notes()
+            self._ask_store(self._read_notes)
         return self._notes.popleft() if self._notes else None
 
-    def _read_notes(self) -> None:
+    def _read_notes(self, store: Store) -> None:
         key = f"notes/{self.rank}"
-        lines = self._store.get(key).decode().splitlines() if self._store.check([key]) else []
+        lines = store.get(key).decode().splitlines() if store.check([key]) else []
         for line in lines[self._notes_read :]:
             peer, text = line.split()
             self._notes.append((int(peer), bytes.fromhex(text)))
