@@ -18,6 +18,7 @@ nanobind_add_module(
   elementwise.cpp
   errors.cpp
   files.cpp
+  gil.cpp
   grads.cpp
   indexing.cpp
   launch.cpp
@@ -26,10 +27,13 @@ nanobind_add_module(
   module.cpp
   moves.cpp
   observer.cpp
+  op_scope.cpp
   operands.cpp
+  pickling.cpp
   results.cpp
   sparse.cpp
   tensors.cpp
+  torch_cuda.cpp
   torch_support.cpp
   transform.cpp
   views.cpp)

@@ -25,6 +25,8 @@ std::string text_of(nb::handle string) {
 }
 
 nb::object to_int(const Site& site, nb::handle object) {
+  // In PyTorch, the False of `x.var(False)` is no dim.
+  if (PyBool_Check(object.ptr())) refuse(site, "an integer", object);
   PyObject* value = PyNumber_Index(object.ptr());
   if (value == nullptr) {
     PyErr_Clear();
@@ -37,11 +39,30 @@ nb::object to_int(const Site& site, nb::handle object) {
   fail<ValueError>(site.op, site.name, " is out of range: ", repr_of(object));
 }
 
-bool is_from_torch(nb::handle object, std::string_view name) {
-  return type_name_of(object) == concat("torch.", name);
+bool is_from_torch(nb::handle object, const char* type) {
+  const nb::handle torch = loaded_torch();
+  return torch && nb::isinstance(object, torch.attr(type));
+}
+
+bool is_device_like(nb::handle object) {
+  return nb::isinstance<nb::str>(object) || is_from_torch(object, "device");
+}
+
+/// What "cuda" means to PyTorch, if the program uses its GPUs.
+int current_gpu() {
+  const nb::handle torch = loaded_torch();
+  if (!torch) return 0;
+  const nb::object cuda = torch.attr("cuda");
+  return nb::bool_(cuda.attr("is_initialized")()) ? nb::cast<int>(cuda.attr("current_device")())
+                                                  : 0;
 }
 
 }  // namespace
+
+nb::handle loaded_torch() {
+  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  return torch && nb::hasattr(torch, "Tensor") ? torch : nb::handle();
+}
 
 std::string type_name_of(nb::handle object) { return nb::type_name(object.type()).c_str(); }
 std::string repr_of(nb::handle object) { return text_of(nb::repr(object)); }
@@ -84,10 +105,10 @@ std::optional<Scalar> as_scalar(const Site& site, nb::handle object) {
 }
 
 std::optional<DeviceName> as_device(nb::handle object) {
-  if (!nb::isinstance<nb::str>(object) && !is_from_torch(object, "device")) return std::nullopt;
+  if (!is_device_like(object)) return std::nullopt;
   const std::string text = text_of(nb::str(object));
-  if (text == "cpu") return DeviceName{DeviceType::cpu, std::nullopt};
-  if (text == "cuda") return DeviceName{DeviceType::cuda, std::nullopt};
+  if (text == "cpu" || text == "cpu:0") return DeviceName{DeviceType::cpu, std::nullopt};
+  if (text == "cuda") return DeviceName{DeviceType::cuda, std::nullopt, current_gpu()};
   constexpr std::string_view kPrefix = "cuda:";
   if (!text.starts_with(kPrefix)) return std::nullopt;
   int index = 0;
@@ -200,7 +221,7 @@ DType read(As<DType>, const Site& site, nb::handle object) {
 
 Device read(As<Device>, const Site& site, nb::handle object) {
   if (const std::optional<DeviceName> name = as_device(object)) return name->device();
-  if (!nb::isinstance<nb::str>(object)) refuse(site, "a string", object);
+  if (!is_device_like(object)) refuse(site, "a string", object);
   fail<ValueError>(site.op, site.name, " must be 'cpu', 'cuda' or 'cuda:N', not ", repr_of(object));
 }
 

@@ -32,6 +32,9 @@ struct Site {
   std::string_view name;
 };
 
+/// The module, or null unless the program has imported it.
+nb::handle loaded_torch();
+
 std::string type_name_of(nb::handle object);
 std::string repr_of(nb::handle object);
 [[noreturn]] void refuse(const Site& site, std::string_view wanted, nb::handle object);
@@ -49,8 +52,9 @@ std::optional<Scalar> as_scalar(const Site& site, nb::handle object);
 struct DeviceName {
   DeviceType type;
   std::optional<int> index;
+  int current_index = 0;
 
-  Device device() const { return {type, index.value_or(0)}; }
+  Device device() const { return {type, index.value_or(current_index)}; }
 };
 std::optional<DeviceName> as_device(nb::handle object);
 
@@ -84,7 +88,7 @@ inline std::string accepted(As<std::filesystem::path>) { return "str | PathLike[
 inline std::string accepted(As<Scalar>) { return "_Number"; }
 inline std::string accepted(As<Dims>) { return "_Dims"; }
 inline std::string accepted(As<DType>) { return "_DType"; }
-inline std::string accepted(As<Device>) { return "str"; }
+inline std::string accepted(As<Device>) { return "_Device"; }
 inline std::string accepted(As<MemoryLayout>) { return "Literal['nchw', 'nhwc']"; }
 inline std::string accepted(As<Placements>) { return "_Placements"; }
 inline std::string accepted(As<nb::handle>) { return "object"; }

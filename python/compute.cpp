@@ -58,10 +58,16 @@ void bind_reductions(const Scope& ops) {
     ops.def<Tensor, std::optional<Int>, bool>(concat(op.name, "(x, dim=None, keepdim=False)"),
                                               op.doc, op);
   }
-  ops.def<Tensor, MaybeDims, bool, double>(
-      "var(x, dim=None, keepdim=False, correction=1)",
-      "The squared distances from the mean, summed and divided by their number less `correction`.",
-      [](const auto& x, const MaybeDims& dims, bool keepdim, double correction) {
+  ops.def<Tensor, MaybeDims, nb::handle, bool, double>(
+      "var(x, dim=None, unbiased: None=None, keepdim=False, correction=1)",
+      "The squared distances from the mean, summed and divided by their number less `correction`.\n"
+      "Pass `keepdim` and `correction` by name: PyTorch's `unbiased` is refused.",
+      [](const auto& x, const MaybeDims& dims, nb::handle unbiased, bool keepdim,
+         double correction) {
+        if (!unbiased.is_none()) {
+          fail<TypeError>("var", "the argument after dim is PyTorch's `unbiased`, which is not ",
+                          "taken; pass keepdim= and correction= by name");
+        }
         return var(x, listed(dims), keepdim, correction);
       });
   ops.def<Tensor, double, MaybeDims, bool>(

@@ -7,6 +7,7 @@
 #include <stridemesh/transform/indexing/keys.h>
 
 #include "families.h"
+#include "torch_cuda.h"
 
 namespace stridemesh::python {
 namespace {
@@ -19,9 +20,9 @@ struct Guard {
 
 void bind_guards(const Scopes& in) {
   const Scope own{nb::class_<Guard>(in.module, "Guard", "Holds for the length of a `with` block.")};
-  own.def_with_gil<Guard>("__enter__", "",
+  own.def_metadata<Guard>("__enter__", "",
                           [](Guard& guard) { guard.entered.push_back(guard.make()); });
-  own.def_with_gil<Guard, nb::handle, nb::handle, nb::handle>(
+  own.def_metadata<Guard, nb::handle, nb::handle, nb::handle>(
       "__exit__(self, kind, error, traceback)", "",
       [](Guard& guard, nb::handle, nb::handle, nb::handle) {
         if (!guard.entered.empty()) guard.entered.pop_back();
@@ -44,7 +45,7 @@ void bind_guards(const Scopes& in) {
       "address.",
       [](Device device, std::uint64_t address) {
         auto* stream = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-        return Guard{[=] { return std::make_shared<StreamGuard>(device, stream); }};
+        return Guard{[=] { return std::make_shared<ChosenStream>(device, stream); }};
       });
 }
 

@@ -7,7 +7,7 @@ namespace stridemesh::python {
 namespace {
 
 DenseTensor moved(const DenseTensor& x, DeviceName name) {
-  return name.index ? to(x, name.device()) : to(x, name.type);
+  return name.index || name.type != x.device().type ? to(x, name.device()) : x;
 }
 
 DistTensor moved(const DistTensor& x, DeviceName name) {
@@ -42,7 +42,7 @@ void bind_copies(const Scopes& in) {
   in.methods.def<Tensor, nb::handle>("__deepcopy__(self, memo)", "",
                                      [](const auto& x, nb::handle) { return clone(x); });
   ops.def_with_gil<Tensor, nb::handle, std::optional<DType>>(
-      "to(x, device: _DType | None=None, dtype=None)",
+      "to(x, device: _Device | _DType | None=None, dtype=None)",
       "x with another dtype, device or both; no copy if nothing changes. A dtype may come first.",
       [](const auto& x, nb::handle device, std::optional<DType> dtype) {
         return converted(x, device, dtype);

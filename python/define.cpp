@@ -13,6 +13,7 @@
 #include <nanobind/eval.h>
 
 #include "observer.h"
+#include "op_scope.h"
 
 namespace stridemesh::python {
 namespace {
@@ -224,7 +225,9 @@ void Scope::add(Kind kind, std::string_view text, const char* doc, const Erased&
   std::memcpy(bytes.data(), function, bytes.size());
   definition.run = [kind, run = erased.run, bytes](const Call& call) {
     const bool declines = kind == Kind::binary_operator && !is_operand(call.objects[1]);
-    return declines ? nb::borrow(Py_NotImplemented) : run(bytes.data(), call);
+    if (declines) return nb::borrow(Py_NotImplemented);
+    const bool uses_data = kind == Kind::function || kind == Kind::binary_operator;
+    return OpScope::run(uses_data, [&] { return run(bytes.data(), call); });
   };
 
   Draft draft{std::make_shared<const Body>(parse_signature(definition), definition),

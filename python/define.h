@@ -139,6 +139,12 @@ class Scope {
     add(Kind::function, text, doc, InvokerOf<KeptGil, Function, P...>::kErased, &function);
   }
 
+  /// def_with_gil() for a function that neither reads nor writes any elements.
+  template <class... P, class Function>
+  void def_metadata(std::string_view text, const char* doc, Function function) const {
+    add(Kind::metadata, text, doc, InvokerOf<KeptGil, Function, P...>::kErased, &function);
+  }
+
   /// A method that returns NotImplemented if its second argument is no operand.
   template <class... P, class Function>
   void def_operator(std::string_view text, Function function) const {
@@ -151,7 +157,7 @@ class Scope {
   }
 
  private:
-  enum class Kind : std::uint8_t { function, binary_operator, property };
+  enum class Kind : std::uint8_t { function, metadata, binary_operator, property };
 
   void add(Kind kind, std::string_view text, const char* doc, const Erased& erased,
            const void* function) const;

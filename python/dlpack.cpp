@@ -14,9 +14,9 @@
 #include <stridemesh/dense/dlpack.h>
 #include <stridemesh/transform/copy.h>
 
+#include "arrays.h"
 #include "gil.h"
-
-namespace nb = nanobind;
+#include "op_scope.h"
 
 namespace stridemesh::python {
 namespace {
@@ -34,12 +34,6 @@ constexpr const char* kCapsuleName = kVersioned<Managed> ? "dltensor_versioned" 
 template <class Managed>
 constexpr const char* kUsedCapsuleName =
     kVersioned<Managed> ? "used_dltensor_versioned" : "used_dltensor";
-
-/// Null unless the program has imported it.
-nb::handle loaded_torch() {
-  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-  return torch && nb::hasattr(torch, "Tensor") ? torch : nb::handle();
-}
 
 std::intptr_t own_stream_number(Device device) {
   void* stream = current_stream(device);
@@ -72,7 +66,7 @@ DenseTensor import_capsule(nb::handle capsule) {
   refuse_import(capsule, nb::repr(capsule).c_str(), " is not an unused DLPack capsule");
 }
 
-DenseTensor import_array(nb::handle array) {
+DenseTensor request_array(nb::handle array) {
   IntPair where;
   if (!nb::try_cast(array.attr("__dlpack_device__")(), where)) {
     refuse_import(array, "its __dlpack_device__() is not a pair of integers");
@@ -92,46 +86,58 @@ DenseTensor import_array(nb::handle array) {
   return import_capsule(request(nb::arg("stream") = stream));
 }
 
-DenseTensor import_torch(nb::handle torch, nb::handle original) {
-  nb::object tensor = nb::borrow(original);
-  // The result of a functional collective, which may still be on its way.
-  if (nb::hasattr(tensor, "trigger_wait")) tensor = tensor.attr("trigger_wait")();
-  const nb::object dispatch = tensor.type().attr("__torch_dispatch__");
-  if (!dispatch.is(torch.attr("Tensor").attr("__torch_dispatch__"))) {
-    refuse_import(original, nb::hasattr(tensor, "device_mesh")
-                                ? "pass it to stridemesh.torch.from_dtensor()"
-                                : "it only wraps other tensors");
+DenseTensor import_torch(nb::handle tensor) {
+  static PyObject* share = nullptr;  // Not set by its initializer: an import lets go of the GIL.
+  if (share == nullptr) {
+    share =
+        nb::object(nb::module_::import_("stridemesh._torch_memory").attr("share")).release().ptr();
   }
-  tensor = tensor.attr("detach")();
-  // DLPack has no word for these lazy bits. Resolving one copies, so a write would be lost.
-  const bool copied = nb::cast<bool>(tensor.attr("is_neg")()) ||  //
-                      nb::cast<bool>(tensor.attr("is_conj")());
-  if (copied) tensor = tensor.attr("resolve_conj")().attr("resolve_neg")();
+  return nb::cast<DenseTensor>(nb::handle(share)("from_dlpack", tensor));
+}
 
-  DenseTensor result;
-  if (nb::cast<bool>(tensor.attr("is_cuda"))) {
-    const nb::object cuda = torch.attr("cuda");
-    const int index = nb::cast<int>(tensor.attr("get_device")());
-    // PyTorch exports only from its current GPU, and reuses memory as soon as its own stream is
-    // done.
-    const std::intptr_t stream = own_stream_number(Device::cuda(index));
-    tensor.attr("record_stream")(stream == kLegacyStream
-                                     ? cuda.attr("default_stream")(index)
-                                     : cuda.attr("ExternalStream")(stream, index));
-    const nb::object on_device = cuda.attr("device")(index);
-    on_device.attr("__enter__")();
-    const auto leave = [&] { on_device.attr("__exit__")(nb::none(), nb::none(), nb::none()); };
-    try {
-      result = import_array(tensor);
-    } catch (...) {
-      leave();
-      throw;
+bool is_torch_tensor(nb::handle object) {
+  const nb::handle torch = loaded_torch();
+  return torch && nb::isinstance(object, torch.attr("Tensor"));
+}
+
+/// from_dlpack(), or else a copy on the host that the array's own library makes.
+DenseTensor import_or_copy(nb::handle array) {
+  try {
+    return from_dlpack(array);
+  } catch (const Error&) {
+    if (!nb::hasattr(array, "__dlpack__") || nb::hasattr(array.type(), "mask")) throw;
+    if (nb::isinstance(array, numpy_attr("ndarray"))) {
+      return *as_dense({"from_dlpack", "array"}, array);
     }
-    leave();
-  } else {
-    result = import_array(tensor);
+    nb::object capsule;
+    try {
+      capsule = array.attr("__dlpack__")(
+          nb::arg("max_version") = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION),
+          nb::arg("dl_device") = IntPair(kDLCPU, 0), nb::arg("copy") = true);
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+    }
+    if (!capsule) throw;
+    return import_capsule(capsule);
   }
-  return copied ? result.as_read_only() : result;
+}
+
+DenseTensor import_as_asked(nb::handle array, nb::handle device, std::optional<bool> copy) {
+  constexpr std::string_view kOp = "from_dlpack";
+  const auto wanted = convert<std::optional<Device>>(kOp, "device", device);
+  const bool may_copy = copy.value_or(wanted.has_value());
+  const DenseTensor x = may_copy ? import_or_copy(array) : from_dlpack(array);
+  declare_use(kOp, x);
+  const Device target = wanted.value_or(x.device());
+  if (copy == false && target != x.device()) {
+    fail<ValueError>(kOp, "an array on ", x.device(), " cannot reach ", target, " with copy=False");
+  }
+  if (copy == false && is_torch_tensor(array) && watcher_of(x).is_none()) {
+    fail<ValueError>(kOp, "a tensor with the conjugate or negation bit cannot be shared with ",
+                     "copy=False");
+  }
+  const WithoutGil released;
+  return copy == true && target == x.device() ? clone(x) : to(x, target);
 }
 
 template <class... Parts>
@@ -217,7 +223,31 @@ nb::object export_capsule(const DenseTensor& x, std::optional<std::intptr_t> str
   return make_capsule(managed);
 }
 
+/// The consumer keeps the address, so PyTorch must no longer move the memory.
+nb::object export_array(const DenseTensor& x, std::optional<std::intptr_t> stream,
+                        std::optional<IntPair> max_version, nb::handle dl_device,
+                        std::optional<bool> copy) {
+  return OpScope::run(true, [&] {
+    declare_use("__dlpack__", x);
+    nb::object capsule = export_capsule(x, stream, max_version, dl_device, copy);
+    const nb::object watcher = watcher_of(x);
+    if (copy != true && !watcher.is_none()) watcher.attr("forbid_resizing")();
+    return capsule;
+  });
+}
+
 }  // namespace
+
+DenseTensor import_array(nb::handle object) {
+  try {
+    return request_array(object);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    const nb::object dtype = nb::getattr(object, "dtype", nb::str("unknown"));
+    refuse_import(object, nb::str(error.value()).c_str(), " (its dtype is ", nb::str(dtype).c_str(),
+                  ")");
+  }
+}
 
 bool speaks_dlpack(nb::handle object) {
   return PyCapsule_CheckExact(object.ptr()) || nb::hasattr(object.type(), "__dlpack__");
@@ -227,25 +257,27 @@ DenseTensor from_dlpack(nb::handle object) {
   if (nb::isinstance<DenseTensor>(object)) return nb::cast<DenseTensor>(object);
   if (PyCapsule_CheckExact(object.ptr())) return import_capsule(object);
   if (!nb::hasattr(object, "__dlpack__")) refuse_import(object, "it has no __dlpack__");
-  try {
-    const nb::handle torch = loaded_torch();
-    if (torch && nb::isinstance(object, torch.attr("Tensor"))) return import_torch(torch, object);
-    if (nb::hasattr(object.type(), "mask")) refuse_import(object, "its mask would be lost");
-    return import_array(object);
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
-    const nb::object dtype = nb::getattr(object, "dtype", nb::str("unknown"));
-    refuse_import(object, nb::str(error.value()).c_str(), " (its dtype is ", nb::str(dtype).c_str(),
-                  ")");
-  }
+  if (is_torch_tensor(object)) return import_torch(object);
+  if (nb::hasattr(object.type(), "mask")) refuse_import(object, "its mask would be lost");
+  return import_array(object);
 }
 
 void bind_dlpack(nb::module_& module, nb::class_<DenseTensor>& tensor) {
   module.def(
-      "from_dlpack", [](nb::handle array) { return from_dlpack(array); }, nb::arg("array").none(),
+      "from_dlpack",
+      [](nb::handle array, nb::handle device, nb::handle copy) {
+        const auto copies = convert<std::optional<bool>>("from_dlpack", "copy", copy);
+        return OpScope::run(true, [&] { return nb::cast(import_as_asked(array, device, copies)); });
+      },
+      nb::arg("array").none(), nb::kw_only(), nb::arg("device") = nb::none(),
+      nb::arg("copy") = nb::none(),
+      nb::sig("def from_dlpack(array: object, *, device: _Device | None = None, "
+              "copy: bool | None = None) -> DenseTensor"),
       "A DenseTensor on the memory of an array of NumPy, PyTorch or another DLPack library.\n\n"
-      "It keeps that memory alive, and is read-only if the array is. Autograd does not see it.");
-  tensor.def("__dlpack__", &export_capsule, nb::kw_only(), nb::arg("stream") = nb::none(),
+      "It keeps that memory alive, and is read-only if the array is. No gradient flows through "
+      "it.\n"
+      "Another `device`, or `copy=True`, gives a copy; `copy=False` raises where one is needed.");
+  tensor.def("__dlpack__", &export_array, nb::kw_only(), nb::arg("stream") = nb::none(),
              nb::arg("max_version") = nb::none(), nb::arg("dl_device").none() = nb::ellipsis(),
              nb::arg("copy") = nb::none(),
              nb::sig("def __dlpack__(self, *, stream: int | None = None, "

@@ -15,6 +15,9 @@ bool speaks_dlpack(nanobind::handle object);
 /// Throws TypeError, naming the object, if it cannot be shared.
 DenseTensor from_dlpack(nanobind::handle object);
 
+/// from_dlpack() by `__dlpack__` alone, with no care for PyTorch.
+DenseTensor import_array(nanobind::handle object);
+
 /// Adds from_dlpack() to the module, and `__dlpack__` and `__dlpack_device__` to the class.
 void bind_dlpack(nanobind::module_& module, nanobind::class_<DenseTensor>& tensor);
 

@@ -36,11 +36,13 @@ void bind_compute(const Scopes& in);
 void bind_grads(const Scopes& in);
 void bind_transform(const Scopes& in);
 void bind_files(const Scopes& in);
+void bind_pickling(const Scopes& in);
 
 /// Python has one class for dense and sharded rows.
 struct SparseRows {
   std::variant<SelectedRowsOf<DenseTensor>, SelectedRowsOf<DistTensor>> rows;
 };
+SparseRows& read(As<SparseRows>, const Site& site, nb::handle object);
 
 using MaybeMesh = std::optional<ProcessMesh>;
 

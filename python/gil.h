@@ -3,6 +3,9 @@
 // Once Python shuts down, it ends any other thread that asks for the GIL by unwinding its stack.
 // Through a destructor or a `catch (...)`, that aborts the process. Such a thread sleeps instead.
 
+#include <functional>
+#include <memory>
+
 #include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <unistd.h>
@@ -44,5 +47,17 @@ class WithGil {
  private:
   PyGILState_STATE state_;
 };
+
+/// Runs `work` now if this thread holds the GIL, and otherwise in the next run_deferred(). It never
+/// waits for the GIL, whose holder may be waiting for this thread. Once Python has ended, nothing
+/// runs. `work` must not throw.
+void defer_to_gil(std::function<void()> work);
+
+/// Needs the GIL.
+void run_deferred();
+
+/// A Python object that any thread may drop, even after Python has ended.
+using SharedObject = std::shared_ptr<nanobind::object>;
+SharedObject share(nanobind::object object);
 
 }  // namespace stridemesh::python

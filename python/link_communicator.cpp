@@ -14,17 +14,6 @@ namespace {
 
 using detail::Seconds;
 
-/// A Python object that may be dropped without the GIL, and after Python has ended.
-using SharedObject = std::shared_ptr<nb::object>;
-
-SharedObject share(nb::object object) {
-  return {new nb::object(std::move(object)), [](nb::object* kept) {
-            if (Py_IsInitialized() == 0) return;
-            const WithGil held;
-            delete kept;
-          }};
-}
-
 /// Calls into the link. Its errors become CommError, but Ctrl-C stays what it is.
 template <class Function>
 auto call_link(std::string_view op, Function function) {

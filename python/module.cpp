@@ -43,9 +43,10 @@ void bind_module(nb::module_& module) {
   bind_dtypes(module);
   bind_dlpack(module, dense);
   // A class is bound before the functions that take or return it.
-  for (const auto bind : {bind_context, bind_launch, bind_layouts, bind_tensors, bind_views,
-                          bind_copies, bind_moves, bind_creation, bind_indexing, bind_sparse,
-                          bind_elementwise, bind_compute, bind_grads, bind_transform, bind_files}) {
+  for (const auto bind :
+       {bind_context, bind_launch, bind_layouts, bind_tensors, bind_views, bind_copies, bind_moves,
+        bind_creation, bind_indexing, bind_sparse, bind_elementwise, bind_compute, bind_grads,
+        bind_transform, bind_files, bind_pickling}) {
     bind(in);
   }
   bind_torch_support(module);

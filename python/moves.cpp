@@ -8,6 +8,7 @@
 #include <stridemesh/dist/reshard.h>
 
 #include "families.h"
+#include "op_scope.h"
 
 namespace stridemesh::python {
 namespace {
@@ -37,7 +38,10 @@ DistTensor with_own_array(const Site& site, nb::handle object, bool may_be_none,
 template <class Handle>
 class Pending {
  public:
-  explicit Pending(Handle handle) : handle_(std::make_unique<Handle>(std::move(handle))) {}
+  explicit Pending(Handle handle) : handle_(std::make_unique<Handle>(std::move(handle))) {
+    // Once the call has returned, PyTorch may free its memory under the copy.
+    if (OpScope::uses_torch_memory()) handle_->wait();
+  }
   Pending(Pending&&) noexcept = default;
   ~Pending() {
     if (!handle_) return;

@@ -6,6 +6,7 @@
 #include <stridemesh/dist/ops/copy.h>
 
 #include "arrays.h"
+#include "op_scope.h"
 
 namespace stridemesh::python {
 namespace {
@@ -18,11 +19,12 @@ void hold(Tensor& x, DenseTensor value) {
 }
 
 /// False if `object` is no tensor of ours.
-bool read_own(Tensor& x, nb::handle object) {
+bool read_own(Tensor& x, const Site& site, nb::handle object) {
   x.dist = instance_of<DistTensor>(object);
   if (x.dist == nullptr) x.dense = instance_of<DenseTensor>(object);
   if (x.dist == nullptr && x.dense == nullptr) return false;
   x.owner = nb::borrow(object);
+  x.dist != nullptr ? declare_use(site.op, *x.dist) : declare_use(site.op, *x.dense);
   return true;
 }
 
@@ -106,14 +108,14 @@ bool is_operand(nb::handle object) {
 
 Tensor read(As<Tensor>, const Site& site, nb::handle object) {
   Tensor x;
-  if (!read_own(x, object)) read_foreign(x, site, object, kTensorOrArray);
+  if (!read_own(x, site, object)) read_foreign(x, site, object, kTensorOrArray);
   return x;
 }
 
 Target read(As<Target>, const Site& site, nb::handle object) {
   constexpr std::string_view kWanted = "a tensor or an array to write to";
   Target x;
-  if (read_own(x, object)) return x;
+  if (read_own(x, site, object)) return x;
   if (is_literal(object)) refuse(site, kWanted, object);
   read_foreign(x, site, object, kWanted, false);
   return x;
@@ -121,7 +123,7 @@ Target read(As<Target>, const Site& site, nb::handle object) {
 
 Operand read(As<Operand>, const Site& site, nb::handle object) {
   Operand x;
-  if (read_own(x, object)) return x;
+  if (read_own(x, site, object)) return x;
   x.number = as_scalar(site, object);
   if (!x.number) read_foreign(x, site, object, kTensorOrArray);
   return x;
@@ -161,6 +163,13 @@ DenseTensor read(As<DenseTensor>, const Site& site, nb::handle object) {
   const Tensor x = read(As<Tensor>(), site, object);
   if (x.dist != nullptr) refuse(site, "a DenseTensor or an array", object);
   return *x.dense;
+}
+
+DistTensor& read(As<DistTensor>, const Site& site, nb::handle object) {
+  auto* x = instance_of<DistTensor>(object);
+  if (x == nullptr) refuse(site, "a DistTensor", object);
+  declare_use(site.op, *x);
+  return *x;
 }
 
 void Home::note(const Tensor& x) {

@@ -90,6 +90,7 @@ Key read(As<Key>, const Site& site, nb::handle object);
 Indices read(As<Indices>, const Site& site, nb::handle object);
 /// Only what is dense.
 DenseTensor read(As<DenseTensor>, const Site& site, nb::handle object);
+DistTensor& read(As<DistTensor>, const Site& site, nb::handle object);
 
 // define.cpp puts a type, or a type variable, in the place of each $.
 inline std::string accepted(As<Tensor>) { return "$ | _Array"; }

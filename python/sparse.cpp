@@ -4,6 +4,7 @@
 #include <stridemesh/dist/indexing/indexing.h>
 
 #include "families.h"
+#include "op_scope.h"
 
 namespace stridemesh::python {
 namespace {
@@ -101,7 +102,7 @@ void bind_selected_rows(const Scopes& in) {
                            on_rows([](const auto& s) { return to_python(s.values()); }));
   own.property<SparseRows>("height", "", on_rows([](const auto& s) { return s.height(); }));
   own.property<SparseRows>("shape", "", on_rows([](const auto& s) { return s.shape(); }));
-  own.def_with_gil<SparseRows>("__repr__", "", on_rows([](const auto& s) {
+  own.def_metadata<SparseRows>("__repr__", "", on_rows([](const auto& s) {
                                  return concat("SelectedRows(height ", s.height(), ", ", s.values(),
                                                ")");
                                }));
@@ -126,6 +127,16 @@ void bind_selected_rows(const Scopes& in) {
 }
 
 }  // namespace
+
+SparseRows& read(As<SparseRows>, const Site& site, nb::handle object) {
+  auto* sparse = instance_of<SparseRows>(object);
+  if (sparse == nullptr) refuse(site, "a SelectedRows", object);
+  on_rows([&](const auto& s) {
+    declare_use(site.op, s.rows());
+    declare_use(site.op, s.values());
+  })(*sparse);
+  return *sparse;
+}
 
 void bind_sparse(const Scopes& in) {
   bind_lod(in);

@@ -6,6 +6,7 @@
 
 #include "arrays.h"
 #include "families.h"
+#include "op_scope.h"
 
 namespace stridemesh::python {
 namespace {
@@ -23,6 +24,12 @@ nb::object numpy_of(const DistTensor& x) {
   }
   return whole.has_storage() ? to_numpy(whole) : nb::none();
 }
+
+/// For those who only read the values: an array on PyTorch's memory would forbid resizing it.
+nb::object values_of(const DenseTensor& x) {
+  return to_numpy(x.device().is_cpu() && !watcher_of(x).is_none() ? clone(x) : x);
+}
+nb::object values_of(const DistTensor& x) { return numpy_of(x); }
 
 template <class T>
 nb::object number_of(std::string_view op, const T& x) {
@@ -55,21 +62,21 @@ void bind_metadata(const Scope& own) {
                        [](const auto& x) { return to_string(x.memory_layout()); });
   own.property<Tensor>("is_read_only", "Ops refuse to write to such a tensor or to its views.",
                        [](const auto& x) { return x.is_read_only(); });
-  own.def_with_gil<Tensor>("as_read_only", "A view that ops refuse to write to.",
+  own.def_metadata<Tensor>("as_read_only", "A view that ops refuse to write to.",
                            [](const auto& x) { return x.as_read_only(); });
-  own.def_with_gil<Tensor>("numel", "The number of elements.",
+  own.def_metadata<Tensor>("numel", "The number of elements.",
                            [](const auto& x) { return x.numel(); });
-  own.def_with_gil<Tensor>("dim", "The number of dims.", [](const auto& x) { return x.ndim(); });
-  own.def_with_gil<Tensor, std::optional<Int>>(
+  own.def_metadata<Tensor>("dim", "The number of dims.", [](const auto& x) { return x.ndim(); });
+  own.def_metadata<Tensor, std::optional<Int>>(
       "size(self, dim=None)", "The shape, or the size of one dim.",
       [](const auto& x, std::optional<Int> dim) {
         return dim ? to_python(x.size(*dim)) : to_python(x.shape());
       });
-  own.def_with_gil<Tensor, MemoryLayout>(
+  own.def_metadata<Tensor, MemoryLayout>(
       "is_contiguous(self, layout='nchw')", "Whether contiguous() makes no copy.",
       [](const auto& x, MemoryLayout layout) { return x.is_contiguous(layout); });
-  own.def_with_gil<Tensor>("__len__", "", [](const auto& x) { return length_of(x); });
-  own.def_with_gil<Tensor>("__iter__(self) -> Iterator[Self]", "", [](const auto& x) {
+  own.def_metadata<Tensor>("__len__", "", [](const auto& x) { return length_of(x); });
+  own.def_metadata<Tensor>("__iter__(self) -> Iterator[Self]", "", [](const auto& x) {
     const nb::dict builtins = nb::builtins();
     return builtins["map"](to_python(x).attr("__getitem__"), builtins["range"](length_of(x)));
   });
@@ -87,7 +94,7 @@ void bind_values(const Scopes& in) {
                                    "gather() as an array; None outside the mesh.",
                                    [](const DistTensor& x) { return numpy_of(x); });
   in.methods.def_with_gil<Tensor>("tolist", "numpy() as nested lists.", [](const auto& x) {
-    const nb::object array = numpy_of(x);
+    const nb::object array = values_of(x);
     return array.is_none() ? array : array.attr("tolist")();
   });
   Scope{in.module, nb::type<DistTensor>()}.def<DistTensor>(
@@ -112,7 +119,8 @@ void bind_values(const Scopes& in) {
         if (copy.is(nb::bool_(false)) && !x.device().is_cpu()) {
           fail<ValueError>("numpy", "a tensor on ", x.device(), " must be copied to the host");
         }
-        return numpy_attr("array")(to_numpy(x), dtype, nb::arg("copy") = copy);
+        const nb::object array = copy.is(nb::bool_(true)) ? values_of(x) : to_numpy(x);
+        return numpy_attr("array")(array, dtype, nb::arg("copy") = copy);
       });
   // NumPy would otherwise take it for a sequence, and fetch its elements one by one.
   in.dist.def_with_gil<DistTensor, nb::handle, nb::handle>(
@@ -130,7 +138,16 @@ std::string describe_dense(const DenseTensor& x) {
   if (!x.device().is_cpu() || x.numel() == 0) return text;
   const bool is_narrow = is_floating_point(x.dtype()) && element_size(x.dtype()) < 4;
   if (is_narrow && x.numel() > 1000) return text;
-  const nb::object values = to_numpy(is_narrow ? to(x, DType::float32) : x);
+  try {
+    OpScope::run(true, [&] {
+      declare_use("repr", x);
+      return nb::none();
+    });
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_ValueError)) throw;
+    return concat(text, "\n", nb::str(error.value()).c_str());
+  }
+  const nb::object values = values_of(is_narrow ? to(x, DType::float32) : x);
   return concat(text, "\n", nb::str(values).c_str());
 }
 
@@ -142,7 +159,7 @@ void bind_own_parts(const Scopes& in) {
   in.dense.def_with_gil<DenseTensor>(
       "data_ptr", "The address of the first element; 0 if there is none.",
       [](const DenseTensor& x) { return reinterpret_cast<std::uintptr_t>(x.raw_data()); });
-  in.dense.def_with_gil<DenseTensor>("__repr__", "", describe_dense);
+  in.dense.def_metadata<DenseTensor>("__repr__", "", describe_dense);
 
   in.dist.property<DistTensor>("dist_attr", "", [](const DistTensor& x) { return x.dist_attr(); });
   in.dist.property<DistTensor>("mesh", "", [](const DistTensor& x) { return x.mesh(); });
@@ -151,7 +168,7 @@ void bind_own_parts(const Scopes& in) {
                                [](const DistTensor& x) { return x.dist_attr().placements(); });
   in.dist.def_with_gil<DistTensor>("local", "This rank's shard, or None where it is absent.",
                                    [](const DistTensor& x) { return if_present(x.local()); });
-  in.dist.def_with_gil<DistTensor>("__repr__", "",
+  in.dist.def_metadata<DistTensor>("__repr__", "",
                                    [](const DistTensor& x) { return to_string(x); });
 }
 

@@ -12,8 +12,11 @@
 #include <stridemesh/launch/startup.h>
 
 #include "define.h"
+#include "dlpack.h"
 #include "link_communicator.h"
 #include "observer.h"
+#include "op_scope.h"
+#include "torch_cuda.h"
 
 namespace stridemesh::python {
 namespace {
@@ -22,9 +25,14 @@ using detail::DistAccess;
 using detail::Distribution;
 using detail::Split;
 
-Context start_on_link(nb::handle connect, std::optional<int> gpu, std::optional<double> timeout,
-                      std::optional<Int> staging_bytes) {
-  InitOptions options{.device = gpu ? DeviceChoice::automatic : DeviceChoice::cpu};
+Context start_on_link(nb::handle connect, std::optional<int> gpu, nb::handle comm,
+                      std::optional<double> timeout, std::optional<Int> staging_bytes) {
+  // The link takes the place of MPI.
+  const auto choice =
+      static_cast<CommChoice>(read_choice({"context", "comm"}, comm, {"auto", "gloo", "nccl"}));
+  const bool wants_gpu = gpu || choice == CommChoice::nccl;
+  InitOptions options{.device = wants_gpu ? DeviceChoice::automatic : DeviceChoice::cpu,
+                      .comm = choice};
   if (timeout) options.context.timeout = detail::Seconds(*timeout);
   if (staging_bytes) options.context.staging_bytes = *staging_bytes;
   const detail::Seconds limit = detail::startup_timeout(options);
@@ -111,9 +119,9 @@ DistTensor from_contiguous_shards(const std::optional<DenseTensor>& shard, const
 void bind_torch_support(nb::module_& module) {
   nb::module_ bridge = module.def_submodule("_bridge");
   const Scope own{bridge};
-  own.def_with_gil<nb::handle, std::optional<int>, std::optional<double>, std::optional<Int>>(
-      "start(connect, gpu, timeout, staging_bytes)", "A context on the link `connect(timeout)`.",
-      start_on_link);
+  own.def_with_gil<nb::handle, std::optional<int>, nb::handle, std::optional<double>,
+                   std::optional<Int>>("start(connect, gpu, comm, timeout, staging_bytes)",
+                                       "A context on the link `connect(timeout)`.", start_on_link);
   own.def_with_gil<Context, std::string, nb::handle>("all_gather(ctx, op, own)", "Of bytes.",
                                                      all_gather_objects);
   own.def_with_gil<Context, std::string, int, nb::handle>("broadcast(ctx, op, root, own)",
@@ -121,11 +129,11 @@ void bind_torch_support(nb::module_& module) {
 
   own.def_with_gil<ProcessMesh, Dims, SplitList, Placements>("attr_of(mesh, shape, splits, others)",
                                                              "", attr_of_splits);
-  own.def_with_gil<DistTensor>("splits_of(x)", "", splits_of);
-  own.def<std::string, DenseTensor, DistAttr>(
+  own.def_metadata<DistTensor>("splits_of(x)", "", splits_of);
+  own.def<std::string, std::optional<DenseTensor>, DistAttr>(
       "from_shards(op, shard, attr)", "The ranks of the mesh call it, and agree on the strides.",
-      [](const std::string& op, const DenseTensor& shard, const DistAttr& attr) {
-        return detail::from_shards(op, shard, DistAccess::layout(attr));
+      [](const std::string& op, const std::optional<DenseTensor>& shard, const DistAttr& attr) {
+        return detail::from_shards(op, shard.value_or(DenseTensor()), DistAccess::layout(attr));
       });
   own.def_with_gil<std::optional<DenseTensor>, DistAttr, DType, Device>(
       "from_contiguous_shards(shard, attr, dtype, device)", "It does not communicate.",
@@ -136,14 +144,29 @@ void bind_torch_support(nb::module_& module) {
         return detail::moved_to(op, x, DistAccess::layout(to), x.dtype());
       });
 
-  own.def_with_gil<DistTensor>("base_of(x)", "Equal for the views of one tensor.",
+  own.def_metadata<DistTensor>("base_of(x)", "Equal for the views of one tensor.",
                                [](const DistTensor& x) { return DistAccess::parts(x).base; });
-  own.def_with_gil<DistTensor>(
+  own.def_metadata<DistTensor>(
       "strides_of(x)", "Those that x would have on one rank.",
       [](const DistTensor& x) { return DistAccess::parts(x).model.strides; });
   own.def_with_gil<Key>("is_basic(index)", "", [](const Key& key) { return key.is_basic(); });
+  own.def_with_gil<nb::handle>(
+      "version_of(x)", "Changes with each write to this rank's shard.", [](nb::handle x) {
+        return convert<DistTensor>("apply", "x", x).local().storage().version();
+      });
+
   // Not through define.h, whose calls are watched.
   bridge.def("exchange_observer", exchange_observer, nb::arg("observer").none());
+  bridge.def("import_array", [](nb::handle array) {
+    return OpScope::run(true, [&] { return nb::cast(import_array(array)); });
+  });
+  bridge.def("watch", watch);
+  bridge.def("watcher_of", watcher_of);
+  bridge.def("chosen_stream", chosen_stream);
+  bridge.def("follow_cuda_stream", follow_cuda_stream, nb::arg("index"),
+             nb::arg("current_stream").none());
+  bridge.def("set_cuda_allocator", set_cuda_allocator, nb::arg("allocate").none(),
+             nb::arg("free").none());
 }
 
 }  // namespace stridemesh::python

@@ -32,8 +32,9 @@ void bind_needs(const Scopes& in) {
       "'nhwc', and `access` is 'in', 'out' or 'in_out'.");
   type.def(
       "__init__", construct_needs,
-      nb::sig("def __init__(self, contiguous: bool = False, dtype: _DType | None = None, "
-              "device: str | None = None, layout: str | None = None, access: str = 'in') -> None"),
+      nb::sig(
+          "def __init__(self, contiguous: bool = False, dtype: _DType | None = None, "
+          "device: _Device | None = None, layout: str | None = None, access: str = 'in') -> None"),
       "contiguous"_a = false, "dtype"_a = nb::none(), "device"_a = nb::none(),
       "layout"_a = nb::none(), "access"_a = "in");
   const Scope own{type};
@@ -77,9 +78,9 @@ nb::object prepared(nb::handle x, const ArgNeeds& needs, const std::optional<Tra
     }
     return results;
   }
-  if (const auto* sparse = instance_of<SparseRows>(x)) {
+  if (nb::isinstance<SparseRows>(x)) {
     return std::visit([&](const auto& rows) { return to_python(SparseRows{prepare(rows)}); },
-                      sparse->rows);
+                      convert<SparseRows>("prepare_data", "x", x).rows);
   }
   const auto tensor = convert<Tensor>("prepare_data", "x", x);
   return tensor.dist != nullptr ? to_python(prepare(*tensor.dist))

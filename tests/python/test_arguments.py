@@ -171,3 +171,13 @@ def test_unusual_indices() -> None:
 def test_promotion_is_pytorchs(left: str, right: Any, result: sm.DType) -> None:
     x = sm.from_dlpack(np.ones(1, left))
     assert (x * right).dtype == (right * x).dtype == result
+
+
+def test_pytorchs_unnamed_unbiased_is_refused() -> None:
+    x = sm.arange(6.0).reshape(3, 2)
+    for call in (lambda: x.var(0, False), lambda: x.var(0, True), lambda: x.var(unbiased=False)):
+        with pytest.raises(TypeError, match="correction= by name"):
+            call()
+    with pytest.raises(TypeError, match="dim must be an integer, not bool"):
+        x.var(False)
+    assert x.var(0, keepdim=True).tolist() == [[4, 4]]

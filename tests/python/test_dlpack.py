@@ -113,3 +113,28 @@ def test_bad_requests_are_refused() -> None:
 def test_what_cannot_be_shared_is_named(array: Any, error: type[Exception], text: str) -> None:
     with pytest.raises(error, match=text):
         sm.from_dlpack(array)
+
+
+def test_copy_and_device() -> None:
+    array = np.arange(4.0)
+    array.flags.writeable = False
+    for options in ({}, {"copy": False}, {"device": "cpu"}):
+        assert sm.from_dlpack(array, **options).data_ptr() == array.ctypes.data
+    assert sm.from_dlpack(array, copy=True).add_(1).tolist() == [1, 2, 3, 4] != array.tolist()
+    assert sm.from_dlpack(array.astype(">f4"), copy=True).add_(1).tolist() == [1, 2, 3, 4]
+
+    class OnAnotherDevice:
+        def __dlpack_device__(self) -> tuple[int, int]:
+            return 8, 0  # Metal
+
+        def __dlpack__(self, *, dl_device: object, copy: bool, **options: object) -> object:
+            assert (dl_device, copy) == ((1, 0), True)
+            return array.copy().__dlpack__(**options)
+
+    assert sm.from_dlpack(OnAnotherDevice(), device="cpu").tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="device type 8"):
+        sm.from_dlpack(OnAnotherDevice(), device="cpu", copy=False)
+    with pytest.raises(ValueError, match="cannot reach cuda:0 with copy=False"):
+        sm.from_dlpack(array, device="cuda:0", copy=False)
+    with pytest.raises(TypeError, match="True or False"):
+        sm.from_dlpack(array, copy="yes")

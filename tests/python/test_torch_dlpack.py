@@ -1,11 +1,13 @@
 """DLPack between stridemesh and PyTorch."""
 
+import itertools
 import sys
 
 import numpy as np
 import pytest
 import stridemesh as sm
 import torch
+from torch.utils._pytree import tree_map_only
 
 from jobs import succeed
 
@@ -66,6 +68,51 @@ def test_what_cannot_be_shared_is_named() -> None:
     ]:
         with pytest.raises(TypeError, match=text):
             sm.from_dlpack(tensor)
+
+
+def test_copy_false_refuses_what_would_be_copied() -> None:
+    z = torch.tensor([1 + 2j])
+    assert sm.from_dlpack(z, copy=False, device=z.device).data_ptr() == z.data_ptr()
+    assert not sm.from_dlpack(z.conj(), copy=True).is_read_only
+    with pytest.raises(ValueError, match="copy=False"):
+        sm.from_dlpack(z.conj(), copy=False)
+
+
+def test_pytorchs_dtypes_and_devices_are_arguments(monkeypatch: pytest.MonkeyPatch) -> None:
+    for dtype in sm.DType:
+        theirs = getattr(torch, dtype.name)
+        assert sm.zeros((2,), dtype=theirs, device=torch.device("cpu")).dtype == dtype
+        assert sm.ones((2,)).to(theirs).dtype == sm.zeros((16,)).view(theirs).dtype == dtype
+    assert sm.ones((2,)).to(torch.device("cpu", 0), torch.half).dtype == sm.float16
+    assert sm.ArgNeeds(device=torch.device("cuda", 2)).device == "cuda:2"
+    with pytest.raises(TypeError, match="no dtype 'qint8'"):
+        sm.zeros((2,), dtype=torch.qint8)
+    with pytest.raises(ValueError, match="meta"):
+        sm.zeros((2,), device=torch.device("meta"))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert sm.ArgNeeds(device="cuda").device == "cuda:3"
+
+
+def test_a_call_means_what_it_means_in_pytorch_or_raises() -> None:
+    """Every method that both have, with every short list of unnamed arguments."""
+    whole = torch.tensor([[1.5, -2], [4, 3], [0.5, 7]])
+    names = {
+        n for n in dir(sm.DenseTensor) if n[0] != "_" and callable(getattr(torch.Tensor, n, None))
+    }
+    values = [0, 1, 2, True, False, None, (0, 1)]
+    calls = [args for n in range(4) for args in itertools.product(values, repeat=n)]
+    compared = 0
+    for name, args in itertools.product(sorted(names - {"data_ptr"}), calls):
+        try:
+            own = getattr(sm.clone(whole.numpy()), name)(*args)
+            theirs = getattr(whole.clone(), name)(*args)
+        except (TypeError, ValueError, IndexError, RuntimeError):
+            continue
+        own = tree_map_only(sm.DenseTensor, lambda x: torch.from_dlpack(x, copy=True), own)
+        torch.testing.assert_close(own, theirs, equal_nan=True, msg=f"{name}{args}")
+        compared += 1
+    assert compared > 300
 
 
 @needs_gpu

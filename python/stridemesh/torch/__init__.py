@@ -9,6 +9,9 @@
 The first call makes the context, so all ranks of the job must make it. See context().
 """
 
+from . import _version  # noqa: F401
+
+# isort: split
 from ._autograd import apply
 from ._dtensor import from_dtensor, to_dtensor
 from ._jobs import context

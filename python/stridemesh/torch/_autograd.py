@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._core import DistTensor, _bridge
-from ._dtensor import leaves_ranks_out, on_torch_stream, share_dtensor, to_dtensor, wrap
+from ._dtensor import leaves_ranks_out, share_dtensor, to_dtensor, wrap
 from ._jobs import Job, job_of_context, job_of_group
 from ._layouts import is_known_partial, layout_of
 from ._tape import Carrier, Tape, refuse_second_order
@@ -40,10 +40,9 @@ class _Enter(torch.autograd.Function):
         refuse_second_order()
         if grad is None:
             return None, None
-        with on_torch_stream(grad.device):
-            # Always a copy, since autograd may keep it as `.grad` and add to it.
-            moved = _bridge.moved_to(_OP, grad.value, ctx.attr)
-            return wrap(moved, ctx.device_mesh, ctx.placements), None
+        # Always a copy, since autograd may keep it as `.grad` and add to it.
+        moved = _bridge.moved_to(_OP, grad.value, ctx.attr)
+        return wrap(moved, ctx.device_mesh, ctx.placements), None
 
 
 class _Leave(torch.autograd.Function):
@@ -63,8 +62,7 @@ class _Leave(torch.autograd.Function):
         grad = _without_foreign_partials(grad)
         if leaves_ranks_out(ctx.job, grad.device_mesh):
             grad = grad.clone(memory_format=torch.contiguous_format)  # type: ignore[assignment]
-        with on_torch_stream(grad.device):
-            return Carrier(share_dtensor(_OP, ctx.job, grad)), None
+        return Carrier(share_dtensor(_OP, ctx.job, grad)), None
 
 
 def _enter(tape: Tape, job: Job, original: DTensor) -> DistTensor:
@@ -103,15 +101,13 @@ def apply(
     if not callable(fn):
         raise TypeError(f"[{_OP}] fn must be a function, not {type(fn).__name__}")
     job, tape = job_of_group(_OP, process_group), Tape()
-    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, DTensor)]
-    with on_torch_stream(next((t.device for t in tensors if t.is_cuda), torch.device("cpu"))):
-        inputs = tree_map_only(DTensor, lambda tensor: _enter(tape, job, tensor), args)
-        outer = _bridge.exchange_observer(tape)
-        try:
-            results = fn(*inputs)
-        finally:
-            _bridge.exchange_observer(outer)
-            for x in tree_leaves(inputs):
-                if isinstance(x, DistTensor) and tape.memory_of(x).writes > 0:
-                    torch.autograd.graph.increment_version(tape.memory_of(x).dtensors)
-        return tree_map_only(DistTensor, lambda x: _leave(tape, x), results)
+    inputs = tree_map_only(DTensor, lambda tensor: _enter(tape, job, tensor), args)
+    outer = _bridge.exchange_observer(tape)
+    try:
+        results = fn(*inputs)
+    finally:
+        _bridge.exchange_observer(outer)
+        for x in tree_leaves(inputs):
+            if isinstance(x, DistTensor) and tape.memory_of(x).writes > 0:
+                torch.autograd.graph.increment_version(tape.memory_of(x).dtensors)
+    return tree_map_only(DistTensor, lambda x: _leave(tape, x), results)

@@ -1,18 +1,17 @@
 """Between DTensor and DistTensor."""
 
 import contextlib
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.utils.dlpack import from_dlpack
 
-from .. import _core
 from .._core import DenseTensor, DistAttr, DistTensor, DType, _bridge
+from .._torch_memory import share, to_torch
 from ._jobs import Job, job_of_context, job_of_group
 from ._layouts import layout_of, nearest_placements
 
@@ -29,19 +28,17 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
-def on_torch_stream(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """In this block, ops are queued on PyTorch's current stream."""
-    if device.type != "cuda":
-        return contextlib.nullcontext()
-    stream = torch.cuda.current_stream(device)
-    return _core.use_stream(str(stream.device), stream.cuda_stream)
-
-
 def local_of(op: str, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type not in ("cpu", "cuda"):
         raise TypeError(f"[{op}] the tensor is on the device '{tensor.device}', not a CPU or GPU")
-    with torch.no_grad():
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def shard_of(op: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> DenseTensor:
+    """A plain tensor, or the shard of a DTensor, which should have `shape`."""
+    shard = share(op, local_of(op, tensor), tensor if isinstance(tensor, DTensor) else None)
+    # FSDP gives an empty shard the shape (0, 0), whatever its other dims are.
+    return shard.view(shape) if shard.numel() == math.prod(shape) == 0 else shard
 
 
 def leaves_ranks_out(job: Job, device_mesh: DeviceMesh) -> bool:
@@ -50,15 +47,28 @@ def leaves_ranks_out(job: Job, device_mesh: DeviceMesh) -> bool:
 
 
 def from_contiguous_shards(
-    shard: torch.Tensor | DenseTensor | None, attr: DistAttr, dtype: DType, device: str
+    shard: DenseTensor | None, attr: DistAttr, dtype: DType, device: str
 ) -> DistTensor:
     """With no message, since every rank knows the strides."""
     x: DistTensor = _bridge.from_contiguous_shards(shard, attr, dtype, device)
     return x
 
 
+def _from_shards(op: str, tensor: DTensor, attr: DistAttr) -> DistTensor:
+    try:
+        shard = shard_of(op, tensor, attr.local_shape(attr.mesh.context.rank))
+    except (TypeError, ValueError):
+        # A rank still takes part, so that the others raise too instead of waiting.
+        with contextlib.suppress(ValueError):
+            _bridge.from_shards(op, None, attr)
+        raise
+    x: DistTensor = _bridge.from_shards(op, shard, attr)
+    return x
+
+
 def share_dtensor(op: str, job: Job, tensor: DTensor) -> DistTensor:
-    dtype, local = own_dtype(op, tensor.dtype), local_of(op, tensor)
+    dtype = own_dtype(op, tensor.dtype)
+    local_of(op, tensor)
     mesh = job.process_mesh(op, tensor.device_mesh)
     attr = layout_of(op, tensor).on(mesh)
     # Strides decide how data travels, and a rank outside the mesh is not told any.
@@ -66,7 +76,7 @@ def share_dtensor(op: str, job: Job, tensor: DTensor) -> DistTensor:
     if not must_be_contiguous or tensor.is_contiguous():
         if mesh.coordinate is None:
             return from_contiguous_shards(None, attr, dtype, tensor.device_mesh.device_type)
-        x: DistTensor = _bridge.from_shards(op, local, attr)
+        x = _from_shards(op, tensor, attr)
         if not must_be_contiguous:
             return x
         if x.is_contiguous():
@@ -79,15 +89,23 @@ def share_dtensor(op: str, job: Job, tensor: DTensor) -> DistTensor:
 
 
 def from_dtensor(tensor: DTensor, process_group: dist.ProcessGroup | None = None) -> DistTensor:
-    """A DistTensor on the DTensor's memory, in context(process_group). Autograd does not see it.
+    """A DistTensor on the DTensor's memory, in context(process_group). It has no gradient.
 
     The ranks of the mesh call it together, and check that their shards fit. Other ranks may call
-    it too, and get the metadata.
+    it too, and get the metadata. If PyTorch frees or replaces the memory, ops raise ValueError.
     """
     op = "from_dtensor"
     if not isinstance(tensor, DTensor):
         raise TypeError(f"[{op}] tensor must be a DTensor, not {type(tensor).__name__}")
     return share_dtensor(op, job_of_group(op, process_group), tensor)
+
+
+def _with_counter(tensor: DTensor, counter: torch.Tensor) -> DTensor:
+    """The same DTensor on counter's version counter, where a new one would have its own."""
+    counted = torch.Tensor._make_subclass(DTensor, counter)
+    counted.data = tensor
+    counted._spec, counted._local_tensor = tensor._spec, tensor._local_tensor
+    return counted
 
 
 def wrap(x: DistTensor, device_mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
@@ -97,17 +115,18 @@ def wrap(x: DistTensor, device_mesh: DeviceMesh, placements: Sequence[Placement]
     if x.is_read_only or any(s < 0 and size > 1 for s, size in zip(strides, x.shape, strict=True)):
         x = x.clone()
         strides = _bridge.strides_of(x)
-    shard = x.local()
+    shard, counter = x.local(), None
     if shard is None:
         nothing = (0,) if x.ndim > 0 else ()
         local = torch.zeros(nothing, dtype=torch_dtype(x.dtype), device=device_mesh.device_type)
     else:
         # The shards that from_local() was given have strides of their own.
         is_reversed = any(s < 0 and n > 1 for s, n in zip(shard.strides, shard.shape, strict=True))
-        local = from_dlpack(shard.clone() if is_reversed else shard)
+        local, counter = to_torch(shard.clone() if is_reversed else shard)
     # DTensor.from_local() would give a tensor with no dims the shape (0,) outside the mesh.
     meta = TensorMeta(torch.Size(x.shape), tuple(map(abs, strides)), local.dtype)
-    return DTensor(local, DTensorSpec(device_mesh, tuple(placements), meta), requires_grad=False)
+    tensor = DTensor(local, DTensorSpec(device_mesh, tuple(placements), meta), requires_grad=False)
+    return tensor if counter is None else _with_counter(tensor, counter)
 
 
 def to_dtensor(x: DistTensor, device_mesh: DeviceMesh | None = None) -> DTensor:

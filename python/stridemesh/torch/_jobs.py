@@ -2,12 +2,14 @@
 
 import atexit
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._core import Context, ProcessMesh, _bridge
+from .._torch_cuda import share_gpu
 from ._link import Link
 
 
@@ -15,6 +17,7 @@ from ._link import Link
 class Job:
     context: Context
     global_ranks: list[int]
+    comm: str
     _device_meshes: dict[tuple[ProcessMesh, str], DeviceMesh] = field(default_factory=dict)
 
     def process_mesh(self, op: str, device_mesh: DeviceMesh) -> ProcessMesh:
@@ -64,19 +67,23 @@ def _is_destroyed(group: dist.ProcessGroup) -> bool:
     return False
 
 
-def _start(group: dist.ProcessGroup, timeout: float | None, staging_bytes: int | None) -> Job:
+def _start(
+    group: dist.ProcessGroup, comm: str, timeout: float | None, staging_bytes: int | None
+) -> Job:
     for old in [old for old in _jobs if _is_destroyed(old)]:
         del _jobs[old]
-    on_gpu = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
-    gpu = torch.cuda.current_device() if on_gpu else None
-    ctx = _bridge.start(lambda seconds: Link(group, seconds), gpu, timeout, staging_bytes)
-    _jobs[group] = Job(ctx, dist.get_process_group_ranks(group))
+    gpu = None
+    if (comm == "nccl" or "nccl" in dist.get_backend_config(group)) and torch.cuda.is_available():
+        gpu = torch.cuda.current_device()
+        share_gpu(gpu)
+    ctx = _bridge.start(lambda seconds: Link(group, seconds), gpu, comm, timeout, staging_bytes)
+    _jobs[group] = Job(ctx, dist.get_process_group_ranks(group), comm)
     return _jobs[group]
 
 
 def job_of_group(op: str, process_group: dist.ProcessGroup | None) -> Job:
     group = _resolve(op, process_group)
-    return _jobs.get(group) or _start(group, None, None)
+    return _jobs.get(group) or _start(group, "auto", None, None)
 
 
 def job_of_context(op: str, ctx: Context) -> Job:
@@ -89,6 +96,7 @@ def job_of_context(op: str, ctx: Context) -> Job:
 def context(
     process_group: dist.ProcessGroup | None = None,
     *,
+    comm: Literal["auto", "gloo", "nccl"] | None = None,
     timeout: float | None = None,
     staging_bytes: int | None = None,
     renew: bool = False,
@@ -97,15 +105,21 @@ def context(
 
     All ranks of the group make the first call together; later calls return the same context.
     `renew`, on all ranks, replaces it, as after a CommError. Under NCCL the context is on
-    PyTorch's current GPU.
+    PyTorch's current GPU. `comm` says how that GPU's memory travels: by default over NCCL, unless
+    ranks share a GPU, and else over gloo through the host.
     """
     group = _resolve("context", process_group)
     if renew or group not in _jobs:
-        return _start(group, timeout, staging_bytes).context
-    ctx = _jobs[group].context
-    if timeout not in (None, ctx.timeout) or staging_bytes not in (None, ctx.staging_bytes):
+        return _start(group, comm or "auto", timeout, staging_bytes).context
+    job = _jobs[group]
+    ctx = job.context
+    if (
+        comm not in (None, job.comm)
+        or timeout not in (None, ctx.timeout)
+        or staging_bytes not in (None, ctx.staging_bytes)
+    ):
         raise ValueError(
-            f"[context] the group's context has a timeout of {ctx.timeout:g} s and "
-            f"{ctx.staging_bytes} staging bytes; pass renew=True for one with other options"
+            f"[context] the group's context has comm='{job.comm}', a timeout of {ctx.timeout:g} s "
+            f"and {ctx.staging_bytes} staging bytes; pass renew=True for one with other options"
         )
     return ctx

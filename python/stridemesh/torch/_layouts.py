@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from .. import _core
 from .._core import DistAttr, DistTensor, ProcessMesh, _bridge
+from .._torch_memory import is_torch_memory
+from ._version import TORCH_VERSION
 
 _OWN_OPS = {"sum": "sum", "product": "prod", "max": "max", "min": "min"}
 _TORCH_OPS = {own: theirs for theirs, own in _OWN_OPS.items()}
@@ -83,10 +86,17 @@ def _layout_of_placements(
     return Layout(tuple(shape), tuple(splits), tuple(partial))
 
 
+def _has_own_shard_order(spec: DTensorSpec) -> bool:
+    """Whether the mesh axes split a dim in another order than the placements say."""
+    if all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in spec.shard_order or ()):
+        return False
+    # PyTorch 2.10 works the order out from a _StridedShard, and later versions leave it empty.
+    return spec.shard_order != DTensorSpec(spec.mesh, spec.placements).shard_order
+
+
 def layout_of(op: str, tensor: DTensor) -> Layout:
     layout = _layout_of_placements(tensor.shape, tensor.device_mesh.shape, tensor.placements)
-    orders = getattr(tensor._spec, "shard_order", None) or ()
-    if layout is None or any(list(o.mesh_dims) != sorted(o.mesh_dims) for o in orders):
+    if layout is None or _has_own_shard_order(tensor._spec):
         raise ValueError(
             f"[{op}] the placements {tensor.placements} of shape {tuple(tensor.shape)} have no "
             "counterpart; redistribute() to Shard, Replicate or a Partial sum, product, max or min"
@@ -108,13 +118,20 @@ def _placements_of(layout: Layout, mesh_shape: Sequence[int]) -> list[Placement]
     return placements
 
 
-def _is_even(layout: Layout, mesh_shape: Sequence[int]) -> bool:
-    """PyTorch's versions do not agree on an uneven _StridedShard."""
-    return all(
-        (period or layout.shape[dim]) % math.prod(mesh_shape[axis] for axis in axes) == 0
-        for dim, period, *axes in layout.splits
-        if period > 0 or axes != sorted(axes)
-    )
+def _torch_can_use(layout: Layout, x: DistTensor) -> bool:
+    """FSDP and distribute_tensor() split an uneven _StridedShard in different ways.
+
+    So only PyTorch's own shards go back as one. It redistributes one of merged dims since 2.12.
+    """
+    shard = x.local()
+    is_from_torch = shard is None or is_torch_memory(shard)
+    for dim, period, *axes in layout.splits:
+        is_even = (period or layout.shape[dim]) % math.prod(x.mesh.shape[a] for a in axes) == 0
+        if period > 0 and not (is_even and TORCH_VERSION >= (2, 12)):
+            return False
+        if axes != sorted(axes) and not (is_even or is_from_torch):
+            return False
+    return True
 
 
 def nearest_placements(x: DistTensor) -> tuple[list[Placement], DistAttr]:
@@ -124,7 +141,7 @@ def nearest_placements(x: DistTensor) -> tuple[list[Placement], DistAttr]:
     partial = tuple(p.op if isinstance(p, _core.Partial) else None for p in others)
     placements = _placements_of(Layout(x.shape, tuple(splits), partial), mesh.shape)
     layout = _layout_of_placements(x.shape, mesh.shape, placements)
-    if layout is None or not _is_even(layout, mesh.shape) or layout.on(mesh) != x.dist_attr:
+    if layout is None or not _torch_can_use(layout, x) or layout.on(mesh) != x.dist_attr:
         placements = [Shard(p.dim) if isinstance(p, _StridedShard) else p for p in placements]
         layout = _layout_of_placements(x.shape, mesh.shape, placements)
         assert layout is not None

@@ -8,15 +8,16 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from .. import _core
-from .._core import Context, DistTensor, DType, ProcessMesh, _bridge
-from ._dtensor import from_contiguous_shards, local_of, on_torch_stream, own_dtype
+from .._core import Context, DenseTensor, DistTensor, DType, ProcessMesh, _bridge
+from ._checksum import checksum
+from ._dtensor import from_contiguous_shards, local_of, own_dtype, shard_of
 from ._jobs import Job, job_of_group
 from ._layouts import Layout, layout_of
 
@@ -24,6 +25,13 @@ _OP = "copy_state_dict_"
 _ERRORS = {"TypeError": TypeError, "ValueError": ValueError}
 
 StateDict = Mapping[str, Any]
+
+
+class SkippedKeys(NamedTuple):
+    """What strict=False has left out, under the names that Module.load_state_dict() uses."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 @dataclass(frozen=True)
@@ -50,14 +58,14 @@ _Catalog = dict[str, dict[_Entry, list[int]]]
 def _describe(job: Job, name: str, tensor: torch.Tensor, meshes: dict[int, ProcessMesh]) -> _Entry:
     op = f"{_OP}, '{name}'"
     dtype, local = own_dtype(op, tensor.dtype).name, local_of(op, tensor)
-    _core.from_dlpack(local)  # Refuses, while all ranks can still be told.
     if not isinstance(tensor, DTensor):
+        shard_of(op, tensor, tensor.shape)  # Refuses, while all ranks can still be told.
         return _Entry(dtype, local.device.type, (), (), Layout(tuple(tensor.shape), (), (None,)))
     if id(tensor.device_mesh) not in meshes:
         meshes[id(tensor.device_mesh)] = job.process_mesh(op, tensor.device_mesh)
     mesh, layout = meshes[id(tensor.device_mesh)], layout_of(op, tensor)
     expected = layout.on(mesh).local_shape(job.context.rank)
-    if local.shape != expected:
+    if shard_of(op, tensor, expected).shape != expected:
         raise ValueError(
             f"[{op}] the shard has shape {tuple(local.shape)}, but {tensor.placements} of shape "
             f"{layout.shape} give {expected}"
@@ -114,7 +122,7 @@ def _catalog(descriptions: list[tuple[Any, list[int]]], side: int) -> _Catalog:
     return catalog
 
 
-def _check_fit(targets: _Catalog, sources: _Catalog, strict: bool) -> None:
+def _check_fit(targets: _Catalog, sources: _Catalog, strict: bool) -> SkippedKeys:
     missing, unused = sorted(targets.keys() - sources), sorted(sources.keys() - targets)
     if strict and (missing or unused):
         raise ValueError(
@@ -128,6 +136,41 @@ def _check_fit(targets: _Catalog, sources: _Catalog, strict: bool) -> None:
                 f"[{_OP}] '{name}' has shape {' and '.join(map(str, sorted(wanted)))} in the "
                 f"target, but {' and '.join(map(str, sorted(given)))} in the source"
             )
+    return SkippedKeys(missing, unused)
+
+
+def _reads_own_copy(target: _Entry, holders: list[int], sources: dict[_Entry, list[int]]) -> bool:
+    if target.mesh_ranks:
+        return any(set(target.mesh_ranks) == set(source.mesh_ranks) for source in sources)
+    return any(not s.mesh_ranks and set(holders) <= set(ranks) for s, ranks in sources.items())
+
+
+def _check_replicas(
+    ctx: Context, held: dict[str, torch.Tensor], targets: _Catalog, sources: _Catalog
+) -> None:
+    """Where one copy of a source will stand for the others, they must all be equal."""
+    # For each shard of a tensor, the ranks that should have the same one.
+    replicas: dict[tuple[object, ...], list[int]] = {}
+    for name in sorted(targets.keys() & sources):
+        if all(_reads_own_copy(*target, sources[name]) for target in targets[name].items()):
+            continue
+        for entry, holders in sources[name].items():
+            for place, rank in enumerate(entry.mesh_ranks or holders):
+                shard = (entry.mesh_shape, entry.layout, place if entry.mesh_ranks else 0)
+                replicas.setdefault((name, entry.dtype, *shard), []).append(rank)
+    doubts = [(str(key[0]), ranks) for key, ranks in replicas.items() if len(ranks) > 1]
+    if not doubts:
+        return
+    own = {name: checksum(local_of(_OP, held[name])) for name, ranks in doubts if ctx.rank in ranks}
+    sums = {rank: found for found, ranks in _exchange(ctx, own) for rank in ranks}
+    for name, (first, *others) in doubts:
+        for rank in others:
+            if sums[rank][name] != sums[first][name]:
+                raise ValueError(
+                    f"[{_OP}] ranks {first} and {rank} pass different values for the source "
+                    f"'{name}', which counts as replicated; make it one DTensor, or pass it on "
+                    "only the ranks whose value you want"
+                )
 
 
 class _Side:
@@ -139,24 +182,33 @@ class _Side:
         self._meshes: dict[tuple[tuple[int, ...], tuple[int, ...]], ProcessMesh] = {}
         # Shards that are not contiguous, and the copies that stand in for them.
         self.stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._storages_with_stand_ins: set[torch.UntypedStorage] = set()
+
+    def _shard(self, tensor: torch.Tensor, shape: tuple[int, ...]) -> DenseTensor:
+        local = local_of(_OP, tensor)
+        is_plain = local.is_contiguous() and not local.is_conj() and not local.is_neg()
+        # Stand-ins are written last, so a tied tensor that comes after one needs one too.
+        if is_plain and local.untyped_storage() not in self._storages_with_stand_ins:
+            return shard_of(_OP, tensor, shape)
+        self._storages_with_stand_ins.add(local.untyped_storage())
+        stand_in = torch.empty(local.shape, dtype=local.dtype, device=local.device).copy_(local)
+        self.stand_ins.append((local, stand_in))
+        return shard_of(_OP, stand_in, shape)
 
     def tensor(self, name: str, entry: _Entry, holders: list[int]) -> DistTensor:
         key = (entry.mesh_shape or (len(holders),), entry.mesh_ranks or tuple(holders))
         if key not in self._meshes:
             self._meshes[key] = ProcessMesh(self._ctx, key[0], ranks=key[1])
         mesh, shard = self._meshes[key], None
-        if mesh.coordinate is not None:
-            local = local_of(_OP, self._tensors[name]).detach()
-            shard = local.resolve_conj().resolve_neg().contiguous()
-            if shard is not local:
-                self.stand_ins.append((local, shard))
         attr = entry.layout.on(mesh)
+        if mesh.coordinate is not None:
+            shard = self._shard(self._tensors[name], attr.local_shape(self._ctx.rank))
         return from_contiguous_shards(shard, attr, DType[entry.dtype], entry.device)
 
 
 def _agree_on_catalogs(
     job: Job, target: StateDict | None, source: StateDict | None, strict: bool
-) -> tuple[list[dict[str, torch.Tensor]], _Catalog, _Catalog]:
+) -> tuple[list[dict[str, torch.Tensor]], _Catalog, _Catalog, SkippedKeys]:
     held: list[dict[str, torch.Tensor]] = []
     meshes: dict[int, ProcessMesh] = {}
     try:
@@ -171,8 +223,9 @@ def _agree_on_catalogs(
             kind = _ERRORS.get(description["error"], _core.DeviceError)
             raise kind(f"{description['text']} (on rank {ranks[0]})")
     targets, sources = _catalog(descriptions, 0), _catalog(descriptions, 1)
-    _check_fit(targets, sources, any(description["strict"] for description, _ in descriptions))
-    return held, targets, sources
+    skipped = _check_fit(targets, sources, any(each["strict"] for each, _ in descriptions))
+    _check_replicas(job.context, held[1], targets, sources)
+    return held, targets, sources, skipped
 
 
 def copy_state_dict_(
@@ -181,18 +234,19 @@ def copy_state_dict_(
     *,
     strict: bool = True,
     process_group: dist.ProcessGroup | None = None,
-) -> None:
+) -> SkippedKeys:
     """Writes each tensor of `source` into the one of its name in `target`, in shared rounds.
 
     Meshes, placements, dtypes and devices may differ; each rank receives only what it lacks. All
     ranks of the group call it, with None for a model that they have no part in. A plain tensor
     counts as replicated on the ranks that pass it. A name that several meshes hold is written on
-    each, and read from one. With `strict`, both sides must have the same names.
+    each, and read from one; such copies must be equal. With `strict`, both sides must have the same
+    names. Otherwise the result lists those that the source lacks, and those that the target lacks.
     """
     job = job_of_group(_OP, process_group)
     ctx = job.context
-    with on_torch_stream(torch.device(ctx.device)), torch.no_grad():
-        held, targets, sources = _agree_on_catalogs(job, target, source, strict)
+    with torch.no_grad():
+        held, targets, sources, skipped = _agree_on_catalogs(job, target, source, strict)
         writing, reading = _Side(ctx, held[0]), _Side(ctx, held[1])
         names = [name for name in targets if name in sources]
         pairs = []
@@ -207,3 +261,4 @@ def copy_state_dict_(
         for shard, stand_in in writing.stand_ins:
             shard.copy_(stand_in)
         torch.autograd.graph.increment_version([held[0][name] for name in names if name in held[0]])
+    return skipped

@@ -16,7 +16,7 @@ import torch
 
 from .. import _core
 from .._core import DenseTensor, DistTensor, _bridge
-from ._dtensor import on_torch_stream, torch_dtype
+from ._dtensor import torch_dtype
 from ._rules import RULES, Rule
 
 _aten = torch.ops.aten
@@ -26,24 +26,25 @@ class Carrier(torch.Tensor):
     """A DistTensor in the guise of a torch tensor, with only the ops that autograd itself calls."""
 
     value: DistTensor
+    # That of the value's storage, if a gradient needs the elements as they are now.
+    version: int | None
 
     @staticmethod
-    def __new__(cls: type["Carrier"], value: DistTensor) -> "Carrier":
+    def __new__(cls: type["Carrier"], value: DistTensor, version: int | None = None) -> "Carrier":
         self = torch.Tensor._make_wrapper_subclass(
             cls, value.shape, dtype=torch_dtype(value.dtype), device=torch.device(value.device)
         )
-        self.value = value
+        self.value, self.version = value, version
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with on_torch_stream(args[0].device):
-            if op is _aten.add.Tensor:
-                return Carrier(args[0].value + args[1].value)
-            if op in (_aten.detach.default, _aten.alias.default):
-                return Carrier(args[0].value)
+        if op is _aten.add.Tensor:
+            return Carrier(args[0].value + args[1].value)
+        if op in (_aten.detach.default, _aten.alias.default):
+            return Carrier(args[0].value, args[0].version)
         return NotImplemented
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -109,6 +110,16 @@ class _Call:
     results: list[DistTensor]
     has_many_results: bool
     versions: list[tuple[Memory, int]]
+    # The arguments whose elements the gradient depends on.
+    read: list[DistTensor]
+
+
+def _check_unwritten(name: str, is_unwritten: bool) -> None:
+    if not is_unwritten:
+        raise RuntimeError(
+            f"[apply] the gradient of {name} needs a tensor that has been written since; "
+            "write to a clone()"
+        )
 
 
 class _Op(torch.autograd.Function):
@@ -120,7 +131,8 @@ class _Op(torch.autograd.Function):
 
         def keep(value: Any) -> Any:
             if isinstance(value, DistTensor):
-                saved.append(Carrier(value))
+                is_read = any(value is x for x in call.read)
+                saved.append(Carrier(value, _bridge.version_of(value) if is_read else None))
                 return Carrier  # Marks the place.
             if isinstance(value, torch.Tensor | DenseTensor):
                 return value.clone()
@@ -141,21 +153,22 @@ class _Op(torch.autograd.Function):
         given = [dout for dout in douts if dout is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        if any(memory.version() != version for memory, version in ctx.versions):
-            raise RuntimeError(
-                f"[apply] the gradient of {ctx.name} needs a tensor that has been written since; "
-                "write to a clone()"
-            )
-        saved = (carrier.value for carrier in ctx.saved_tensors)
+        _check_unwritten(ctx.name, all(memory.version() == seen for memory, seen in ctx.versions))
+        carriers = ctx.saved_tensors
+        # These also count the writes to a shard, and those of stridemesh outside apply().
+        _check_unwritten(
+            ctx.name,
+            all(c.version is None or c.version == _bridge.version_of(c.value) for c in carriers),
+        )
+        saved = (carrier.value for carrier in carriers)
         args = _mapped(lambda value: next(saved) if value is Carrier else value, ctx.args)
-        with on_torch_stream(given[0].device):
-            dout: Any = given[0].value
-            if ctx.has_many_results:
-                dout = [
-                    result.clone().zero_() if carrier is None else carrier.value
-                    for carrier, result in zip(douts, saved, strict=True)
-                ]
-            grads = ctx.rule.grads(needed, dout, *args)
+        dout: Any = given[0].value
+        if ctx.has_many_results:
+            dout = [
+                result.clone().zero_() if carrier is None else carrier.value
+                for carrier, result in zip(douts, saved, strict=True)
+            ]
+        grads = ctx.rule.grads(needed, dout, *args)
         return None, *(Carrier(g) if need else None for g, need in zip(grads, needed, strict=True))
 
 
@@ -306,7 +319,7 @@ class Tape:
             for x, _ in list(self._carriers.values()):
                 if self.memory_of(x) is memory:
                     del self._carriers[id(x)]
-        call = _Call(name, rule, args, results, isinstance(result, list | tuple), versions)
+        call = _Call(name, rule, args, results, isinstance(result, list | tuple), versions, read)
         for x, carrier in zip(results, _Op.apply(call, *carriers), strict=True):
             self.watch(x, carrier if carrier.requires_grad else None)
         return iter(result) if name == "__iter__" else result

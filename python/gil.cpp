@@ -1,0 +1,54 @@
+#include "gil.h"
+
+#include <atomic>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+namespace stridemesh::python {
+namespace {
+
+struct Deferred {
+  std::mutex mutex;
+  std::vector<std::function<void()>> work;
+};
+
+std::atomic<bool> has_deferred = false;  // Spares most ops the lock.
+
+Deferred& deferred() {
+  static auto* const queue = new Deferred;  // Never destroyed: threads may outlive main().
+  return *queue;
+}
+
+}  // namespace
+
+void defer_to_gil(std::function<void()> work) {
+  if (Py_IsInitialized() == 0) return;
+  if (PyGILState_Check() != 0) {
+    const WithGil held;  // With subinterpreters, the check always says yes.
+    const nanobind::error_scope pending;
+    sleep_if_ended([&] { work(); });
+    return;
+  }
+  const std::lock_guard lock(deferred().mutex);
+  deferred().work.push_back(std::move(work));
+  has_deferred = true;
+}
+
+void run_deferred() {
+  if (!has_deferred) return;
+  std::vector<std::function<void()>> due;
+  {
+    const std::lock_guard lock(deferred().mutex);
+    due.swap(deferred().work);
+    has_deferred = false;
+  }
+  for (const auto& work : due) work();
+}
+
+SharedObject share(nanobind::object object) {
+  return {new nanobind::object(std::move(object)),
+          [](nanobind::object* kept) { defer_to_gil([kept] { delete kept; }); }};
+}
+
+}  // namespace stridemesh::python
