@@ -1,11 +1,13 @@
 """DTensors, state dicts and the context of stridemesh.torch, under torchrun."""
 
+import importlib
 import itertools
 import os
 import signal
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ import stridemesh as sm
 import stridemesh.torch as smt
 import torch
 import torch.distributed as dist
+import torch_sync
+from stridemesh.torch import _link, _version
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -72,7 +76,13 @@ def strided_shards() -> None:
         (square, [Shard(1), _StridedShard(0, split_factor=3)]),
         (line, [_StridedShard(0, split_factor=2)]),
     ]:
-        check_round_trip(spread(numbers(24, 2), mesh, placements), numbers(24, 2))
+        tensor = spread(numbers(24, 2), mesh, placements)
+        if torch.__version__ >= "2.12" or placements[-1] == Shard(0):
+            check_round_trip(tensor, numbers(24, 2))
+        else:  # It could not redistribute such a result.
+            assert torch.equal(
+                smt.to_dtensor(smt.from_dtensor(tensor)).full_tensor(), numbers(24, 2)
+            )
 
     uneven = spread(numbers(7), square, [_StridedShard(0, split_factor=2), Shard(0)])
     x = smt.from_dtensor(uneven)
@@ -145,6 +155,8 @@ def refusals() -> None:
         (ValueError, "is not the one", lambda: smt.to_dtensor(alone)),
         (ValueError, "not on", lambda: smt.to_dtensor(x, mesh_of("square"))),
         (ValueError, "renew", lambda: smt.context(timeout=1)),
+        (ValueError, "comm='auto'.*renew", lambda: smt.context(comm="gloo")),
+        (ValueError, "not 'mpi'", lambda: smt.context(comm="mpi", renew=True)),
         (
             ValueError,
             "contig",
@@ -181,7 +193,8 @@ def state_between_meshes() -> int:
         assert server["norm"].tolist() == ([0, 0, 0] if trains else [0, 1, 2])
 
     turned = spread(torch.zeros(4, 8), mesh_of("square")["tp"], [Shard(0)]).t()
-    smt.copy_state_dict_({"up": turned}, trainer, strict=False)
+    skipped = smt.copy_state_dict_({"up": turned, "new": torch.ones(1)}, trainer, strict=False)
+    assert (skipped.missing_keys, skipped.unexpected_keys) == (["new"], ["down", "norm"])
     assert_holds(turned, numbers(8, 4))
 
     own = {"up": torch.zeros(8, 4)}
@@ -200,6 +213,35 @@ def state_between_meshes() -> int:
 def test_a_state_dict_reaches_other_ranks_in_the_fewest_bytes() -> None:
     shard = (4 * 4 + 4 * 3 + 3) * torch.bfloat16.itemsize
     assert job().run(state_between_meshes) == [0, 0, shard, shard]
+
+
+def test_the_checks_for_nccl_hold_on_gloo() -> None:
+    job().run(torch_sync.check_sync, "cpu")
+
+
+def copies_that_differ() -> None:
+    rank, target = dist.get_rank(), tensor_of(torch.zeros(4), "line", "S0")
+    copies = mesh_of("square")["tp"]
+    for source in [
+        numbers(4) + (rank == 3),
+        numbers(4).roll(rank // 3),
+        (numbers(4).double() + 1) * (-1 if rank == 3 else 1),
+        torch.arange(4) == rank // 3,
+        spread(numbers(4) + (rank == 3), copies, [Shard(0)]),
+    ]:
+        with pytest.raises(ValueError, match=r"ranks [01] and 3 pass different values .* 'w'"):
+            smt.copy_state_dict_({"w": target}, {"w": source})
+    assert_holds(target, torch.zeros(4))
+    for source in [numbers(4, 2)[:, 0] / 2, spread(numbers(4), copies, [Shard(0)])]:
+        smt.copy_state_dict_({"w": target.zero_()}, {"w": source})
+        assert_holds(target, numbers(4))
+    own = torch.zeros(4)  # No rank gets another's, as with the statistics of a batch norm.
+    smt.copy_state_dict_({"w": own}, {"w": numbers(4) + rank})
+    assert torch.equal(own, numbers(4) + rank)
+
+
+def test_copies_of_a_source_must_be_equal() -> None:
+    job().run(copies_that_differ)
 
 
 def beside_the_programs_messages() -> None:
@@ -261,6 +303,24 @@ def test_failures_are_errors_that_name_the_rank() -> None:
     assert all("CommError" in text and "rank 0" in text for text in others)
 
 
+def healthy_ops() -> None:
+    usual = smt.context().timeout
+    # However slow a peer is, only a long wait makes a rank ask for notes.
+    with mock.patch.object(_link, "_LONG_WAIT", 1e9):
+        smt.context(timeout=1e6, renew=True)
+    x = smt.from_dtensor(tensor_of(numbers(8, 8), "line", "S0"))
+    with mock.patch.object(_link.Link, "_ask_store") as ask_store:
+        for _ in range(3):
+            time.sleep(0.03)  # The context looks for notes every 20 ms.
+            assert x.reshard("S1").sum().item() == 63 * 32
+    smt.context(timeout=usual, renew=True)
+    ask_store.assert_not_called()
+
+
+def test_healthy_ops_leave_the_store_alone() -> None:
+    job().run(healthy_ops)
+
+
 def late_for_the_context() -> None:
     if dist.get_rank() < 2:
         with pytest.raises(sm.CommError, match=r"waiting for ranks \[2, 3\]"):
@@ -282,6 +342,22 @@ def test_the_weight_sync_example() -> None:
     assert finish(torchrun(2, EXAMPLE)) == 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available() or not sm.device_count(), reason="no GPU")
+@pytest.mark.skipif(min(torch.cuda.device_count(), sm.device_count()) < 2, reason="not two GPUs")
 def test_the_weight_sync_example_on_nccl() -> None:
     assert finish(torchrun(min(torch.cuda.device_count(), 4), EXAMPLE, "--device=cuda")) == 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available() or not sm.device_count(), reason="no GPU")
+def test_two_ranks_send_over_nccl_even_on_one_gpu() -> None:
+    assert finish(torchrun(2, torch_sync.__file__)) == 0
+
+
+def test_an_old_pytorch_is_refused() -> None:
+    with (
+        mock.patch("torch.__version__", "2.9.1+cu128"),
+        pytest.raises(ImportError, match="2.10 or"),
+    ):
+        importlib.reload(_version)
+    for version in ("2.10.0a0+git1234", "3.0.0", torch.__version__):
+        with mock.patch("torch.__version__", version):
+            importlib.reload(_version)
