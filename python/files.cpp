@@ -91,6 +91,51 @@ AnyTensor load_array(const Path& path, const MaybeMesh& mesh,
   });
 }
 
+void save_tensors(const Path& path, nb::handle named, const std::optional<Metadata>& metadata,
+                  std::optional<Int> max_file_bytes, nb::handle progress) {
+  auto tensors = convert<std::map<std::string, Tensor>>("save", "tensors", named);
+  Home home("save");
+  home.consider(tensors);
+  FileCall call("save", progress);
+  const auto write_with = [&](const auto& write) {
+    const WithoutGil released;
+    call.run([&](const Progress& listener) {
+      write({metadata.value_or(Metadata()), max_file_bytes, listener});
+    });
+  };
+  if (!home.is_sharded()) {
+    const DenseTensorMap dense = home.fit(As<DenseTensor>(), tensors);
+    return write_with([&](const SaveOptions& options) { save(path, dense, options); });
+  }
+  DenseTensorMap plain;
+  for (const auto& [name, x] : tensors) {
+    if (x.dist == nullptr) plain.emplace(name, *x.dense);
+  }
+  const DistTensorMap all = home.fit(As<DistTensor>(), tensors);
+  write_with(
+      [&](const SaveOptions& options) { detail::save_with_plain(path, all, plain, options); });
+}
+
+void bind_skipped_keys(nb::module_& module) {
+  const nb::class_<SkippedKeys> type(
+      module, "SkippedKeys",
+      "What load_into() left out. As in PyTorch, it unpacks to (missing_keys, unexpected_keys).");
+  const auto both = [](const SkippedKeys& keys) {
+    return to_python(std::pair(keys.missing_keys, keys.unexpected_keys));
+  };
+  const Scope own{type};
+  own.property<SkippedKeys>("missing_keys", "The targets that the checkpoint lacks.",
+                            [](const SkippedKeys& keys) { return keys.missing_keys; });
+  own.property<SkippedKeys>("unexpected_keys", "The tensors of the checkpoint that have no target.",
+                            [](const SkippedKeys& keys) { return keys.unexpected_keys; });
+  own.def_with_gil<SkippedKeys>("__iter__(self) -> Iterator[list[str]]", "",
+                                [both](const SkippedKeys& keys) { return nb::iter(both(keys)); });
+  own.def_with_gil<SkippedKeys>("__repr__(self) -> str", "", [both](const SkippedKeys& keys) {
+    return nb::str("SkippedKeys(missing_keys={!r}, unexpected_keys={!r})")
+        .attr("format")(*both(keys));
+  });
+}
+
 nb::dict describe_file(const Path& path) {
   FileInfo info;
   {
@@ -116,6 +161,7 @@ nb::dict describe_file(const Path& path) {
 void bind_files(const Scopes& in) {
   using MaybeDevice = std::optional<Device>;
   const Scope& files = in.functions;
+  bind_skipped_keys(in.module);
   files.def<Path, MaybeMesh, std::optional<Placements>, MaybeDevice, nb::handle>(
       "load_npy(path, mesh=None, placements=None, device=None, progress: _Progress=None) -> @",
       "Reads an .npy file. With a mesh, all ranks of the context call it and each reads its own\n"
@@ -148,26 +194,22 @@ void bind_files(const Scopes& in) {
       "dict\n"
       "by name; a tensor that gets none is replicated.",
       load_tensors);
-  files.def<Path, std::map<std::string, Target>, nb::handle>(
-      "load_into(path, targets, progress: _Progress=None)",
-      "Fills each tensor or view from the one of its name and shape, with a cast if need be.",
-      [](const Path& path, const auto& targets, nb::handle progress) {
-        FileCall("load_into", progress).run([&](const Progress& listener) {
-          load_into(path, targets, listener);
+  files.def<Path, std::map<std::string, Target>, nb::handle, bool>(
+      "load_into(path, targets, progress: _Progress=None, strict=True)",
+      "Fills each tensor or view from the one of its name and shape, with a cast if need be.\n"
+      "Unless `strict`, a target that the file lacks is left as it is. Returns what it skipped.",
+      [](const Path& path, const auto& targets, nb::handle progress, bool strict) {
+        return FileCall("load_into", progress).run([&](const Progress& listener) {
+          return load_into(path, targets, LoadIntoOptions{strict, listener});
         });
       });
-  files.def<Path, std::map<std::string, Tensor>, std::optional<Metadata>, std::optional<Int>,
-            nb::handle>(
-      "save(path, tensors, metadata=None, max_file_bytes=None, progress: _Progress=None)",
-      "Saves a dict as safetensors, atomically. The result is a folder if `path` is one, ends in "
-      "a\n"
-      "slash or comes with `max_file_bytes`. For DistTensors, all ranks of the context call it.",
-      [](const Path& path, const auto& tensors, const std::optional<Metadata>& metadata,
-         std::optional<Int> max_file_bytes, nb::handle progress) {
-        FileCall("save", progress).run([&](const Progress& listener) {
-          save(path, tensors, {metadata.value_or(Metadata()), max_file_bytes, listener});
-        });
-      });
+  files.def_with_gil<Path, nb::handle, std::optional<Metadata>, std::optional<Int>, nb::handle>(
+      "save(path, tensors: Mapping[str, DistTensor | _Array], metadata=None, max_file_bytes=None, "
+      "progress: _Progress=None)",
+      "Saves a dict as safetensors, atomically. The result is a folder if `path` is one, ends in\n"
+      "a slash or comes with `max_file_bytes`. For DistTensors, all ranks of the context call it,\n"
+      "and the plain tensors beside them must be equal on all.",
+      save_tensors);
   files.def_with_gil<Path>("inspect(path) -> dict[str, Any]",
                            "Reads only the headers of a file or folder. 'tensors' gives each "
                            "name's 'dtype', 'shape' and\n"

@@ -18,8 +18,10 @@ DenseTensorMap load(const std::filesystem::path& path, Device device = {},
                     const LoadOptions& options = {});
 
 /// Fills each tensor or view from the one of its name and shape, with a cast if the dtypes differ.
-void load_into(const std::filesystem::path& path, const DenseTensorMap& targets,
-               const Progress& progress = {});
+SkippedKeys load_into(const std::filesystem::path& path, const DenseTensorMap& targets,
+                      const Progress& progress = {});
+SkippedKeys load_into(const std::filesystem::path& path, const DenseTensorMap& targets,
+                      const LoadIntoOptions& options);
 
 /// Saves the values, atomically and durably. The result is a folder if `path` is one, ends in a
 /// slash or comes with `max_file_bytes`; otherwise one file.

@@ -1,13 +1,18 @@
 set(sources
     checkpoint.cpp
+    claim.cpp
     draft_folder.cpp
     file.cpp
+    folder.cpp
+    folder_commit.cpp
     folder_index.cpp
     json.cpp
     npy_header.cpp
     pending_save.cpp
+    permissions.cpp
     safetensors_header.cpp
     save_plan.cpp
+    scales.cpp
     text.cpp
     trace_file.cpp)
 target_sources(stridemesh_dense PRIVATE ${sources})

@@ -1,9 +1,14 @@
+#include <algorithm>
 #include <set>
 
+#include <sys/resource.h>
+
 #include <stridemesh/dense/format/checkpoint.h>
+#include <stridemesh/dense/format/folder.h>
 #include <stridemesh/dense/format/folder_index.h>
 #include <stridemesh/dense/format/npy_header.h>
 #include <stridemesh/dense/format/safetensors_header.h>
+#include <stridemesh/dense/format/scales.h>
 #include <stridemesh/dense/format/text.h>
 
 namespace stridemesh {
@@ -13,22 +18,11 @@ namespace fs = std::filesystem;
 namespace detail {
 namespace {
 
-File open_unchanged(std::string_view op, const fs::path& path, const FileStamp& stamp) {
-  File file(op, path);
-  if (file.stamp() != stamp) file.fail("the file was changed while it was being loaded");
-  return file;
-}
-
-/// The safetensors file or the index that `path` stands for.
-fs::path entry_point(std::string_view op, const fs::path& path) {
-  std::error_code ignored;
-  if (!fs::is_directory(path, ignored)) return path;
-  for (const std::string_view name : {kOnlyFileName, kIndexName}) {
-    if (fs::symlink_status(path / name, ignored).type() != fs::file_type::not_found) {
-      return path / name;
-    }
-  }
-  fail_file(op, path, concat("the folder has neither ", kOnlyFileName, " nor ", kIndexName));
+/// The lowest free descriptor is handed out first, so its number tells how many are in use.
+bool can_stay_open(const File& file) {
+  struct rlimit limit {};
+  return ::getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
+         static_cast<rlim_t>(file.descriptor()) < limit.rlim_cur / 4 * 3;
 }
 
 }  // namespace
@@ -36,18 +30,23 @@ fs::path entry_point(std::string_view op, const fs::path& path) {
 Checkpoint::Checkpoint(std::string_view op, const fs::path& path, Format format)
     : op_(op), path_(path) {
   check_path(op, path);
+  refresh_name(path.has_filename() ? path : path.parent_path());
+  std::error_code ignored;
   if (format == Format::npy) {
-    const File file(op, path);
-    add_file(path, file, {{}, {read_npy_header(file)}, {}});
-  } else if (const fs::path entry = entry_point(op, path); entry.extension() == ".json") {
-    add_indexed_files(entry);
+    File file(op, path);
+    FileInfo contents{{}, {read_npy_header(file)}, {}};
+    add_file(path, std::move(file), std::move(contents));
+  } else if (fs::is_directory(path, ignored)) {
+    add_folder();
+  } else if (path.extension() == ".json") {
+    const File index(op, path);
+    add_indexed_files(path, index.stamp(), read_index(index));
   } else {
-    const File file(op, entry);
-    add_file(entry, file, read_safetensors_header(file));
+    add_safetensors_file(path);
   }
 }
 
-void Checkpoint::add_file(const fs::path& path, const File& file, FileInfo contents) {
+void Checkpoint::add_file(const fs::path& path, File file, FileInfo contents) {
   for (TensorInfo& tensor : contents.tensors) {
     tensor.file = info_.files.size();
     info_.tensors.push_back(std::move(tensor));
@@ -55,26 +54,50 @@ void Checkpoint::add_file(const fs::path& path, const File& file, FileInfo conte
   info_.metadata.merge(contents.metadata);
   info_.files.push_back(path);
   stamps_.push_back(file.stamp());
+  files_.push_back(can_stay_open(file) ? std::make_shared<const File>(std::move(file)) : nullptr);
 }
 
-void Checkpoint::add_indexed_files(const fs::path& index_path) {
-  const File index(op_, index_path);
+void Checkpoint::add_safetensors_file(const fs::path& path) {
+  File file(op_, path);
+  FileInfo contents = read_safetensors_header(file);
+  add_file(path, std::move(file), std::move(contents));
+}
+
+void Checkpoint::add_folder() {
+  const fs::path index_path = path_ / kIndexName;
+  refresh_name(index_path);
+  const bool has_only_file = is_taken(path_ / kOnlyFileName);
+  if (is_taken(index_path)) {
+    const File file(op_, index_path);
+    const FolderIndex index = read_index(file);
+    if (!has_only_file || index.outranks_only_file()) {
+      return add_indexed_files(index_path, file.stamp(), index);
+    }
+  } else if (!has_only_file) {
+    fail_file(op_, path_, concat("the folder has neither ", kOnlyFileName, " nor ", kIndexName));
+  }
+  add_safetensors_file(path_ / kOnlyFileName);
+}
+
+void Checkpoint::add_indexed_files(const fs::path& index_path, const FileStamp& stamp,
+                                   const FolderIndex& index) {
   std::map<std::string, std::set<std::string>> names_by_file;
-  for (const auto& [name, file_name] : read_index(index)) names_by_file[file_name].insert(name);
+  for (const auto& [name, file_name] : index.files) names_by_file[file_name].insert(name);
 
   for (auto& listed : names_by_file) {
     std::set<std::string>& names = listed.second;
     const fs::path path = index_path.parent_path() / listed.first;
-    const File file(op_, path);
+    File file(op_, path);
     FileInfo contents = read_safetensors_header(file);
     std::erase_if(contents.tensors, [&](const TensorInfo& t) { return names.erase(t.name) == 0; });
     if (!names.empty()) {
       file.fail("it lacks tensor ", in_quotes(*names.begin()), ", which the index puts in it");
     }
-    add_file(path, file, std::move(contents));
+    add_file(path, std::move(file), std::move(contents));
   }
   // A save replaces the index before any file that it lists, so these files belong together.
-  open_unchanged(op_, index_path, index.stamp());
+  refresh_name(index_path);
+  File(op_, index_path).check_unchanged(stamp);
 }
 
 std::vector<TensorInfo> Checkpoint::select(
@@ -92,15 +115,47 @@ std::vector<TensorInfo> Checkpoint::select(
   return tensors;
 }
 
-void Checkpoint::check_fits(const TensorInfo& tensor, const Dims& shape) const {
-  if (tensor.shape != shape) {
-    fail<ValueError>(op_, describe(tensor), " in ", printable(path_.native()), " has shape ",
-                     tensor.shape, ", but its target has shape ", shape);
+Checkpoint::Match Checkpoint::match(std::span<const TensorInfo> targets, bool strict) const {
+  std::map<std::string_view, const TensorInfo*> by_name;
+  for (const TensorInfo& target : targets) by_name.emplace(target.name, &target);
+  auto missing = by_name;
+  Match match;
+  for (const TensorInfo& tensor : info_.tensors) {
+    if (missing.erase(tensor.name) > 0) {
+      match.tensors.push_back(tensor);
+    } else {
+      match.skipped.unexpected_keys.push_back(tensor.name);
+    }
   }
+  std::ranges::sort(match.skipped.unexpected_keys);
+  for (const auto& entry : missing) match.skipped.missing_keys.emplace_back(entry.first);
+  const std::string shown = printable(path_.native());
+  if (strict && !missing.empty()) {
+    fail<ValueError>(op_, shown, " has no tensor ", in_quotes(missing.begin()->first));
+  }
+
+  Scales scales(info_.tensors);
+  for (const TensorInfo& tensor : match.tensors) {
+    const TensorInfo& target = *by_name.at(tensor.name);
+    if (tensor.shape != target.shape) {
+      fail<ValueError>(op_, describe(tensor), " in ", shown, " has shape ", tensor.shape,
+                       ", but its target has shape ", target.shape);
+    }
+    for (const std::string& scale : scales.needed_by(tensor, target.dtype)) {
+      if (by_name.contains(scale)) continue;
+      fail<ValueError>(op_, describe(tensor), " in ", shown, " is ", tensor.dtype,
+                       " with its scale in ", in_quotes(scale), ", so a cast to ", target.dtype,
+                       " alone gives wrong values; load the scale too, and apply it");
+    }
+  }
+  return match;
 }
 
-File Checkpoint::open(std::size_t file) const {
-  return open_unchanged(op_, info_.files[file], stamps_[file]);
+std::shared_ptr<const File> Checkpoint::open(std::size_t file) const {
+  if (files_[file]) return files_[file];
+  auto opened = std::make_shared<const File>(op_, info_.files[file]);
+  opened->check_unchanged(stamps_[file]);
+  return opened;
 }
 
 std::string describe(const TensorInfo& tensor) {
@@ -111,6 +166,7 @@ std::string describe(const TensorInfo& tensor) {
 
 FileInfo inspect(const fs::path& path) {
   constexpr std::string_view kOp = "inspect";
+  detail::refresh_name(path);
   std::error_code ignored;
   const bool is_npy =
       !fs::is_directory(path, ignored) &&

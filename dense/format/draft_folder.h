@@ -1,29 +1,36 @@
 #pragma once
 
-#include <string>
+#include <optional>
 #include <string_view>
 
-#include <stridemesh/dense/format/file.h>
+#include <stridemesh/dense/format/claim.h>
 
 namespace stridemesh::detail {
 
-/// A hidden folder beside `target`, for files that are not finished. It is locked, so saves to one
-/// target take turns. It goes when this object dies; if the process is killed, with the next save.
+/// A folder for the unfinished files of one save, in a hidden one that only this user can enter. It
+/// goes when this object dies; if the process is killed, with a later save nearby.
 class DraftFolder {
  public:
-  DraftFolder(std::string_view op, const std::filesystem::path& target);
-  DraftFolder(const DraftFolder&) = delete;
-  DraftFolder& operator=(const DraftFolder&) = delete;
-  ~DraftFolder();
+  /// Makes it under `parent`. Errors name `shown`.
+  DraftFolder(std::string_view op, const std::filesystem::path& parent,
+              const std::filesystem::path& shown);
 
   const std::filesystem::path& path() const { return path_; }
 
- private:
-  bool try_lock(std::string_view op, const std::filesystem::path& target);
-  void clear() const;
+  /// Removes what killed saves left under `folder`, and under the folders beside it whose names
+  /// differ only in their numbers, as step-100 and step-110 do. `bytes` is the size of this save.
+  void remove_abandoned(const std::filesystem::path& folder, std::int64_t bytes) const;
 
+ private:
+  /// The hidden folder, which the last save to leave takes away.
+  struct Area {
+    std::filesystem::path path;
+    ~Area();
+  };
+
+  Area area_;
+  std::optional<Claim> claim_;
   std::filesystem::path path_;
-  Descriptor lock_;
 };
 
 }  // namespace stridemesh::detail

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <stridemesh/dense/error.h>
 
@@ -40,20 +41,33 @@ class Descriptor {
   int number_ = -1;
 };
 
-/// Changes when a file is replaced or written to.
+/// Sets, tests or drops an fcntl() lock. A length of 0 means all that follows. On failure, see
+/// errno.
+bool lock_bytes(int descriptor, int command, short type, std::int64_t offset, std::int64_t length);
+
+/// Tells one version of a file from another.
 struct FileStamp {
+  using Time = std::pair<std::int64_t, std::int64_t>;
+
   std::uint64_t inode = 0;
   std::int64_t size = 0;
-  std::int64_t modified_seconds = 0;
-  std::int64_t modified_nanoseconds = 0;
+  Time modified;
+  Time inode_changed;  ///< Also by a new or removed link, which leaves the bytes as they are.
 
-  friend bool operator==(const FileStamp&, const FileStamp&) = default;
+  bool is_same_version(const FileStamp& other) const {
+    return inode == other.inode && size == other.size && modified == other.modified;
+  }
 };
 
 /// An open regular file. Every failure is an IoError that names the op and the file.
 class File {
  public:
-  enum class Mode : std::uint8_t { read, write, create };
+  enum class Mode : std::uint8_t {
+    read,
+    write,
+    write_shared,  ///< Other hosts write other bytes of the file at the same time.
+    create,
+  };
 
   /// Errors name `shown` if there is one: users know a temporary by the file that it will become.
   File(std::string_view op, const std::filesystem::path& path, Mode mode = Mode::read,
@@ -63,6 +77,9 @@ class File {
   /// As of when the file was opened.
   const FileStamp& stamp() const { return stamp_; }
   std::int64_t size() const { return stamp_.size; }
+
+  /// Refuses a file that has been written to since it had `stamp`, or that is another one.
+  void check_unchanged(const FileStamp& stamp) const;
 
   void read(std::int64_t offset, std::span<std::byte> bytes) const;
   std::string read_text(std::int64_t offset, std::int64_t count) const;
@@ -83,6 +100,7 @@ class File {
   std::filesystem::path shown_;
   Descriptor descriptor_;
   FileStamp stamp_;
+  bool locks_writes_ = false;
 };
 
 }  // namespace stridemesh::detail

@@ -51,6 +51,18 @@ struct LoadOptions {
   Progress progress = nullptr;
 };
 
+struct LoadIntoOptions {
+  /// Whether a target whose name the checkpoint lacks is an error. If not, it is left as it is.
+  bool strict = true;
+  Progress progress = nullptr;
+};
+
+/// What load_into() left out, sorted. The names are those of PyTorch's load_state_dict().
+struct SkippedKeys {
+  std::vector<std::string> missing_keys;     ///< Targets that the checkpoint lacks.
+  std::vector<std::string> unexpected_keys;  ///< Tensors of the checkpoint that have no target.
+};
+
 struct SaveOptions {
   Metadata metadata = {};
   /// Makes the path a folder, whose files hold at most this many bytes of tensors each. A larger

@@ -43,11 +43,25 @@ bool is_numbered_file_name(std::string_view name) {
   return name == ".safetensors";
 }
 
-std::map<std::string, std::string> read_index(const File& file) {
+std::set<std::string> FolderIndex::file_names() const {
+  std::set<std::string> names;
+  for (const auto& entry : files) names.insert(entry.second);
+  return names;
+}
+
+bool FolderIndex::outranks_only_file() const {
+  return supersedes || std::ranges::any_of(
+                           files, [](const auto& entry) { return entry.second == kOnlyFileName; });
+}
+
+FolderIndex read_index(const File& file) {
   constexpr std::size_t kLongestPath = 4096;
-  std::map<std::string, std::string> files;
+  FolderIndex index;
   bool has_map = false;
   read_json_object(file, "the index", 0, file.size(), [&](JsonPath path, const JsonValue& value) {
+    if (path.size() == 2 && path[0] == "metadata" && path[1] == "supersedes") {
+      index.supersedes = value.text == kOnlyFileName;
+    }
     if (path[0] != "weight_map") return;
     if (value.kind != (path.size() == 1 ? Kind::object : Kind::string)) {
       file.fail("'weight_map' must map tensor names to file names");
@@ -62,13 +76,15 @@ std::map<std::string, std::string> read_index(const File& file) {
       refuse("which is not a file name");
     }
     if (!stays_inside(value.text)) refuse("which is outside the folder");
-    if (!files.emplace(path[1], value.text).second) refuse("but it was listed before");
+    const std::string name = std::filesystem::path(value.text).lexically_normal();
+    if (!index.files.emplace(path[1], name).second) refuse("but it was listed before");
   });
   if (!has_map) file.fail("the index lacks 'weight_map'");
-  return files;
+  return index;
 }
 
-std::string make_index(std::span<const TensorInfo> tensors, std::span<const std::string> files) {
+std::string make_index(std::span<const TensorInfo> tensors, std::span<const std::string> files,
+                       bool supersedes) {
   std::int64_t total = 0;
   std::vector<std::string> entries;
   for (const TensorInfo& tensor : tensors) {
@@ -76,7 +92,8 @@ std::string make_index(std::span<const TensorInfo> tensors, std::span<const std:
     entries.push_back(concat(json_string(tensor.name), ": ", json_string(files[tensor.file])));
   }
   std::sort(entries.begin(), entries.end());
-  return concat("{\n  \"metadata\": {\n    \"total_size\": ", total,
+  const std::string mark = supersedes ? ",\n    \"supersedes\": " + json_string(kOnlyFileName) : "";
+  return concat("{\n  \"metadata\": {\n    \"total_size\": ", total, mark,
                 "\n  },\n  \"weight_map\": {\n    ", join(entries, ",\n    "), "\n  }\n}\n");
 }
 

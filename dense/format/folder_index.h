@@ -3,6 +3,7 @@
 // Hugging Face's convention for a checkpoint in a folder.
 
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,7 +13,7 @@
 
 namespace stridemesh::detail {
 
-/// A checkpoint that fits in one file has no index. If a folder has both, this file counts.
+/// A checkpoint that fits in one file has no index.
 inline constexpr std::string_view kOnlyFileName = "model.safetensors";
 inline constexpr std::string_view kIndexName = "model.safetensors.index.json";
 
@@ -22,9 +23,21 @@ inline constexpr std::size_t kTagDigits = 11;
 std::string numbered_file_name(std::size_t file, std::size_t count, std::string_view tag = {});
 bool is_numbered_file_name(std::string_view name);
 
-/// For each tensor, the file that holds it: a relative path that stays inside the index's folder.
-std::map<std::string, std::string> read_index(const File& file);
+struct FolderIndex {
+  /// For each tensor, the file that holds it: a normal relative path that stays inside the folder.
+  std::map<std::string, std::string> files;
+  /// Set only while a save removes a model.safetensors that was a part of the previous checkpoint.
+  bool supersedes = false;
 
-std::string make_index(std::span<const TensorInfo> tensors, std::span<const std::string> files);
+  std::set<std::string> file_names() const;
+  /// Whether a model.safetensors beside it is less than the checkpoint. If not, that file counts,
+  /// as for Hugging Face's loaders.
+  bool outranks_only_file() const;
+};
+
+FolderIndex read_index(const File& file);
+
+std::string make_index(std::span<const TensorInfo> tensors, std::span<const std::string> files,
+                       bool supersedes = false);
 
 }  // namespace stridemesh::detail

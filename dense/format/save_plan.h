@@ -30,13 +30,4 @@ bool saves_as_folder(const std::filesystem::path& path, Format format, const Sav
 SavePlan plan_save(std::string_view op, const std::filesystem::path& path, Format format,
                    bool is_folder, std::vector<TensorInfo> tensors, const SaveOptions& options);
 
-/// The names, dtypes and shapes of DenseTensors or DistTensors.
-template <class Tensor>
-std::vector<TensorInfo> infos_of(const std::map<std::string, Tensor>& tensors) {
-  std::vector<TensorInfo> infos;
-  infos.reserve(tensors.size());
-  for (const auto& [name, x] : tensors) infos.push_back({name, x.dtype(), x.shape()});
-  return infos;
-}
-
 }  // namespace stridemesh::detail

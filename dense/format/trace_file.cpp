@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/format/file.h>
 #include <stridemesh/dense/format/text.h>
 #include <stridemesh/dense/format/trace_file.h>
 
@@ -22,14 +23,7 @@ constexpr std::string_view kTraceTail = "\n]}\n";
 enum class TraceLock : std::uint8_t { writing, open };
 
 bool set_lock(int descriptor, TraceLock byte, short type, int command = F_OFD_SETLKW) {
-  struct flock lock {};
-  lock.l_type = type;
-  lock.l_start = static_cast<off_t>(byte);
-  lock.l_len = 1;
-  while (fcntl(descriptor, command, &lock) != 0) {
-    if (errno != EINTR) return false;
-  }
-  return true;
+  return lock_bytes(descriptor, command, type, static_cast<std::int64_t>(byte), 1);
 }
 
 bool write_with_tail(int descriptor, std::string_view text, off_t offset) {

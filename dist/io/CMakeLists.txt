@@ -1,1 +1,1 @@
-target_sources(stridemesh_dist PRIVATE file_job.cpp load.cpp save.cpp)
+target_sources(stridemesh_dist PRIVATE copies.cpp file_job.cpp load.cpp save.cpp)

@@ -44,7 +44,7 @@ void FileJob::advance(std::int64_t bytes) {
 
 void FileJob::check_same(const std::filesystem::path& path, std::string_view tensors) const {
   const std::string mine = std::to_string(std::hash<std::string_view>()(tensors));
-  const std::string first = from_first_rank(mine);
+  const std::string first = from_rank(0, mine);
   agree(context_.state().comm(), op_, [&] {
     if (mine == first) return;
     fail<ValueError>(op_, printable(path.native()), ": ranks 0 and ", context_.rank(),
@@ -53,8 +53,12 @@ void FileJob::check_same(const std::filesystem::path& path, std::string_view ten
   });
 }
 
-std::string FileJob::from_first_rank(std::string_view text) const {
-  return broadcast_bytes(context_.state().comm(), op_, 0, text);
+std::string FileJob::from_rank(int root, std::string_view text) const {
+  return broadcast_bytes(context_.state().comm(), op_, root, text);
+}
+
+std::vector<std::string> FileJob::from_each_rank(std::string_view text) const {
+  return all_gather_bytes(context_.state().comm(), op_, text);
 }
 
 const Context& common_context(std::string_view op, const DistTensorMap& tensors) {

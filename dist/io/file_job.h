@@ -33,8 +33,10 @@ class FileJob {
 
   /// Collective. All throw unless all give the same path, and the same text for the tensors.
   void check_same(const std::filesystem::path& path, std::string_view tensors) const;
-  /// Collective. Rank 0's text.
-  std::string from_first_rank(std::string_view text) const;
+  /// Collective. The text that rank `root` gives.
+  std::string from_rank(int root, std::string_view text) const;
+  /// Collective. The text of every rank.
+  std::vector<std::string> from_each_rank(std::string_view text) const;
 
  private:
   std::string_view op_;

@@ -4,6 +4,7 @@
 #include <stridemesh/dense/format/text.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/io/copies.h>
 #include <stridemesh/dist/io/file_job.h>
 #include <stridemesh/dist/io/npy.h>
 #include <stridemesh/transform/copy.h>
@@ -34,6 +35,7 @@ void read_all(FileJob job, const fs::path& path, Format format, const Prepare& p
   std::string signatures;
   for (const TensorInfo& tensor : tensors) signatures += signature(tensor, targets.at(tensor.name));
   job.check_same(path, signatures);
+  check_same_files(job, *checkpoint, tensors);
 
   ProgressMeter meter(progress, tensors);
   for (const TensorInfo& tensor : tensors) {
@@ -42,7 +44,7 @@ void read_all(FileJob job, const fs::path& path, Format format, const Prepare& p
       if (x.has_local() && takes_identity(x)) {
         fill_(x.local(), identity_of(*x.dist_attr().pending(), x.dtype()));
       } else if (x.has_local()) {
-        read_part(checkpoint->open(tensor.file), tensor, part_of(x), x.local(),
+        read_part(*checkpoint->open(tensor.file), tensor, part_of(x), x.local(),
                   {job.block_bytes(), [&](double fraction) { meter.within(tensor, fraction); }});
       }
       meter.finish(tensor);
@@ -79,17 +81,16 @@ DistTensorMap load_new(std::string_view op, const fs::path& path, Format format,
   return targets;
 }
 
-void load_existing(std::string_view op, const fs::path& path, Format format,
-                   const DistTensorMap& targets, const Progress& progress) {
+SkippedKeys load_existing(std::string_view op, const fs::path& path, Format format,
+                          const DistTensorMap& targets, const LoadIntoOptions& options) {
+  Checkpoint::Match match;
   const Prepare prepare = [&](const Checkpoint& checkpoint) {
-    std::vector<TensorInfo> tensors = checkpoint.select(names_of(targets));
-    for (const TensorInfo& tensor : tensors) {
-      checkpoint.check_fits(tensor, targets.at(tensor.name).shape());
-      check_writable(op, targets.at(tensor.name));
-    }
-    return tensors;
+    match = checkpoint.match(infos_of(targets), options.strict);
+    for (const TensorInfo& tensor : match.tensors) check_writable(op, targets.at(tensor.name));
+    return match.tensors;
   };
-  read_all({op, common_context(op, targets)}, path, format, prepare, targets, progress);
+  read_all({op, common_context(op, targets)}, path, format, prepare, targets, options.progress);
+  return match.skipped;
 }
 
 }  // namespace
@@ -109,7 +110,8 @@ DistTensor load_npy(const fs::path& path, const ProcessMesh& mesh, const Placeme
 }
 
 void load_npy_into(const fs::path& path, const DistTensor& target, const Progress& progress) {
-  detail::load_existing("load_npy_into", path, detail::Format::npy, {{"", target}}, progress);
+  detail::load_existing("load_npy_into", path, detail::Format::npy, {{"", target}},
+                        {.progress = progress});
 }
 
 DistTensorMap load(const fs::path& path, const ProcessMesh& mesh, const PlacementRule& placements,
@@ -117,8 +119,14 @@ DistTensorMap load(const fs::path& path, const ProcessMesh& mesh, const Placemen
   return detail::load_new("load", path, detail::Format::safetensors, mesh, placements, options);
 }
 
-void load_into(const fs::path& path, const DistTensorMap& targets, const Progress& progress) {
-  detail::load_existing("load_into", path, detail::Format::safetensors, targets, progress);
+SkippedKeys load_into(const fs::path& path, const DistTensorMap& targets,
+                      const Progress& progress) {
+  return load_into(path, targets, LoadIntoOptions{.progress = progress});
+}
+
+SkippedKeys load_into(const fs::path& path, const DistTensorMap& targets,
+                      const LoadIntoOptions& options) {
+  return detail::load_existing("load_into", path, detail::Format::safetensors, targets, options);
 }
 
 }  // namespace stridemesh

@@ -45,8 +45,10 @@ DistTensorMap load(const std::filesystem::path& path, const ProcessMesh& mesh,
 
 /// Fills each tensor or view from the one of its name and shape, with a cast if the dtypes differ.
 /// The targets may be on any meshes of one context.
-void load_into(const std::filesystem::path& path, const DistTensorMap& targets,
-               const Progress& progress = {});
+SkippedKeys load_into(const std::filesystem::path& path, const DistTensorMap& targets,
+                      const Progress& progress = {});
+SkippedKeys load_into(const std::filesystem::path& path, const DistTensorMap& targets,
+                      const LoadIntoOptions& options);
 
 /// Saves the values, atomically and durably, and returns once the files are in place. The result
 /// is a folder if `path` is one, ends in a slash or comes with `max_file_bytes`; otherwise one
@@ -54,4 +56,12 @@ void load_into(const std::filesystem::path& path, const DistTensorMap& targets,
 void save(const std::filesystem::path& path, const DistTensorMap& tensors,
           const SaveOptions& options = {});
 
+namespace detail {
+
+/// save(), where some of `tensors` stand for this rank's own `plain` tensors of the same names, as
+/// replicas on one mesh. It refuses those that differ by rank.
+void save_with_plain(const std::filesystem::path& path, const DistTensorMap& tensors,
+                     const DenseTensorMap& plain, const SaveOptions& options);
+
+}  // namespace detail
 }  // namespace stridemesh

@@ -6,6 +6,7 @@
 #include <stridemesh/dense/format/pending_save.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/io/copies.h>
 #include <stridemesh/dist/io/file_job.h>
 #include <stridemesh/dist/io/npy.h>
 #include <stridemesh/dist/move/move.h>
@@ -66,10 +67,12 @@ class DraftWriter {
   DraftWriter(FileJob& job, const SavePlan& plan, const Progress& progress)
       : job_(job), plan_(plan), meter_(progress, plan.tensors) {}
 
-  void write_all(const std::string& draft_prefix, const DistTensorMap& sources) {
+  void write_all(const fs::path& drafts, const DistTensorMap& sources) {
+    const File::Mode mode =
+        job_.context().world_size() > 1 ? File::Mode::write_shared : File::Mode::write;
     auto tensor = plan_.tensors.begin();
     for (std::size_t k = 0; k < plan_.files.size(); ++k) {
-      job_.attempt([&] { file_ = open_draft(plan_, draft_prefix, k); });
+      job_.attempt([&] { file_ = open_draft(plan_, drafts, k, mode); });
       if (k == 0) job_.check();  // A rank on another file system fails here, before any work.
       for (; tensor != plan_.tensors.end() && tensor->file == k; ++tensor) {
         write(*tensor, sources.at(tensor->name));
@@ -130,31 +133,35 @@ class DraftWriter {
   std::int64_t rotation_ = 0;
 };
 
-std::string plan_signature(const SavePlan& plan, const DistTensorMap& sources) {
+std::string plan_signature(const SavePlan& plan, const DistTensorMap& sources,
+                           const DenseTensorMap& plain) {
   std::string text = plan.path;
+  for (const auto& entry : plain) text += entry.first + '\n';
   for (const SavePlan::Output& file : plan.files) text += file.header;
   for (const TensorInfo& tensor : plan.tensors) text += signature(tensor, sources.at(tensor.name));
   return text;
 }
 
 void save_all(std::string_view op, const fs::path& path, Format format,
-              const DistTensorMap& sources, const SaveOptions& options) {
+              const DistTensorMap& sources, const SaveOptions& options,
+              const DenseTensorMap& plain = {}) {
   const TraceScope span(op);
   FileJob job(op, common_context(op, sources));
   const bool leads = job.context().rank() == 0;
   const bool sees_folder = leads && saves_as_folder(path, format, options);
-  const bool is_folder = job.from_first_rank(sees_folder ? "folder" : "file") == "folder";
+  const bool is_folder = job.from_rank(0, sees_folder ? "folder" : "file") == "folder";
 
   SavePlan plan;
   job.attempt([&] { plan = plan_save(op, path, format, is_folder, infos_of(sources), options); });
   job.check();
-  job.check_same(path, plan_signature(plan, sources));
+  job.check_same(path, plan_signature(plan, sources, plain));
+  if (!plain.empty()) check_same_values(job, plain, sources.at(plain.begin()->first).mesh());
 
   std::optional<PendingSave> pending;
   if (leads) job.attempt([&] { pending.emplace(plan); });
   job.check();
-  const std::string draft_prefix = job.from_first_rank(pending ? pending->draft_prefix() : "");
-  DraftWriter(job, plan, options.progress).write_all(draft_prefix, sources);
+  const fs::path drafts = job.from_rank(0, pending ? pending->drafts().native() : "");
+  DraftWriter(job, plan, options.progress).write_all(drafts, sources);
 
   if (pending) job.attempt([&] { pending->commit(); });
   pending.reset();
@@ -162,6 +169,12 @@ void save_all(std::string_view op, const fs::path& path, Format format,
 }
 
 }  // namespace
+
+void save_with_plain(const fs::path& path, const DistTensorMap& tensors,
+                     const DenseTensorMap& plain, const SaveOptions& options) {
+  save_all("save", path, Format::safetensors, tensors, options, plain);
+}
+
 }  // namespace detail
 
 void save_npy(const fs::path& path, const DistTensor& x, const Progress& progress) {

@@ -19,6 +19,7 @@ INDEX = "model.safetensors.index.json"
 # Name -> dtype, shape and bytes. NumPy has no bfloat16 or float8, so values stay bytes.
 Tensors = dict[str, tuple[str, list[int], bytes]]
 
+load_file = safetensors.numpy.load_file
 save_file = safetensors.numpy.save_file
 
 
@@ -33,13 +34,14 @@ def read_metadata(path: Path) -> dict[str, str] | None:
 
 
 def read_tensors(path: Path) -> Tensors:
-    """Reads a file, or a folder in the order in which Hugging Face's loaders look."""
+    """Reads a file or a folder. There model.safetensors counts, unless the index mentions it."""
     if path.is_file():
         entries = safetensors.deserialize(path.read_bytes())
         return {name: (t["dtype"], t["shape"], bytes(t["data"])) for name, t in entries}
-    if (path / "model.safetensors").exists():
+    text = (path / INDEX).read_text(encoding="utf-8") if (path / INDEX).exists() else ""
+    if (path / "model.safetensors").exists() and '"model.safetensors"' not in text:
         return read_tensors(path / "model.safetensors")
-    index = json.loads((path / INDEX).read_text(encoding="utf-8"))
+    index = json.loads(text)
     tensors = {name: read_tensors(path / file)[name] for name, file in index["weight_map"].items()}
     assert index["metadata"]["total_size"] == sum(len(data) for _, _, data in tensors.values())
     return tensors

@@ -2,6 +2,7 @@
 #include <thread>
 
 #include <stridemesh/dense/views.h>
+#include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/npy.h>
 #include <stridemesh/transform/safetensors.h>
@@ -114,6 +115,51 @@ TEST_P(DenseFiles, LoadsByNameAndIntoViews) {
   EXPECT_THAT(to_vector<int>(base), ElementsAre(0, 2, 2, 1, 3, 1, 0, 0, 0));
 }
 
+TEST_P(DenseFiles, LoadIntoSaysWhatItSkipped) {
+  const fs::path path = folder / "x";
+  save(path, {{"z", arange(3)}, {"b", arange(3)}, {"a", zeros({1}, DType::int8)}});
+  const DenseTensor b = zeros({3}, DType::int32, device());
+  const DenseTensor c = zeros({3}, DType::int32, device());
+  const DenseTensorMap targets{{"b", b}, {"c", c}};
+  EXPECT_THAT([&] { load_into(path, targets); }, fails_with<ValueError>("has no tensor 'c'"));
+  EXPECT_THAT(to_vector<int>(b), ElementsAre(0, 0, 0));
+
+  const SkippedKeys skipped = load_into(path, targets, {.strict = false});
+  EXPECT_THAT(skipped.missing_keys, ElementsAre("c"));
+  EXPECT_THAT(skipped.unexpected_keys, ElementsAre("a", "z"));
+  EXPECT_THAT(to_vector<int>(b), ElementsAre(0, 1, 2));
+  EXPECT_THAT(to_vector<int>(c), ElementsAre(0, 0, 0));
+}
+
+TEST_P(DenseFiles, QuantizedWeightsAreNotWidenedWithoutTheirScales) {
+  const fs::path path = folder / "x";
+  const DenseTensor scale = full({1}, 0.25, DType::float32);
+  const DenseTensor wide = zeros({2}, DType::bfloat16, device());
+  for (const DType dtype : {DType::float8_e4m3fn, DType::float8_e5m2, DType::int8}) {
+    const DenseTensor stored = full({2}, 96, dtype);
+    for (const std::string name : {"up.weight_scale_inv", "up.weight_scale", "up.scale",
+                                   "up.scale_weight", "up.qscale_weight", "up.weight._scale"}) {
+      save(path, {{"up.weight", stored}, {name, scale}});
+      fill_(wide, 0);
+      const DenseTensorMap alone{{"up.weight", wide}};
+      EXPECT_THAT([&] { load_into(path, alone); }, fails_with<ValueError>("scale in '" + name));
+      EXPECT_THROW(load_into(path, alone, {.strict = false}), ValueError);
+      EXPECT_THAT(to_vector<float>(wide), ElementsAre(0, 0));
+
+      load_into(path, {{"up.weight", zeros({2}, dtype, device())}});
+      load_into(path, {{"up.weight", wide}, {name, zeros({1}, DType::float32, device())}});
+      EXPECT_THAT(to_vector<float>(wide), ElementsAre(96, 96));
+    }
+    // None of these scales the weight.
+    save(path, {{"up.weight", stored},
+                {"up.input_scale", scale},
+                {"up2.weight_scale", scale},
+                {"scale", scale}});
+    load_into(path, {{"up.weight", fill_(wide, 0)}});
+    EXPECT_THAT(to_vector<float>(wide), ElementsAre(96, 96));
+  }
+}
+
 TEST_F(Saving, RefusesWhatTheFormatCannotHold) {
   const fs::path path = folder / "x.safetensors";
   EXPECT_THAT([&] { save_npy(path, noise({1}, DType::bfloat16)); },
@@ -198,7 +244,7 @@ TEST_F(Saving, KeepsLinksAndPermissions) {
   EXPECT_EQ(bytes_of(load_npy(file)), bytes_of(x));
 }
 
-TEST_F(Saving, ToOnePathAtOnceTakesTurns) {
+TEST_F(Saving, ToOnePathAtOnceLeavesOneWholeFile) {
   std::vector<std::jthread> savers;
   savers.reserve(4);
   for (int i = 0; i < 4; ++i) {
@@ -223,16 +269,6 @@ TEST_F(Saving, ProgressRisesToTheTotalAndCanCancel) {
   const Progress cancel = [](std::int64_t, std::int64_t) { throw Error("cancelled"); };
   EXPECT_THROW(save(folder / "new/", {{"x", x}}, {.progress = cancel}), Error);
   EXPECT_THAT(names_in(folder.path()), ElementsAre("x"));
-}
-
-TEST_F(Saving, DuringALoadIsNoticed) {
-  const DenseTensorMap tensors{{"a", x}, {"b", x}};
-  save(folder.path(), tensors, {.max_file_bytes = 1});
-  const Progress save_again = [&](std::int64_t, std::int64_t) {
-    save(folder.path(), tensors, {.max_file_bytes = 1});
-  };
-  EXPECT_THAT([&] { load(folder.path(), {}, {.progress = save_again}); },
-              fails_with<IoError>("changed while it was being loaded"));
 }
 
 }  // namespace

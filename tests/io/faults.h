@@ -9,9 +9,9 @@ struct Faults {
   int at_call = 0;
   /// Whether that call kills the process. Otherwise it fails as on a full disk.
   bool kill = false;
-  /// Whether to print the name of each call, reads too.
+  /// Whether to print each call, reads and locks too: its name, bytes and offset.
   bool trace = false;
-  /// Whether mmap, link, flock and fallocate are refused, as by a basic file system.
+  /// Whether mmap, link, locks and fallocate are refused, as by a basic file system.
   bool basic = false;
 };
 

@@ -1,14 +1,16 @@
 """A save that is killed or fails at any system call leaves one whole checkpoint."""
 
 import itertools
+import json
 import re
 import shutil
 import signal
 import unittest
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
-from checkpoints import INDEX, FileToolTest, read_tensors, save_file
+from checkpoints import INDEX, FileToolTest, load_file, read_tensors, save_file
 
 from harness import Finished
 
@@ -25,6 +27,8 @@ REPLACEMENTS = [
     ("folder of 3", "folder of 2"),
     ("folder of 2", "folder of 1"),
     ("folder of 1", "folder of 2"),
+    ("nothing", "folder of 2"),
+    ("sidecar", "folder of 1"),
 ]
 DISK_FULL = "No space left on device"
 
@@ -42,9 +46,25 @@ class Replacing(FileToolTest):
     def begin(self, before: str, after: str) -> None:
         self.pristine, self.form = self.folder / f"{before} to {after}", FORMS[after]
         self.pristine.mkdir()
-        first = self.tool("--copy", "old", self.pristine / "model", "--threads", 1, *FORMS[before])
-        self.assertEqual(first.returncode, 0)
+        path = self.pristine / "model"
+        if before == "sidecar":
+            self.write_with_sidecar(path)
+        elif before != "nothing":
+            first = self.tool("--copy", "old", path, "--threads", 1, *FORMS[before])
+            self.assertEqual(first.returncode, 0)
+        self.was_there = path.exists()
         self.reset()
+
+    def write_with_sidecar(self, path: Path) -> None:
+        """A folder whose index lists model.safetensors, and a file with a name of its own."""
+        files = {"a": "model.safetensors", "b": "mtp.safetensors", "c": "mtp.safetensors"}
+        tensors = load_file(self.folder / "old")
+        path.mkdir()
+        for file in set(files.values()):
+            save_file({name: tensors[name] for name in files if files[name] == file}, path / file)
+        (path / INDEX).write_text(
+            json.dumps({"metadata": {"total_size": 144}, "weight_map": files})
+        )
 
     def for_each_replacement(self, check: Callable[[], None]) -> None:
         for before, after in REPLACEMENTS:
@@ -61,6 +81,8 @@ class Replacing(FileToolTest):
         return self.tool(*arguments, "--threads", 0 if mpi_ranks else 2, mpi_ranks=mpi_ranks)
 
     def holds(self) -> str:
+        if not self.was_there and not (self.work / "model").exists():
+            return "old"
         found = read_tensors(self.work / "model")
         return next((n for n in ["old", "new"] if read_tensors(self.folder / n) == found), "a mix")
 
@@ -69,7 +91,9 @@ class Replacing(FileToolTest):
 
     def changing_calls(self) -> list[str]:
         trace = self.save("--trace").stdout
-        return re.findall(r"^(pwrite|fallocate|fsync|rename|link|unlink) ", trace, re.MULTILINE)
+        return re.findall(
+            r"^(pwrite|fallocate|fsync|rename_draft|rename|link|unlink) ", trace, re.MULTILINE
+        )
 
     def test_killed_at_each_call(self) -> None:
         def check() -> None:
@@ -96,7 +120,8 @@ class Replacing(FileToolTest):
                 else:
                     self.assertIn(self.holds(), ["old", "new"])
                     self.assertEqual(result.stdout.count(DISK_FULL), 2, result.stdout)
-                if "rename" not in calls[: call - 1]:
+                # A new folder that cannot be renamed is filled file by file instead.
+                if "rename" not in calls[: call - 1 if self.was_there else call]:
                     self.assertEqual((self.holds(), self.files()), ("old", untouched))
 
         self.for_each_replacement(check)
@@ -104,7 +129,7 @@ class Replacing(FileToolTest):
     def test_data_is_synced_before_it_is_named(self) -> None:
         def check() -> None:
             calls = " ".join(self.changing_calls())
-            self.assertNotRegex(calls, r"pwrite( (?!fsync)\w+)* rename")
+            self.assertNotRegex(calls, r"pwrite( (?!fsync)\w+)* rename\b")
             self.assertRegex(calls, r"rename( \w+)* fsync( (?!rename)\w+)*$")
 
         self.for_each_replacement(check)
@@ -139,6 +164,31 @@ class SystemCalls(FileToolTest):
             self.assertLess(len(result.stdout.splitlines()), 30, "for 65,536 rows")
             written = sum(map(int, re.findall(r"^pwrite (\d+)", result.stdout, re.MULTILINE)))
             self.assertEqual(written, array.nbytes // 4)
+
+    def calls_of_rank(self, rank: int, *options: object) -> list[str]:
+        """Its writes and locks, when two ranks save rows that lie in the page of the header."""
+        array = np.arange(8, dtype=np.int32).reshape(2, 4)
+        np.save(self.folder / "x.npy", array)
+        arguments = ["--copy", "x.npy", "y.npy", "--dim", 0, "--trace", "--victim", rank]
+        result = self.tool(*arguments, *options, mpi_ranks=2)
+        self.assertEqual(result.returncode, 0)
+        np.testing.assert_array_equal(np.load(self.folder / "y.npy"), array)
+        return re.findall(r"^(?:lock|unlock|pwrite|fallocate|fsync|rename) .*", result.stdout, re.M)
+
+    def test_each_write_beside_other_hosts_is_locked(self) -> None:
+        """Or NFS would widen it to the page. nfs.sh checks that on a real client."""
+        claim_and_header = ["lock 0 0", "fallocate 0 0", "pwrite 128 0", "fsync 0 0"]
+        first, second = (
+            [f"lock 16 {at}", f"pwrite 16 {at}", f"unlock 16 {at}", "fsync 0 0"]
+            for at in (128, 144)
+        )
+        commit = ["rename 0 0", "fsync 0 0"]
+        self.assertEqual(self.calls_of_rank(0), claim_and_header + first + commit)
+        self.assertEqual(self.calls_of_rank(1), second)
+
+    def test_without_locks_it_is_synchronous(self) -> None:
+        calls = self.calls_of_rank(1, "--basic-file-system")
+        self.assertEqual(calls, ["pwrite 16 144 O_DSYNC", "fsync 0 0"])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include <boost/container_hash/hash.hpp>
 #include <fcntl.h>
 
 #include <stridemesh/dense/device_backend.h>
@@ -95,14 +96,16 @@ void read_part(const File& file, const TensorInfo& tensor, const PartRuns& part,
       }
       rest = rest.subspan(run.length);
     }
+    window.check();
     make_native(tensor, bytes);
     if (!is_direct) copy_disjoint(block, image);
     report(options, done += block.numel(), target.numel());
   });
+  file.check_unchanged(file.stamp());
 }
 
 void write_part(const File& file, const TensorInfo& tensor, const PartRuns& part,
-                const DenseTensor& source, const BlockOptions& options, WriteShare share) {
+                const DenseTensor& source, const BlockOptions& options, WorkShare share) {
   if (source.numel() == 0) return;
   const std::int64_t size = element_size(tensor.dtype);
   const std::int64_t fair = std::max(ceil_div(source.numel(), share.count), kLongRunBytes / size);
@@ -127,6 +130,20 @@ void write_part(const File& file, const TensorInfo& tensor, const PartRuns& part
     }
     report(options, done += block.numel(), source.numel());
   });
+}
+
+std::size_t digest_of(const DenseTensor& x, std::int64_t block_bytes) {
+  std::size_t digest = 0;
+  if (x.numel() == 0) return digest;
+  const std::int64_t elements = elements_per_block({block_bytes}, element_size(x.dtype()));
+  HostBlock host(x, x.dtype(), elements);
+  for_each_block(x, elements, 1, [&](const DenseTensor& block) {
+    const DenseTensor image = host.image_of(block);
+    if (image.raw_data() != block.raw_data()) copy_disjoint(image, block);
+    const std::string_view bytes(reinterpret_cast<const char*>(image.raw_data()), image.nbytes());
+    boost::hash_combine(digest, std::hash<std::string_view>()(bytes));
+  });
+  return digest;
 }
 
 ProgressMeter::ProgressMeter(const Progress& progress, std::span<const TensorInfo> tensors)

@@ -30,19 +30,23 @@ struct BlockOptions {
   std::function<void(double)> on_block = nullptr;
 };
 
-/// Lets `count` holders of the same values share the writing. This one is number `turn`.
-struct WriteShare {
+/// Lets `count` holders of the same values share the work on them. This one is number `turn`.
+struct WorkShare {
   std::int64_t turn = 0;
   std::int64_t count = 1;
 };
 
-/// Fills `target` with the part of `tensor` that it stands for, cast to its dtype.
+/// Fills `target` with the part of `tensor` that it stands for, cast to its dtype. Throws if the
+/// file has been written to since it was opened.
 void read_part(const File& file, const TensorInfo& tensor, const PartRuns& part,
                const DenseTensor& target, const BlockOptions& options);
 
 /// Writes `source` as that part of `tensor`, with one system call or more for each run.
 void write_part(const File& file, const TensorInfo& tensor, const PartRuns& part,
-                const DenseTensor& source, const BlockOptions& options, WriteShare share = {});
+                const DenseTensor& source, const BlockOptions& options, WorkShare share = {});
+
+/// A hash of the values of `x`. It depends on `block_bytes`, but not on strides or the device.
+std::size_t digest_of(const DenseTensor& x, std::int64_t block_bytes);
 
 /// Visits views of `x` that follow each other in row-major order. Cut into `parts` along its first
 /// dim, each gives pieces of at most `elements`.

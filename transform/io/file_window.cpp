@@ -1,9 +1,7 @@
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
 #include <utility>
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <stridemesh/kernels/cpu/simd.h>
@@ -11,10 +9,7 @@
 
 namespace stridemesh::detail {
 
-FileWindow::~FileWindow() {
-  cpu::simd().end_streaming();
-  unmap();
-}
+FileWindow::~FileWindow() { cpu::simd().end_streaming(); }
 
 void FileWindow::read(Run run, std::byte* target, bool streamed) {
   constexpr std::int64_t kShortestStreamed = 256;
@@ -31,6 +26,12 @@ void FileWindow::read(Run run, std::byte* target, bool streamed) {
   }
 }
 
+void FileWindow::check() const {
+  if (!mapping_ || !mapping_->is_lost()) return;
+  file_.check_unchanged(file_.stamp());
+  file_.fail("cannot read: the system has lost a part of the file");
+}
+
 void FileWindow::stream(Run run, std::byte* target) {
   // The hardware does not prefetch across gaps, so each run fetches the likely next one.
   const std::int64_t next = 2 * run.begin - std::exchange(last_streamed_, run.begin);
@@ -43,7 +44,8 @@ void FileWindow::stream(Run run, std::byte* target) {
 }
 
 void FileWindow::move_to(std::int64_t offset) {
-  unmap();
+  check();
+  mapping_.reset();
   shown_ = {offset, std::min(capacity_, end_ - offset)};
   if (shown_.length >= kLongRunBytes && try_map(offset)) return;
   buffer_.resize(shown_.length);
@@ -54,23 +56,10 @@ void FileWindow::move_to(std::int64_t offset) {
 bool FileWindow::try_map(std::int64_t offset) {
   const std::int64_t begin = offset - offset % ::sysconf(_SC_PAGESIZE);
   const std::int64_t length = shown_.end() - begin;
-  void* const mapping = ::mmap(nullptr, length, PROT_READ, MAP_SHARED, file_.descriptor(), begin);
-  if (mapping == MAP_FAILED) return false;
-  // One call maps every page, and reports a bad disk or a shrunken file, which a touch would turn
-  // into SIGBUS. Kernels before 5.14 refuse the advice, and fault the pages in one by one.
-  if (::madvise(mapping, length, MADV_POPULATE_READ) != 0 && errno != EINVAL) {
-    ::munmap(mapping, length);
-    return false;
-  }
+  data_ = mapping_.emplace(file_, begin, length).data();
+  if (data_ == nullptr) return false;
   shown_ = {begin, length};
-  data_ = static_cast<std::byte*>(mapping);
-  is_mapped_ = true;
   return true;
-}
-
-void FileWindow::unmap() {
-  if (is_mapped_) ::munmap(data_, shown_.length);
-  is_mapped_ = false;
 }
 
 }  // namespace stridemesh::detail

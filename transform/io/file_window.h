@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include <stridemesh/dense/format/file.h>
 #include <stridemesh/kernels/cpu/lookahead.h>
+#include <stridemesh/transform/io/file_mapping.h>
 #include <stridemesh/transform/io/file_runs.h>
 
 namespace stridemesh::detail {
@@ -23,19 +25,20 @@ class FileWindow {
 
   /// A `streamed` target is large and not needed soon, so it is written past the cache.
   void read(Run run, std::byte* target, bool streamed);
+  /// Throws if the file has lost bytes under the window, so that read() gave zeros for them.
+  void check() const;
 
  private:
   void stream(Run run, std::byte* target);
   void move_to(std::int64_t offset);
   bool try_map(std::int64_t offset);
-  void unmap();
 
   const File& file_;
   std::int64_t capacity_;
   std::int64_t end_;
   Run shown_;
   std::byte* data_ = nullptr;
-  bool is_mapped_ = false;
+  std::optional<FileMapping> mapping_;
   std::vector<std::byte> buffer_;
   std::int64_t last_streamed_ = 0;
   cpu::LineList lines_;

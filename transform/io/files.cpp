@@ -24,7 +24,7 @@ void read_all(const Checkpoint& checkpoint, std::span<const TensorInfo> tensors,
               const DenseTensorMap& targets, const Progress& progress) {
   detail::ProgressMeter meter(progress, tensors);
   for (const TensorInfo& tensor : tensors) {
-    read_part(checkpoint.open(tensor.file), tensor, {}, targets.at(tensor.name),
+    read_part(*checkpoint.open(tensor.file), tensor, {}, targets.at(tensor.name),
               reporting_to(meter, tensor));
     meter.finish(tensor);
   }
@@ -43,16 +43,14 @@ DenseTensorMap load_new(std::string_view op, const fs::path& source, Format form
   return targets;
 }
 
-void load_existing(std::string_view op, const fs::path& source, Format format,
-                   const DenseTensorMap& targets, const Progress& progress) {
+SkippedKeys load_existing(std::string_view op, const fs::path& source, Format format,
+                          const DenseTensorMap& targets, const LoadIntoOptions& options) {
   const detail::TraceScope span(op);
   const Checkpoint checkpoint(op, source, format);
-  const std::vector<TensorInfo> tensors = checkpoint.select(detail::names_of(targets));
-  for (const TensorInfo& tensor : tensors) {
-    checkpoint.check_fits(tensor, targets.at(tensor.name).shape());
-    detail::check_writable(op, targets.at(tensor.name));
-  }
-  read_all(checkpoint, tensors, targets, progress);
+  auto [tensors, skipped] = checkpoint.match(detail::infos_of(targets), options.strict);
+  for (const TensorInfo& tensor : tensors) detail::check_writable(op, targets.at(tensor.name));
+  read_all(checkpoint, tensors, targets, options.progress);
+  return std::move(skipped);
 }
 
 void save_all(std::string_view op, const fs::path& target, Format format,
@@ -66,7 +64,7 @@ void save_all(std::string_view op, const fs::path& target, Format format,
   detail::ProgressMeter meter(options.progress, plan.tensors);
   auto tensor = plan.tensors.begin();
   for (std::size_t k = 0; k < plan.files.size(); ++k) {
-    const detail::File file = open_draft(plan, pending.draft_prefix(), k);
+    const detail::File file = open_draft(plan, pending.drafts(), k, detail::File::Mode::write);
     for (; tensor != plan.tensors.end() && tensor->file == k; ++tensor) {
       write_part(file, *tensor, {}, sources.at(tensor->name), reporting_to(meter, *tensor));
       meter.finish(*tensor);
@@ -83,7 +81,7 @@ DenseTensor load_npy(const fs::path& path, Device device, const Progress& progre
 }
 
 void load_npy_into(const fs::path& path, const DenseTensor& target, const Progress& progress) {
-  load_existing("load_npy_into", path, Format::npy, {{"", target}}, progress);
+  load_existing("load_npy_into", path, Format::npy, {{"", target}}, {.progress = progress});
 }
 
 void save_npy(const fs::path& path, const DenseTensor& x, const Progress& progress) {
@@ -94,8 +92,14 @@ DenseTensorMap load(const fs::path& path, Device device, const LoadOptions& opti
   return load_new("load", path, Format::safetensors, device, options);
 }
 
-void load_into(const fs::path& path, const DenseTensorMap& targets, const Progress& progress) {
-  load_existing("load_into", path, Format::safetensors, targets, progress);
+SkippedKeys load_into(const fs::path& path, const DenseTensorMap& targets,
+                      const Progress& progress) {
+  return load_into(path, targets, LoadIntoOptions{.progress = progress});
+}
+
+SkippedKeys load_into(const fs::path& path, const DenseTensorMap& targets,
+                      const LoadIntoOptions& options) {
+  return load_existing("load_into", path, Format::safetensors, targets, options);
 }
 
 void save(const fs::path& path, const DenseTensorMap& tensors, const SaveOptions& options) {

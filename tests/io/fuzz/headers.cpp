@@ -35,7 +35,7 @@ void check_loadable(const File& file, const TensorInfo& tensor) {
 }
 
 [[maybe_unused]] void fuzz_index(const File& file) {
-  for (const auto& [name, path] : read_index(file)) {
+  for (const auto& [name, path] : read_index(file).files) {
     require((std::filesystem::path("/in") / path).lexically_normal().native().starts_with("/in/"));
   }
 }
