@@ -116,14 +116,13 @@ start_from_old_boost() {
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends)
   local folder=/root/old-boost quick=(env CMAKE_BUILD_TYPE=None)
   copy_sources $folder
-  in_tree / "${apt[@]}" install libboost-dev >/dev/null
+  in_tree / "${apt[@]}" install libboost-dev libboost1.81-dev- >/dev/null
   if in_tree $folder "${quick[@]}" cmake -B build -G Ninja >/dev/null 2>&1; then
     fail "CMake took the old Boost"
   fi
   check_verdict in_tree $folder "${quick[@]}" launch/demo.sh --input ../input.npy --view "$view"
-  in_tree / dpkg-query --show libboost-dev libboost1.74-dev >/dev/null
   grep -q 'BOOST_VERSION 1074' "$tree/usr/include/boost/version.hpp" || fail "the user's Boost is gone"
-  in_tree / "${apt[@]}" install libboost1.81-dev >/dev/null
+  in_tree / "${apt[@]}" install libboost1.81-dev libboost-dev- libboost1.74-dev- >/dev/null
 }
 
 step_bare() {
