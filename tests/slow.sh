@@ -204,10 +204,7 @@ step_torch() {
     "$venv/bin/python" -B -m pytest --quiet -rs "$root"/tests/python/test_torch_*.py
 }
 
-step_nfs() {
-  build_with_tests stridemesh_command file_tool
-  "$root/tests/io/nfs.sh"
-}
+step_nfs() { "$root/tests/io/nfs.sh"; }
 
 if [[ ${1:-} == --input ]]; then
   [[ -f ${2:-} ]] || { say "--input needs an npy file, not '${2:-}'" && exit 2; }
