@@ -113,7 +113,7 @@ each_transport() {
 
 step_job() {
   make_targets job "stridemesh_command$flavour" || return 0
-  each_transport run '"bytes_moved":[1-9]' run "${input[@]}"
+  each_transport run '"bytes_moved":[1-9]' run
   each_transport view '' run "${input[@]}" --view "[::-1, 3::2].T"
   CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0} expect='"verified":true' check run-one-gpu \
     "$bin/stridemesh" run -n 2 --device cuda --comm nccl --json

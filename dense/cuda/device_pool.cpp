@@ -75,7 +75,7 @@ void DevicePool::adopt(std::shared_ptr<void> block, std::size_t bytes, cudaStrea
   return_loans();
   const std::uintptr_t key = key_of(block.get());
   const std::lock_guard lock(mutex_);
-  blocks_.emplace(key, Block{bytes, {stream}, std::move(block)});
+  lent_blocks_.emplace(key, Block{bytes, {stream}, std::move(block)});
 }
 
 void DevicePool::return_loans() {
@@ -97,10 +97,25 @@ cudaError_t DevicePool::try_allocate(void** address, std::size_t bytes, cudaStre
 
 void DevicePool::note_use(const void* address, cudaStream_t stream) {
   const std::lock_guard lock(mutex_);
-  auto block = blocks_.upper_bound(key_of(address));
-  if (block == blocks_.begin()) return;
-  --block;
-  if (key_of(address) < block->first + block->second.bytes) block->second.add_user(stream);
+  for (Blocks* blocks : {&blocks_, &lent_blocks_}) {
+    auto block = blocks->upper_bound(key_of(address));
+    if (block == blocks->begin()) continue;
+    --block;
+    if (key_of(address) < block->first + block->second.bytes) block->second.add_user(stream);
+  }
+}
+
+void DevicePool::give_back(void* address, cudaStream_t stream) noexcept {
+  std::unique_lock lock(mutex_);
+  auto node = lent_blocks_.extract(key_of(address));
+  Block& block = node.mapped();
+  block.add_user(stream);
+  cudaEvent_t unused = nullptr;
+  if (block.users.size() > 1 && reclaim_after(block) && record(unused, reclaimer_)) {
+    loans_.push_back({std::move(block.lent), unused});
+  }
+  lock.unlock();
+  return_loans();
 }
 
 // CUDA fails here only once the device is lost or the process is ending. The block is then leaked.
@@ -109,18 +124,6 @@ void DevicePool::free(void* address, cudaStream_t stream) noexcept {
   auto node = blocks_.extract(key_of(address));
   Block& block = node.mapped();
   block.add_user(stream);
-  const auto reclaim = [&] {
-    return std::all_of(block.users.begin(), block.users.end(),
-                       [&](cudaStream_t user) { return reclaim_after(user); });
-  };
-  if (block.lent) {
-    cudaEvent_t unused = nullptr;
-    if (block.users.size() > 1 && reclaim() && record(unused, reclaimer_)) {
-      loans_.push_back({std::move(block.lent), unused});
-    }
-    lock.unlock();
-    return return_loans();
-  }
   live_bytes_ -= block.bytes;
   if (pool_ == nullptr) {
     lock.unlock();
@@ -129,18 +132,20 @@ void DevicePool::free(void* address, cudaStream_t stream) noexcept {
   }
   if (block.users.size() == 1) {
     cudaFreeAsync(address, stream);
-  } else if (reclaim()) {
+  } else if (reclaim_after(block)) {
     cudaFreeAsync(address, reclaimer_);
   }
   move_threshold();
 }
 
-bool DevicePool::reclaim_after(cudaStream_t user) noexcept {
-  const auto known = streams_.find(user);
-  if (known == streams_.end()) return true;  // It was left, and has finished since.
-  Stream& state = known->second;
-  if (state.threads > 0 && !record(state.mark, user)) return false;
-  return cudaStreamWaitEvent(reclaimer_, state.mark, 0) == cudaSuccess;
+bool DevicePool::reclaim_after(const Block& block) noexcept {
+  return std::all_of(block.users.begin(), block.users.end(), [&](cudaStream_t user) {
+    const auto known = streams_.find(user);
+    if (known == streams_.end()) return true;  // It was left, and has finished since.
+    Stream& state = known->second;
+    if (state.threads > 0 && !record(state.mark, user)) return false;
+    return cudaStreamWaitEvent(reclaimer_, state.mark, 0) == cudaSuccess;
+  });
 }
 
 void DevicePool::switch_stream(cudaStream_t from, cudaStream_t to) noexcept {

@@ -26,6 +26,8 @@ class DevicePool {
   void note_use(const void* address, cudaStream_t stream);
   /// `stream` is the current one, where the program may have queued work of its own on the block.
   void free(void* address, cudaStream_t stream) noexcept;
+  /// The same for an adopted block.
+  void give_back(void* address, cudaStream_t stream) noexcept;
   void release_cached(cudaStream_t stream);
 
   /// A thread leaves one stream for another. The program may destroy a stream that no thread is on.
@@ -42,6 +44,8 @@ class DevicePool {
     void add_user(cudaStream_t stream);
   };
 
+  using Blocks = std::map<std::uintptr_t, Block>;
+
   struct Stream {
     int threads = 0;
     cudaEvent_t mark = nullptr;  ///< Once no thread is on it, the end of our work there.
@@ -55,7 +59,7 @@ class DevicePool {
 
   void return_loans();
   cudaError_t try_allocate(void** address, std::size_t bytes, cudaStream_t stream);
-  bool reclaim_after(cudaStream_t user) noexcept;
+  bool reclaim_after(const Block& block) noexcept;
   void move_threshold() noexcept;
 
   int index_;
@@ -64,7 +68,8 @@ class DevicePool {
   std::uint64_t cache_cap_ = 0;
 
   std::mutex mutex_;
-  std::map<std::uintptr_t, Block> blocks_;
+  Blocks blocks_;
+  Blocks lent_blocks_;  // Apart, since an allocator may carve them out of one of ours.
   std::map<cudaStream_t, Stream> streams_;
   std::list<Loan> loans_;  // In the order of their events.
   std::uint64_t live_bytes_ = 0;

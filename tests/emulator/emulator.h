@@ -16,7 +16,7 @@ namespace stridemesh::test::emulator {
 
 /// CUDA_VISIBLE_DEVICES picks among them. The last has no memory pools.
 inline constexpr int kDevices = 4;
-inline constexpr std::size_t kDeviceBytes = std::size_t{1} << 30;
+inline constexpr std::size_t kDeviceBytes = std::size_t{8} << 30;
 /// Every byte of fresh and of freed memory.
 inline constexpr std::byte kPoisonByte{0xCD};
 
