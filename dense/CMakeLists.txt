@@ -8,6 +8,7 @@ stridemesh_add_layer(
   geometry.cpp
   geometry_views.cpp
   host_backend.cpp
+  in_flight.cpp
   index.cpp
   lod.cpp
   scalar.cpp

@@ -123,6 +123,12 @@ void check_no_self_overlap(std::string_view op, const Geometry& target) {
   }
 }
 
+void begin_write(const DenseTensor& target) {
+  if (!target.has_storage()) return;
+  if (target.storage().block()->is_in_flight) wait_for_background(target, true);
+  target.storage().declare_write();
+}
+
 void check_writable(std::string_view op, const DenseTensor& target) {
   check_has_storage(op, target);
   if (target.is_read_only()) {
@@ -130,7 +136,7 @@ void check_writable(std::string_view op, const DenseTensor& target) {
                      " is read-only; call clone() for a copy that can be written");
   }
   check_no_self_overlap(op, DenseAccess::geometry(target));
-  target.storage().declare_write();
+  begin_write(target);
 }
 
 }  // namespace detail

@@ -16,10 +16,14 @@
 
 namespace stridemesh {
 
+class DenseTensor;
 class LoD;
 
 namespace detail {
 struct DenseAccess;
+
+/// Waits for the asynchronous ops that write x's elements, or that read them if `to_write`.
+void wait_for_background(const DenseTensor& x, bool to_write);
 
 /// fill_ and copy_ are found where this is used, so the layer that computes need not be known here.
 template <class Target, class Value>
@@ -85,9 +89,11 @@ class DenseTensor {
   DenseTensor with_lod(const LoD& lod) const;
   DenseTensor without_lod() const;
 
-  /// The element at index (0, ..., 0), in the device's memory. Null if there is none.
+  /// The element at index (0, ..., 0), in the device's memory. Null if there is none. It first
+  /// waits for an asynchronous op that is writing the tensor.
   std::byte* raw_data() const {
     if (!has_storage() || numel() == 0) return nullptr;
+    if (storage_.block()->is_in_flight) detail::wait_for_background(*this, false);
     return storage_.data() + offset() * element_size(dtype_);
   }
 
@@ -171,7 +177,10 @@ void check_has_storage(std::string_view op, const DenseTensor& x);
 /// Refuses a target that overlaps itself.
 void check_no_self_overlap(std::string_view op, const Geometry& target);
 
-/// Refuses a target that has no storage, is read-only or overlaps itself, and declares the write.
+/// Before a write: waits for the asynchronous ops that use the target, and raises its version.
+void begin_write(const DenseTensor& target);
+
+/// Refuses a target that has no storage, is read-only or overlaps itself, and begins the write.
 void check_writable(std::string_view op, const DenseTensor& target);
 
 }  // namespace detail

@@ -4,11 +4,22 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include <stridemesh/dense/device.h>
 
 namespace stridemesh {
 namespace detail {
+
+/// Addresses that work in the background reads or writes. See in_flight.h.
+struct BackgroundUse {
+  struct Work;
+
+  std::int64_t begin;
+  std::int64_t end;
+  bool writes;
+  std::shared_ptr<Work> work;
+};
 
 /// What all handles on one storage share.
 struct StorageBlock {
@@ -18,6 +29,8 @@ struct StorageBlock {
   /// For a language binding whose framework shares the memory. Between ops the binding sets `data`
   /// to where the framework has moved it, and tells each side of the other's writes.
   std::shared_ptr<void> binding;
+  std::vector<BackgroundUse> background_uses;
+  std::atomic<bool> is_in_flight = false;  ///< Whether there are any.
 };
 
 }  // namespace detail

@@ -4,6 +4,8 @@ stridemesh_add_layer(
   context_state.cpp
   dist_tensor.cpp
   dry_run.cpp
+  history.cpp
+  history_check.cpp
   layout/cuts.cpp
   layout/dist_attr.cpp
   layout/dist_attr_placements.cpp

@@ -3,6 +3,7 @@
 #include <stridemesh/dist/comm/interrupt.h>
 #include <stridemesh/dist/comm/supervisor.h>
 #include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/move/background.h>
 #include <stridemesh/dist/move/rounds.h>
 #include <stridemesh/dist/plan/plan_cache.h>
@@ -19,6 +20,7 @@ ContextState::ContextState(std::unique_ptr<Communicator> communicator, Device sh
       hosts(communicator->hosts()),
       comm_(std::make_unique<Supervisor>(std::move(communicator), options.timeout,
                                          options.fingerprints)),
+      steps_(std::make_unique<StepLog>()),
       plans_(std::make_unique<PlanCache>()),
       background_(std::make_unique<Background>()) {}
 
@@ -65,16 +67,19 @@ std::shared_future<void> ContextState::run_in_background(std::function<void(cons
 }
 
 void* ContextState::side_stream(Device on) {
+  const std::lock_guard lock(tables_mutex_);
   Handle& stream = side_streams_[{on.type, on.index}];
   if (!stream) stream = backend_of("reshard_async", on).create_stream(on.index);
   return stream.get();
 }
 
 std::shared_ptr<const Plan> ContextState::plan_for(const MoveSpec& spec) {
+  const std::lock_guard lock(tables_mutex_);
   return plans_->get(spec, hosts, rank);
 }
 
 int ContextState::mesh_id(const Dims& shape, const std::vector<int>& ranks) {
+  const std::lock_guard lock(tables_mutex_);
   return mesh_ids_.try_emplace({shape, ranks}, static_cast<int>(mesh_ids_.size())).first->second;
 }
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <future>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include <stridemesh/dense/dims.h>
@@ -15,6 +17,7 @@ namespace stridemesh::detail {
 
 class Background;
 class PlanCache;
+class StepLog;
 class Supervisor;
 struct MoveSpec;
 struct Plan;
@@ -50,19 +53,22 @@ class ContextState {
 
   std::shared_ptr<const Plan> plan_for(const MoveSpec& spec);
   int mesh_id(const Dims& shape, const std::vector<int>& ranks);
+  StepLog& steps() { return *steps_; }
 
   const int rank;
   const int world_size;
   const Device device;
   const ContextOptions options;
   const Hosts hosts;
-  int no_communication_depth = 0;
+  std::atomic<int> no_communication_depth = 0;
   /// If set, moves are tallied here and not run.
   std::unique_ptr<std::vector<Traffic>> dry_run;
 
  private:
   std::unique_ptr<Supervisor> comm_;
   Stats stats_;
+  std::unique_ptr<StepLog> steps_;
+  std::mutex tables_mutex_;  // For the next three.
   std::unique_ptr<PlanCache> plans_;
   std::map<std::pair<Dims, std::vector<int>>, int> mesh_ids_;
   std::map<std::pair<DeviceType, int>, std::shared_ptr<void>> side_streams_;

@@ -11,8 +11,8 @@ struct MoveWaiter {
 };
 }  // namespace detail
 
-/// Copies in flight. Until wait() returns, their sources must not be written and their targets must
-/// not be touched. The destructor waits too, but only wait() reports an error.
+/// Copies in flight. An op that writes a source or uses a target first waits for them. The
+/// destructor waits too, but reports no error.
 class [[nodiscard]] CopyHandle {
  public:
   CopyHandle() = default;

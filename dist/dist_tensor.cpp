@@ -2,7 +2,7 @@
 #include <atomic>
 
 #include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/lockstep.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/transform/copy.h>
 
 namespace stridemesh {
@@ -25,17 +25,8 @@ void describe_as_new(DistParts& parts, MemoryLayout order) {
   parts.strides = ShardStrides::dense(layout, order);
   parts.mirrored_bytes = is_whole ? parts.model.numel() * element_size(parts.local.dtype()) : -1;
   parts.base = ++bases;
+  parts.history->bytes = parts.model.numel() * element_size(parts.local.dtype());
   settle_shard(parts);
-}
-
-DenseTensor new_shard(std::string_view op, const ProcessMesh& mesh, const Dims& shape, DType dtype,
-                      Device device, MemoryLayout order) {
-  try {
-    return empty(shape, dtype, device, order);
-  } catch (...) {
-    count_local_op(op, mesh);  // If this rank alone skips the op, the next one will tell.
-    throw;
-  }
 }
 
 }  // namespace
@@ -52,10 +43,9 @@ DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Devic
   check_shape(op, layout.shape, element_size(dtype));
   if (!layout.partial.empty()) check_reducible(op, layout.reduce, dtype);
   const int position = layout.mesh.position();
-  const DenseTensor shard =
-      layout.is_present(position)
-          ? new_shard(op, layout.mesh, layout.local_shape(position), dtype, device, order)
-          : DenseTensor({}, dtype, {}, {});
+  const DenseTensor shard = layout.is_present(position)
+                                ? empty(layout.local_shape(position), dtype, device, order)
+                                : DenseTensor({}, dtype, {}, {});
   return from_dense_shards(std::move(layout), shard, device, order);
 }
 
@@ -63,9 +53,10 @@ DistTensor allocate_like(std::string_view op, const DistTensor& x, DType dtype) 
   if (dtype != x.dtype()) check_shape(op, x.shape(), element_size(dtype));
   DistTensor result = x;
   DistParts& parts = DistAccess::parts(result);
-  parts.local = x.has_local() ? new_shard(op, x.mesh(), x.local().shape(), dtype, x.device(),
-                                          x.memory_layout())
+  parts.local = x.has_local() ? empty(x.local().shape(), dtype, x.device(), x.memory_layout())
                               : DenseTensor({}, dtype, {}, {});
+  parts.history = new_history();
+  parts.copied_view = 0;
   describe_as_new(parts, x.memory_layout());
   return result;
 }
@@ -97,7 +88,7 @@ void check_writable(std::string_view op, const DistTensor& target) {
                      "clone() for a copy that can be written");
   }
   check_no_self_overlap(op, DistAccess::parts(target).model);
-  target.local().storage().declare_write();
+  begin_write(target.local());
 }
 
 }  // namespace detail

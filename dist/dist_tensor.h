@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include <stridemesh/dense/dense_tensor.h>
@@ -8,6 +9,9 @@
 
 namespace stridemesh {
 namespace detail {
+
+struct History;
+std::shared_ptr<History> new_history();
 
 /// A DistTensor's state. All but `local` and the device's index is equal on every rank, and only
 /// that part may decide whether an op aliases, communicates or throws.
@@ -24,6 +28,10 @@ struct DistParts {
   std::int64_t mirrored_bytes = -1;
   /// Shared by the views of one tensor. Its value differs by rank; whether two are equal does not.
   std::uint64_t base = 0;
+  /// Shared by the views of one tensor. Ranks compare it; see Note [Histories] in history.h.
+  std::shared_ptr<History> history = new_history();
+  /// In a copy that keeps its original's history, which view of the original it is.
+  std::uint64_t copied_view = 0;
 };
 
 }  // namespace detail

@@ -4,6 +4,8 @@
 
 #include <stridemesh/dist/comm/supervisor.h>
 #include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/history_check.h>
 #include <stridemesh/dist/lockstep.h>
 
 namespace stridemesh::detail {
@@ -18,6 +20,14 @@ Rosters::Mesh entry_of(const ProcessMesh& mesh) {
 Supervisor& idle_supervisor(const Context& context) {
   context.state().comm();
   return context.state().supervisor();
+}
+
+Supervisor::Lock meet_on(std::string_view op, const Context& context, Roster& roster,
+                         Subject subject) {
+  Supervisor& comm = idle_supervisor(context);
+  Supervisor::Lock lock = comm.lock_for(op);
+  Meeting(op, roster, std::move(subject)).hold(comm);
+  return lock;
 }
 
 }  // namespace
@@ -36,18 +46,32 @@ std::uint64_t digest_of(const Distribution& layout) {
   return digest;
 }
 
-void count_local_op(std::string_view op, const ProcessMesh& mesh) {
-  mesh.context().state().supervisor().check_usable(op);
-  roster_of(mesh).count_local(op);
+Supervisor::Lock meet(std::string_view op, const ProcessMesh& mesh, Subject subject) {
+  return meet_on(op, mesh.context(), roster_of(mesh), std::move(subject));
 }
 
-void meet(std::string_view op, const ProcessMesh& mesh, Subject subject) {
-  Supervisor& comm = idle_supervisor(mesh.context());
-  Meeting(op, roster_of(mesh), std::move(subject)).hold(comm);
+void check_same_tensor(std::string_view op, const DistTensor& x) {
+  if (!keeps_histories(x.mesh())) return;
+  const auto check = std::make_shared<HistoryCheck>(x.context());
+  check->add(x, "the operand");
+  meet_on(op, x.context(), roster_of(x.mesh()),
+          {digest_of(DistAccess::layout(x)), [&] { return concat("of ", x.dist_attr()); }, check});
+}
+
+void check_same_tensors(std::string_view op, const Context& context,
+                        const std::map<std::string, DistTensor>& tensors) {
+  const auto check = std::make_shared<HistoryCheck>(context);
+  for (const auto& [name, x] : tensors) {
+    check->add(x, name.empty() ? "the tensor" : concat("the tensor '", name, "'"));
+  }
+  meet_on(op, context, context.state().supervisor().rosters().of({}),
+          {tensors.size() + 1, [&] { return concat("of ", tensors.size(), " tensors"); }, check});
 }
 
 void abandon_op(std::string_view op, const Context& context) {
-  idle_supervisor(context).fail_inside(op);
+  Supervisor& comm = idle_supervisor(context);
+  const Supervisor::Lock lock = comm.lock_for(op);
+  comm.fail_inside(op);
 }
 
 }  // namespace stridemesh::detail

@@ -4,12 +4,15 @@
 // See Note [Fingerprints] in dist/comm/fingerprint.h.
 
 #include <cstdint>
+#include <map>
+#include <mutex>
 #include <new>
+#include <string>
 #include <string_view>
 
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/comm/fingerprint.h>
-#include <stridemesh/dist/layout/dist_attr.h>
+#include <stridemesh/dist/dist_tensor.h>
 
 namespace stridemesh::detail {
 
@@ -18,11 +21,17 @@ Roster& roster_of(const ProcessMesh& mesh);
 /// Covers the shape, the mesh and the cuts.
 std::uint64_t digest_of(const Distribution& layout);
 
-/// For an op that skips run_moves() where it finds that nothing has to move.
-void count_local_op(std::string_view op, const ProcessMesh& mesh);
+/// The ranks of `mesh`, of which this is one, check that they are in the same op. The op keeps the
+/// lock until its last message.
+[[nodiscard]] std::unique_lock<std::recursive_mutex> meet(std::string_view op,
+                                                          const ProcessMesh& mesh, Subject subject);
 
-/// The ranks of `mesh`, of which this is one, check that they are in the same op.
-void meet(std::string_view op, const ProcessMesh& mesh, Subject subject);
+/// For an op that mixes the ranks' data other than by a move: the ranks of x's mesh check that they
+/// mean the same tensor. Other ranks may call it too.
+void check_same_tensor(std::string_view op, const DistTensor& x);
+/// The same for tensors by name, among all ranks of the context.
+void check_same_tensors(std::string_view op, const Context& context,
+                        const std::map<std::string, DistTensor>& tensors);
 
 /// In a catch block, for an error of this rank alone in an op that communicates. Breaks the
 /// context, so that no peer waits. An error of memory or of a device becomes CommError.

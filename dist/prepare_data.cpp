@@ -1,4 +1,5 @@
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/prepare_data.h>
 
 namespace stridemesh {
@@ -29,7 +30,10 @@ DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFla
   const MemoryLayout order = fit.order.value_or(x.memory_layout());
   const DenseTensor shard =
       x.has_local() ? prepare_data(x.local(), needs, flag) : DenseTensor({}, fit.dtype, {}, {});
-  if (all_copy) return detail::from_dense_shards(DistAccess::layout(x), shard, fit.device, order);
+  if (all_copy) {
+    const DistTensor copy = from_dense_shards(DistAccess::layout(x), shard, fit.device, order);
+    return needs.access == Access::out ? copy : detail::recorded(kOp, copy, x);
+  }
 
   DistTensor result = x;
   detail::DistParts& parts = DistAccess::parts(result);
@@ -42,6 +46,7 @@ DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFla
     detail::settle_shard(parts);
     return result;
   }
+  parts.copied_view = detail::view_hash(x);
   parts.model = detail::Geometry::dense(x.shape(), order);
   parts.strides = fit.order ? detail::ShardStrides::dense(DistAccess::layout(x), order)
                             : detail::ShardStrides::unknown(x.ndim());
@@ -73,6 +78,7 @@ void write_back(const DistTensor& original, const DistTensor& prepared) {
                              original.dist_attr());
   }
   if (original.has_local()) write_back(original.local(), prepared.local());
+  detail::record_write("write_back", original, prepared);
 }
 
 }  // namespace stridemesh

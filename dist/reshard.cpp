@@ -1,5 +1,4 @@
 #include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/reshard.h>
 
@@ -10,16 +9,14 @@ using detail::Distribution;
 DistTensor detail::moved_to(std::string_view op, const DistTensor& x, const Distribution& layout,
                             DType dtype) {
   DistTensor result = allocate_target(op, x, layout, dtype);
-  move_into(op, result, x);
+  move_into_new(op, result, x);
   return result;
 }
 
 DistTensor detail::aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
                            DType dtype) {
   const bool is_there = x.dtype() == dtype && x.dist_attr() == DistAttr(layout);
-  if (!is_there) return moved_to(op, x, layout, dtype);
-  count_local_op(op, x.mesh());
-  return x;
+  return is_there ? x : moved_to(op, x, layout, dtype);
 }
 
 DistTensor reshard(const DistTensor& x, const Placements& placements,
@@ -49,7 +46,9 @@ ReshardHandle reshard_async(const DistTensor& x, const Placements& placements,
   constexpr std::string_view kOp = "reshard_async";
   const DistTensor out = allocate_target(
       kOp, x, Distribution::from(kOp, mesh.value_or(x.mesh()), x.shape(), placements), x.dtype());
-  return {out, detail::start_moves(kOp, x.context(), {detail::copy_move(kOp, out, x)})};
+  detail::Move move = detail::copy_move(kOp, out, x);
+  move.target_is_new = true;
+  return {out, detail::start_moves(kOp, x.context(), {move})};
 }
 
 }  // namespace stridemesh

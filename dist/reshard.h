@@ -21,7 +21,7 @@ DistTensor reshard_into(const DistTensor& out, const DistTensor& x);
 /// left on some ranks is replicated to the others.
 DistTensor rebalance(const DistTensor& x);
 
-/// A reshard in flight. Its source must not be written until wait() returns.
+/// A reshard in flight. An op that writes its source first waits for it.
 class [[nodiscard]] ReshardHandle {
  public:
   ReshardHandle(DistTensor result, CopyHandle copy)

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include <stridemesh/dense/in_flight.h>
 #include <stridemesh/kernels/backend.h>
 #include <stridemesh/kernels/builtins.h>
 #include <stridemesh/kernels/element_op.h>
@@ -95,6 +96,11 @@ void register_backend(std::unique_ptr<DeviceBackend> backend, std::vector<Kernel
   }
   for (Kernel& kernel : kernels) {
     kernel.backend = DeviceType::custom;
+    kernel.function = [run = std::move(kernel.function)](std::span<const DenseTensor> tensors,
+                                                         std::span<const Scalar> attributes) {
+      detail::begin_reads(tensors);
+      run(tensors, attributes);
+    };
     register_kernel(std::move(kernel));
   }
   detail::set_custom_backend(std::move(backend));

@@ -1,5 +1,6 @@
 #include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/generate.h>
 
 #include "families.h"
 
@@ -87,17 +88,23 @@ void bind_creation(const Scopes& in) {
       });
   for (const bool is_normal : {false, true}) {
     const char* name = is_normal ? "randn" : "rand";
-    functions.def<Dims, MaybeMesh, MaybePlacements, DType, MaybeDevice, std::uint64_t>(
-        text(name, "shape", ", seed=0"),
-        concat(doc(is_normal ? "Standard normal values" : "Uniform values in [0, 1)"),
-               "\nThey depend on the seed and not on the layout. Give each tensor its own seed.")
-            .c_str(),
-        [=](const Dims& shape, const MaybeMesh& mesh, const MaybePlacements& placements,
-            DType dtype, MaybeDevice device, std::uint64_t seed) {
-          return create(name, mesh, placements, dtype, device, [&](const auto&... where) {
-            return is_normal ? randn(shape, seed, where...) : rand(shape, seed, where...);
-          });
-        });
+    functions
+        .def<Dims, MaybeMesh, MaybePlacements, DType, MaybeDevice, std::optional<std::uint64_t>>(
+            text(name, "shape", ", seed=None"),
+            concat(
+                doc(is_normal ? "Standard normal values" : "Uniform values in [0, 1)"),
+                "\nThey depend on the seed and not on the layout. Without a seed, each call gives\n"
+                "other values, which are equal on ranks that make the same calls.")
+                .c_str(),
+            [=](const Dims& shape, const MaybeMesh& mesh, const MaybePlacements& placements,
+                DType dtype, MaybeDevice device, std::optional<std::uint64_t> given) {
+              const std::uint64_t seed = given  ? *given
+                                         : mesh ? detail::next_seed(*mesh)
+                                                : detail::next_seed();
+              return create(name, mesh, placements, dtype, device, [&](const auto&... where) {
+                return is_normal ? randn(shape, seed, where...) : rand(shape, seed, where...);
+              });
+            });
   }
   using Any = nb::handle;
   functions.def_with_gil<Scalar, Any, Any, Any, Any, Any, MaybeDevice>(

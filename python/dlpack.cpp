@@ -209,6 +209,11 @@ nb::object export_capsule(const DenseTensor& x, std::optional<std::intptr_t> str
     }
   }
 
+  // The consumer's reads and writes are unseen. The wait is for peers, which may need the GIL.
+  if (x.has_storage() && x.storage().block()->is_in_flight) {
+    const WithoutGil unlocked;
+    detail::wait_for_background(x, !copies && !x.is_read_only());
+  }
   DenseTensor result = x;
   if (copies) {
     const WithoutGil unlocked;

@@ -10,6 +10,7 @@
 #include <stridemesh/dist/comm/mpi_launcher.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/launch/run_threads.h>
+#include <stridemesh/transform/generate.h>
 
 #include "families.h"
 
@@ -122,6 +123,7 @@ nb::list run_ranks(int ranks, nb::handle function, Device device, Timeout timeou
   const nb::dict results;
   std::set<unsigned long> threads;  // The GIL guards both.
   const auto run_rank = [&](const Context& context) {
+    detail::count_seeds_on_this_thread();
     const WithGil held;
     const nb::object argument = to_python(context);
     threads.insert(PyThread_get_thread_ident());

@@ -97,11 +97,11 @@ void bind_moves(const Scopes& in) {
       "reshard_into(out, x)", "Writes x into `out`, which has its shape and any layout and dtype.",
       reshard_into);
 
-  bind_handle<ReshardHandle>(in, "ReshardHandle",
-                             "A reshard in flight. Do not write its source until wait() returns.");
+  bind_handle<ReshardHandle>(
+      in, "ReshardHandle", "A reshard in flight. An op that writes its source first waits for it.");
   bind_handle<CopyHandle>(in, "CopyHandle",
-                          "Copies in flight. Until wait() returns, do not write their sources or\n"
-                          "touch their targets.");
+                          "Copies in flight. An op that writes a source or uses a target first\n"
+                          "waits for them.");
   ops.def<DistTensor, Placements, MaybeMesh>(
       "reshard_async(x, placements, mesh=None)",
       "reshard() beside the caller's own work. Later ops that communicate run after it.",

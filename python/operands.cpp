@@ -6,6 +6,7 @@
 #include <stridemesh/dist/ops/copy.h>
 
 #include "arrays.h"
+#include "gil.h"
 #include "op_scope.h"
 
 namespace stridemesh::python {
@@ -186,9 +187,10 @@ void Home::note(const Key& key) {
   for (const auto& array : key.arrays) note(array.second);
 }
 
+// Beside a DistTensor an array stays on the host, where the ranks can compare it.
 void Home::follow(Tensor& x) const {
-  const Device device = dist_ != nullptr ? dist_->device() : device_;
-  if (x.is_foreign && x.dense->device().is_cpu() && !device.is_cpu()) hold(x, to(*x.dense, device));
+  if (dist_ != nullptr || device_.is_cpu()) return;
+  if (x.is_foreign && x.dense->device().is_cpu()) hold(x, to(*x.dense, device_));
 }
 
 const DenseTensor& Home::fit(As<DenseTensor>, Tensor& x) const {
@@ -198,8 +200,12 @@ const DenseTensor& Home::fit(As<DenseTensor>, Tensor& x) const {
 
 const DistTensor& Home::fit(As<DistTensor>, Tensor& x) const {
   if (x.dist != nullptr) return *x.dist;
-  follow(x);
-  x.owner = nb::cast(detail::replicated(*x.dense, dist_->mesh()));
+  x.owner = nb::cast([&] {
+    const WithoutGil released;
+    const DistTensor whole = detail::replicated(*x.dense, dist_->mesh());
+    const bool follows = x.is_foreign && whole.device().is_cpu();
+    return (follows ? to(whole, dist_->device().type) : whole).as_read_only();
+  }());
   x.dense = nullptr;
   x.dist = nb::inst_ptr<DistTensor>(x.owner);
   return *x.dist;

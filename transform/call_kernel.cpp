@@ -1,3 +1,4 @@
+#include <stridemesh/dense/in_flight.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/transform/call_kernel.h>
 
@@ -17,6 +18,7 @@ void detail::run_kernel(const Kernel& kernel, std::span<const DenseTensor> tenso
     needs[i].device = wanted;
   }
   const std::vector<DenseTensor> prepared = prepare_data(tensors, needs, flag);
+  begin_reads(prepared);
   kernel.function(prepared, attributes);
   for (std::size_t i = 0; i < needs.size(); ++i) {
     if (needs[i].access != Access::in) write_back(tensors[i], prepared[i]);

@@ -1,4 +1,5 @@
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <vector>
 
@@ -7,6 +8,12 @@
 #include <stridemesh/transform/prepare_data.h>
 
 namespace stridemesh::detail {
+namespace {
+
+std::atomic<std::uint32_t> process_draws = 0;
+thread_local std::optional<std::uint32_t> rank_thread_draws;
+
+}  // namespace
 
 Sequence::Sequence(const Scalar& first, const Scalar& end, const Scalar& stride,
                    std::optional<DType> wanted)
@@ -54,6 +61,13 @@ void check_random(std::string_view op, DType dtype, Device device) {
   }
   find_kernel(op, device.type, dtype);
 }
+
+std::uint64_t next_seed() {
+  return rank_thread_draws ? default_seed(1, (*rank_thread_draws)++)
+                           : default_seed(0, process_draws++);
+}
+
+void count_seeds_on_this_thread() { rank_thread_draws = 0; }
 
 void write_random(std::string_view op, const DenseTensor& out, std::uint64_t seed,
                   const Dims& shape, const Dims& corner) {

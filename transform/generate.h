@@ -31,6 +31,18 @@ struct Sequence {
 /// Refuses a dtype or a device for which `op`, which is rand or randn, has no kernel.
 void check_random(std::string_view op, DType dtype, Device device);
 
+/// The seed of the tensor numbered `count` among those that `stream` draws without one.
+constexpr std::uint64_t default_seed(std::uint32_t stream, std::uint32_t count) {
+  return std::uint64_t{1} << 63 | std::uint64_t{stream} << 32 | count;
+}
+
+/// The seed for the next DenseTensor that has none. Each process counts through the same seeds, so
+/// ranks that draw alike get equal tensors.
+std::uint64_t next_seed();
+
+/// Gives this thread, which is a rank, a count of its own.
+void count_seeds_on_this_thread();
+
 /// `out` is contiguous, and is the block that begins at `corner` in a tensor of `shape`.
 void write_random(std::string_view op, const DenseTensor& out, std::uint64_t seed,
                   const Dims& shape, const Dims& corner);

@@ -137,6 +137,11 @@ std::uint64_t place_of_failure(std::string_view failure) {
   throw Error(text);
 }
 
+Supervisor::Lock lock_if_supervised(Communicator& comm, std::string_view op) {
+  auto* const supervisor = dynamic_cast<Supervisor*>(&comm);
+  return supervisor != nullptr ? supervisor->lock_for(op) : Supervisor::Lock();
+}
+
 /// Checks that all are in the same `step` of the op. Returns false if it is known that no rank
 /// `has_failed`.
 bool meet_for(Communicator& comm, std::string_view op, std::span<const int> ranks,
@@ -157,6 +162,7 @@ bool meet_for(Communicator& comm, std::string_view op, std::span<const int> rank
 
 std::vector<std::string> all_gather_bytes(Communicator& comm, std::string_view op,
                                           std::string_view mine, std::span<const int> ranks) {
+  const Supervisor::Lock lock = lock_if_supervised(comm, op);
   meet_for(comm, op, ranks, "to share metadata");
   return all_gather_unchecked(comm, op, mine, ranks);
 }
@@ -188,6 +194,7 @@ std::string broadcast_bytes(Communicator& comm, std::string_view op, int root,
                             std::string_view bytes, std::span<const int> ranks) {
   const Ring ring(comm, op, ranks);
   const int from_root = (ring.place() - ring.place_of(root) + ring.size()) % ring.size();
+  const Supervisor::Lock lock = lock_if_supervised(comm, op);
   meet_for(comm, op, ranks, concat("to hear from rank ", root));
   std::string result(from_root == 0 ? bytes : std::string_view());
   for (int distance = 1; distance < ring.size(); distance *= 2) {
@@ -213,6 +220,7 @@ void agree(Communicator& comm, std::string_view op, const std::function<void()>&
   } catch (...) {
     failure = encode_failure(ring.place(), ErrorKind::other, concat("[", op, "] unknown error"));
   }
+  const Supervisor::Lock lock = lock_if_supervised(comm, op);
   if (!meet_for(comm, op, ranks, "", !failure.empty())) return;
   for (int distance = 1; distance < ring.size(); distance *= 2) {
     std::string other = ring.pass(failure, -distance, distance);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <map>
 #include <utility>
 #include <vector>
@@ -18,17 +19,22 @@ namespace stridemesh::detail {
 namespace {
 
 constexpr std::string_view kMismatch = "the ranks are not running the same op:";
+constexpr std::string_view kAdvice =
+    "\nThe ranks of a mesh must pass the same tensors in the same order, with equal numbers and "
+    "arrays, and make the same writes. Values that differ by rank go through from_local() or "
+    "local().";
 constexpr std::size_t kMostRequestsShown = 6;
 
 struct Fingerprint {
   std::uint64_t roster;
   std::uint64_t digest;
-  std::uint64_t local_ops;
+  // The shares of the last `distance` ranks up to the sender, and of the last `ranks % distance`.
+  Residue window;
+  Residue remainder;
   std::int32_t ranks;
-  bool differs;  // These three gather what the sender has heard.
-  bool local_ops_differ;
+  bool differs;  // These two gather what the sender has heard.
   bool has_failed;
-  std::array<char, 33> op;  // Ends in 0.
+  std::array<char, 26> op;  // Ends in 0.
 };
 static_assert(sizeof(Fingerprint) == 64, "padding would travel uninitialised");
 
@@ -76,9 +82,9 @@ std::string mismatch_cause(const std::vector<Faction>& factions, std::size_t lef
 }  // namespace
 
 Meeting::Meeting(std::string_view op, Roster& roster, Subject subject)
-    : op_(op), roster_(roster), turn_(roster.take_turn(op)), subject_(std::move(subject)) {
+    : op_(op), roster_(roster), turn_(roster.take_turn()), subject_(std::move(subject)) {
   std::size_t digest = std::hash<std::string_view>()(op);
-  boost::hash_combine(digest, turn_.number);
+  boost::hash_combine(digest, turn_);
   boost::hash_combine(digest, subject_.digest);
   digest_ = digest;
 }
@@ -90,8 +96,9 @@ bool Meeting::hold(Supervisor& comm, bool has_failed) const {
   const int size = roster_.size();
   if (size == 1) return has_failed;
   const TraceScope span(TraceKind::message, "fingerprint");
-  const Supervisor::Occasion occasion{op_, roster_.digest() + turn_.number, roster_.ranks()};
-  Fingerprint own{roster_.digest(), digest_, turn_.local, size, false, false, has_failed, {}};
+  const Supervisor::Occasion occasion{op_, roster_.digest() + turn_, roster_.ranks()};
+  const Residue share = subject_.operands ? subject_.operands->share() : Residue();
+  Fingerprint own{roster_.digest(), digest_, share, {}, size, false, has_failed, {}};
   op_.copy(own.op.data(), own.op.size() - 1);
   for (int distance = 1; distance < size; distance *= 2) {
     const int to = roster_.ranks()[(roster_.place() + distance) % size];
@@ -107,25 +114,18 @@ bool Meeting::hold(Supervisor& comm, bool has_failed) const {
                                other.op.data(), " on another set of ", other.ranks, " ranks"));
     }
     own.differs = own.differs || other.differs || other.digest != own.digest;
-    own.local_ops_differ =
-        own.local_ops_differ || other.local_ops_differ || other.local_ops != own.local_ops;
+    if ((size & distance) != 0) own.remainder = own.window + other.remainder;
+    own.window += other.window;
     own.has_failed = own.has_failed || other.has_failed;
   }
-  // A failed allocation counts as a local op, which is no matter if all are about to hear of it.
-  if (own.differs || (own.local_ops_differ && !own.has_failed)) report_mismatch(comm);
+  const Residue sum = std::has_single_bit(static_cast<unsigned>(size)) ? own.window : own.remainder;
+  if (own.differs || sum) report_mismatch(comm, !own.differs);
   return own.has_failed;
 }
 
-std::string Meeting::request() const {
-  return concat(op_, " (op ", turn_.number,
-                turn_.local == 0 ? "" : concat(", after ", turn_.local, " that moved no data"),
-                ")\n", subject_.describe ? subject_.describe() : "");
-}
-
-void Meeting::report_mismatch(Supervisor& comm) const {
+std::string Meeting::other_requests(const OperandCheck::AllGather& all_gather) const {
   const std::vector<int>& ranks = roster_.ranks();
-  const std::vector<std::string> digests =
-      all_gather_unchecked(comm, op_, concat(digest_, " ", turn_.local), ranks);
+  const std::vector<std::string> digests = all_gather(concat(digest_));
   std::map<std::string_view, std::size_t> by_digest;
   std::vector<Faction> factions;
   for (std::size_t place = 0; place < ranks.size(); ++place) {
@@ -136,13 +136,27 @@ void Meeting::report_mismatch(Supervisor& comm) const {
   factions.resize(std::min(factions.size(), kMostRequestsShown));
 
   const bool speaks = std::any_of(factions.begin(), factions.end(), [&](const Faction& faction) {
-    return faction.ranks.front() == comm.rank();
+    return faction.ranks.front() == ranks[roster_.place()];
   });
-  const std::vector<std::string> requests =
-      all_gather_unchecked(comm, op_, speaks ? request() : "", ranks);
+  const std::vector<std::string> requests = all_gather(
+      speaks ? concat(op_, " (op ", turn_, ")\n", subject_.describe ? subject_.describe() : "")
+             : "");
   for (Faction& faction : factions) faction.lines = lines_of(requests[faction.speaker]);
+  return mismatch_cause(factions, by_digest.size() - factions.size());
+}
 
-  const std::string cause = mismatch_cause(factions, by_digest.size() - factions.size());
+void Meeting::report_mismatch(Supervisor& comm, bool is_same_op) const {
+  const std::vector<int>& ranks = roster_.ranks();
+  const auto all_gather = [&](std::string_view mine) {
+    return all_gather_unchecked(comm, op_, mine, ranks);
+  };
+  std::string cause =
+      is_same_op ? subject_.operands->explain(all_gather, ranks) : other_requests(all_gather);
+  const std::vector<std::string> thrown = all_gather(comm.kernel_error());
+  const auto first = std::find_if(thrown.begin(), thrown.end(),
+                                  [](const std::string& text) { return !text.empty(); });
+  if (first != thrown.end()) cause += concat("\n  earlier, ", *first);
+  if (is_same_op) cause += kAdvice;
   comm.close(cause, ranks);
   fail<CommError>(op_, cause);
 }

@@ -7,27 +7,42 @@
 // ops, and no data is sent until all have come, so ranks in different ops still understand each
 // other. After a mismatch they tell each other what they asked for, and no message is left over.
 //
-// An op that moves nothing holds no meeting. So a rank whose layout is off may run an op alone for
-// which the others wait, and then reach the same op in its next step. To catch that, a fingerprint
-// counts the local ops of its own name since the last meeting. Other names are left out, so that
-// one rank may, say, print a replicated value by itself.
+// Each rank also brings a share, and the rounds add the shares up. The sum is 0 if the ranks mean
+// the same tensors; see Note [Histories] in dist/history.h. An op that moves nothing mixes no data
+// of different ranks, and holds no meeting.
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include <stridemesh/dist/comm/residue.h>
 #include <stridemesh/dist/comm/roster.h>
 
 namespace stridemesh::detail {
 
 class Supervisor;
 
+/// Whether the ranks of an op mean the same tensors.
+class OperandCheck {
+ public:
+  using AllGather = std::function<std::vector<std::string>(std::string_view)>;
+
+  virtual ~OperandCheck() = default;
+  /// If they do, the shares of all ranks add up to 0.
+  virtual Residue share() const = 0;
+  /// Otherwise all `ranks` call this, and get one text that says what differs.
+  virtual std::string explain(const AllGather& all_gather, const std::vector<int>& ranks) const = 0;
+};
+
 /// What an op works on.
 struct Subject {
   std::uint64_t digest = 0;
   /// Text to follow the op's name, with a line for each tensor. It runs only after a mismatch.
   std::function<std::string()> describe = nullptr;
+  std::shared_ptr<const OperandCheck> operands = nullptr;
 };
 
 class Meeting {
@@ -39,13 +54,16 @@ class Meeting {
   /// off it does not communicate, and returns true.
   bool hold(Supervisor& comm, bool has_failed = false) const;
 
+  const Roster& roster() const { return roster_; }
+  std::uint64_t turn() const { return turn_; }
+
  private:
-  std::string request() const;
-  [[noreturn]] void report_mismatch(Supervisor& comm) const;
+  std::string other_requests(const OperandCheck::AllGather& all_gather) const;
+  [[noreturn]] void report_mismatch(Supervisor& comm, bool is_same_op) const;
 
   std::string_view op_;
   const Roster& roster_;
-  Roster::Turn turn_;
+  std::uint64_t turn_;
   Subject subject_;
   std::uint64_t digest_;
 };

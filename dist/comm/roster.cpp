@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <functional>
 #include <numeric>
 
 #include <boost/container_hash/hash.hpp>
@@ -14,25 +13,12 @@ Roster::Roster(std::vector<int> sorted_ranks, int own_rank)
   place_ = own == ranks_.end() ? -1 : static_cast<int>(own - ranks_.begin());
 }
 
-std::uint64_t& Roster::local_count(std::string_view op) {
-  const std::size_t name = std::hash<std::string_view>()(op);
-  for (auto& [known, count] : local_counts_) {
-    if (known == name) return count;
-  }
-  return local_counts_.emplace_back(name, 0).second;
-}
-
-void Roster::count_local(std::string_view op) {
-  if (size() > 1) ++local_count(op);
-}
-
-Roster::Turn Roster::take_turn(std::string_view op) {
-  const Turn turn{++turns_, local_counts_.empty() ? 0 : local_count(op)};
-  local_counts_.clear();
-  return turn;
-}
-
 Roster& Rosters::of(std::span<const int> ranks) {
+  const std::lock_guard lock(mutex_);
+  return find(ranks);
+}
+
+Roster& Rosters::find(std::span<const int> ranks) {
   if (ranks.empty() && world_ != nullptr) return *world_;
   std::vector<int> sorted(ranks.begin(), ranks.end());
   if (ranks.empty()) {
@@ -48,21 +34,23 @@ Roster& Rosters::of(std::span<const int> ranks) {
 
 Roster& Rosters::union_of(Roster& a, Roster& b) {
   if (&a == &b) return a;
+  const std::lock_guard lock(mutex_);
   Roster*& both = unions_[{&a, &b}];
   if (both == nullptr) {
     std::vector<int> ranks = a.ranks();
     ranks.insert(ranks.end(), b.ranks().begin(), b.ranks().end());
-    both = &of(ranks);
+    both = &find(ranks);
   }
   return *both;
 }
 
 Rosters::Mesh Rosters::of_mesh(int id, const Dims& shape, const std::vector<int>& ranks) {
+  const std::lock_guard lock(mutex_);
   if (id >= std::ssize(meshes_)) meshes_.resize(id + 1);
   if (meshes_[id].roster == nullptr) {
     std::size_t digest = boost::hash_value(ranks);
     boost::hash_range(digest, shape.begin(), shape.end());
-    meshes_[id] = {&of(ranks), digest};
+    meshes_[id] = {&find(ranks), digest};
   }
   return meshes_[id];
 }

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
+#include <mutex>
 #include <span>
-#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -14,12 +15,6 @@ namespace stridemesh::detail {
 /// A set of ranks that run ops together, and how far this rank has got with them.
 class Roster {
  public:
-  /// Where an op stands among those of the set.
-  struct Turn {
-    std::uint64_t number;  ///< Among the ops that communicate, from 1.
-    std::uint64_t local;   ///< Ops of the same name since the last of those.
-  };
-
   Roster(std::vector<int> sorted_ranks, int own_rank);
 
   const std::vector<int>& ranks() const { return ranks_; }
@@ -28,21 +23,21 @@ class Roster {
   int place() const { return place_; }
   std::uint64_t digest() const { return digest_; }
 
-  /// See Note [Fingerprints] in fingerprint.h.
-  void count_local(std::string_view op);
-  Turn take_turn(std::string_view op);
+  /// The ops that the set runs together are numbered from 1.
+  std::uint64_t take_turn() { return ++turns_; }
+  std::uint64_t last_turn() const { return turns_; }
+  /// Numbers the random tensors that the set draws without a seed.
+  std::uint32_t count_draw() { return draws_++; }
 
  private:
-  std::uint64_t& local_count(std::string_view op);
-
   std::vector<int> ranks_;
   int place_;
   std::uint64_t digest_;
-  std::uint64_t turns_ = 0;
-  std::vector<std::pair<std::size_t, std::uint64_t>> local_counts_;  // By the hash of the name.
+  std::atomic<std::uint64_t> turns_ = 0;
+  std::atomic<std::uint32_t> draws_ = 0;
 };
 
-/// The sets of one context. Only the thread that issues ops uses it.
+/// The sets of one context. Any thread may use it.
 class Rosters {
  public:
   struct Mesh {
@@ -58,6 +53,9 @@ class Rosters {
   Mesh of_mesh(int id, const Dims& shape, const std::vector<int>& ranks);
 
  private:
+  Roster& find(std::span<const int> ranks);
+
+  std::mutex mutex_;
   int own_rank_;
   int world_size_;
   std::map<std::vector<int>, Roster> by_ranks_;

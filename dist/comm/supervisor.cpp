@@ -35,6 +35,12 @@ std::string cause_of_error(int rank, std::string_view op) {
   }
 }
 
+std::string two_threads_cause(int rank) {
+  return concat("rank ", rank,
+                " used one context from two threads at once; give each thread a "
+                "context of its own, or let them take turns in one order on all ranks");
+}
+
 template <class Message>
 void trace_messages(std::string_view name, std::string_view direction,
                     std::span<const Message> messages) {
@@ -146,6 +152,7 @@ void Supervisor::wait_long(const Occasion& occasion, Request& request) {
       throw;
     }
     if (cancelled_) give_up(occasion.op, interrupt_cause(rank_));
+    if (is_contended_) give_up(occasion.op, two_threads_cause(rank_));
 
     news_.read(occasion.op, occasion.meeting);
     // What a peer sent before its note has arrived by now.
@@ -232,6 +239,24 @@ void Supervisor::fail_inside(std::string_view op) {
 void Supervisor::give_up(std::string_view op, const std::string& cause) {
   abort(cause);
   fail<CommError>(op, cause);
+}
+
+Supervisor::Lock Supervisor::lock_for(std::string_view op) {
+  Lock lock(in_use_, std::try_to_lock);
+  if (lock) return lock;
+  is_contended_ = true;
+  lock.lock();
+  give_up(op, two_threads_cause(rank_));
+}
+
+void Supervisor::remember_kernel_error(std::string_view op) {
+  const std::lock_guard lock(kernel_error_mutex_);
+  kernel_error_ = cause_of_error(rank_, op);
+}
+
+std::string Supervisor::kernel_error() const {
+  const std::lock_guard lock(kernel_error_mutex_);
+  return kernel_error_;
 }
 
 void Supervisor::refuse(std::string_view op) const {

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -26,6 +27,8 @@ class Supervisor final : public Communicator {
     std::uint64_t meeting = 0;        ///< Names a meeting alike on all its ranks; 0 for data.
     std::span<const int> ranks = {};  ///< Of the meeting.
   };
+
+  using Lock = std::unique_lock<std::recursive_mutex>;
 
   Supervisor(std::unique_ptr<Communicator> back_end, Seconds timeout, bool fingerprints);
 
@@ -56,7 +59,13 @@ class Supervisor final : public Communicator {
   /// throws the error again; as CommError, if it is one of memory or of a device.
   [[noreturn]] void fail_inside(std::string_view op);
 
-  // Any thread may call these two.
+  // Any thread may call the rest.
+  /// An op holds this from its first message to its last. If another thread has it, both throw
+  /// CommError: the order of their ops would differ from rank to rank.
+  [[nodiscard]] Lock lock_for(std::string_view op);
+  /// In a catch block, for an exception from a kernel. The report of a later mismatch quotes it.
+  void remember_kernel_error(std::string_view op);
+  std::string kernel_error() const;
   /// Throws CommError if the context is broken.
   void check_usable(std::string_view op) const {
     if (broken_) refuse(op);
@@ -92,6 +101,11 @@ class Supervisor final : public Communicator {
   PeerNews news_;
   std::chrono::steady_clock::time_point next_reading_;
   std::vector<Tally> tallies_;  // By rank.
+
+  std::recursive_mutex in_use_;
+  std::atomic<bool> is_contended_ = false;
+  mutable std::mutex kernel_error_mutex_;
+  std::string kernel_error_;
 
   std::string cause_;  // Written once, before broken_ is set.
   std::atomic<bool> broken_ = false;

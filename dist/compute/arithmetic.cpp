@@ -7,7 +7,7 @@
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/compute/compute.h>
 #include <stridemesh/dist/compute/rule_engine.h>
-#include <stridemesh/dist/lockstep.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/reshard.h>
 
@@ -31,6 +31,22 @@ std::optional<PerInput<const DenseTensor*>> shards_if_alike(
     shards.push_back(x != nullptr ? &x->local() : nullptr);
   }
   return shards;
+}
+
+/// `lifted` stands for the operands that are DenseTensors.
+void record_elementwise(std::string_view op, const DistTensor& result,
+                        std::span<const Operand<DistTensor>> operands, bool is_given,
+                        std::span<const DistTensor> lifted) {
+  Origin origin(op, result.mesh());
+  auto next = lifted.begin();
+  for (const Operand<DistTensor>& operand : operands) {
+    if (operand.shape == nullptr) {
+      origin.add(operand.number);
+    } else {
+      origin.add(operand.whole != nullptr ? *next++ : *operand.tensor);
+    }
+  }
+  is_given ? origin.record_write(result) : origin.record_result(result);
 }
 
 }  // namespace
@@ -58,8 +74,8 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
   }
   if (const auto local = shards_if_alike(DistAccess::layout(*leader), operands)) {
     T result = out != nullptr ? *out : allocate_like(op, *leader, call.dtype());
-    count_local_op(op, leader->mesh());
     if (result.has_local()) call.run(result.local(), {local->data(), local->size()});
+    record_elementwise(op, result, operands, out != nullptr, {});
     return result;
   }
 
@@ -78,7 +94,7 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
       shared_partial(inputs.first(1)) == ReduceOp::sum && call.commutes_with(ReduceOp::sum) &&
       !shared_partial(inputs)) {
     const T addends = allocate_like(op, *out, out->dtype());
-    move_into(op, addends, expand(*labelled[1].tensor, out->shape()));
+    move_into_new(op, addends, expand(*labelled[1].tensor, out->shape()));
     return elementwise(spec, std::array<Operand<T>, 2>{*out, addends}, out);
   }
   const std::optional<ReduceOp> pending = shared_partial(inputs);
@@ -105,6 +121,7 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
     }
     call.run(result.local(), {local.data(), local.size()});
   }
+  record_elementwise(op, result, operands, writes_directly, {lifted.data(), lifted.size()});
   if (out == nullptr || writes_directly) return result;
   move_into(op, *out, result);
   return *out;
@@ -132,6 +149,7 @@ DistTensor DistOps::matmul(std::string_view op, const T& a, const T& b, const Di
   const PerOperand<DenseTensor> shards = alignment.fetch();
   if (result.has_local())
     matmul_into(result.local(), to(shards[0], carried), to(shards[1], carried));
+  Origin(op, a.mesh()).add(a).add(b).record_result(result);
   return carried == a.dtype() ? result : moved_to(op, result, layout.reduced(), a.dtype());
 }
 

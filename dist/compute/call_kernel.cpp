@@ -1,11 +1,15 @@
 #include <algorithm>
+#include <exception>
 #include <optional>
 #include <utility>
 
 #include <stridemesh/dense/trace.h>
+#include <stridemesh/dist/comm/supervisor.h>
 #include <stridemesh/dist/compute/call_kernel.h>
 #include <stridemesh/dist/compute/compute.h>
 #include <stridemesh/dist/compute/rule_engine.h>
+#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/move/move.h>
 
 namespace stridemesh {
@@ -39,13 +43,23 @@ class KernelCall {
     }
     const PerOperand<DenseTensor> shards = alignment.fetch();
     for_each_moved(written, [&](std::size_t i, const DistTensor& stand_in) {
-      if (access(i) == Access::in_out) move_into(kernel_.op, stand_in, *given_[i]);
+      if (access(i) == Access::in_out) move_into_new(kernel_.op, stand_in, *given_[i]);
     });
-    if (alignment.is_present()) run_locally(shards, written, attributes, flag);
+    // A rank whose kernel throws still goes to the moves below, where its peers would wait for it.
+    std::exception_ptr failure;
+    try {
+      if (alignment.is_present()) run_locally(shards, written, attributes, flag);
+      record_outputs(written, attributes);
+    } catch (const std::exception& error) {
+      failure = record_exception(written, error.what());
+    } catch (...) {
+      failure = record_exception(written, "");
+    }
     for_each_moved(written, [&](std::size_t i, DistTensor& stand_in) {
       move_into(kernel_.op, *given_[i], stand_in);
       stand_in = *given_[i];
     });
+    if (failure) std::rethrow_exception(failure);
     return written;
   }
 
@@ -93,6 +107,35 @@ class KernelCall {
     return allocate(kernel_.op, std::move(layout), computed, leader_.device());
   }
 
+  bool stands_in(const DistTensor& output, std::size_t i) const {
+    return given_[i] != nullptr &&
+           DistAccess::parts(output).base != DistAccess::parts(*given_[i]).base;
+  }
+
+  void record_outputs(const std::vector<DistTensor>& written,
+                      std::span<const Scalar> attributes) const {
+    Origin origin(kernel_.op, leader_.mesh());
+    for (std::size_t i = 0; i < given_.size(); ++i) {
+      if (access(i) != Access::out) origin.add(*given_[i]);
+    }
+    for (const Scalar& attribute : attributes) origin.add(attribute);
+    auto output = written.begin();
+    for (std::size_t i = 0; i < given_.size(); ++i) {
+      if (access(i) == Access::in) continue;
+      const DistTensor& x = *output++;
+      origin.add_hash(i);
+      given_[i] == nullptr || stands_in(x, i) ? origin.record_result(x) : origin.record_write(x);
+    }
+  }
+
+  /// In a catch block. The other ranks hear of the error before they get any of these outputs.
+  std::exception_ptr record_exception(const std::vector<DistTensor>& written,
+                                      std::string_view cause) const {
+    leader_.context().state().supervisor().remember_kernel_error(kernel_.op);
+    for (const DistTensor& x : written) record_failure(kernel_.op, x, cause);
+    return std::current_exception();
+  }
+
   /// Visits the outputs that stand in for given ones.
   template <class Visit>
   void for_each_moved(std::vector<DistTensor>& written, Visit visit) const {
@@ -100,10 +143,7 @@ class KernelCall {
     for (std::size_t i = 0; i < given_.size(); ++i) {
       if (access(i) == Access::in) continue;
       DistTensor& placed = *output++;
-      if (given_[i] != nullptr &&
-          DistAccess::parts(placed).base != DistAccess::parts(*given_[i]).base) {
-        visit(i, placed);
-      }
+      if (stands_in(placed, i)) visit(i, placed);
     }
   }
 

@@ -8,7 +8,6 @@
 #include <stridemesh/dist/compute/compute.h>
 #include <stridemesh/dist/compute/rule_engine.h>
 #include <stridemesh/dist/context_state.h>
-#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/reshard.h>
 
@@ -56,10 +55,7 @@ void DistOps::check_classes(std::string_view op, const T& classes, std::int64_t 
     if (!classes.has_local()) return;
     ComputeOps<DenseTensor>::check_classes(op, classes.local(), count, ignored);
   };
-  if (DistAccess::layout(classes).splits.empty()) {
-    count_local_op(op, classes.mesh());
-    return check();
-  }
+  if (DistAccess::layout(classes).splits.empty()) return check();
   std::vector<int> ranks = classes.mesh().ranks();
   std::sort(ranks.begin(), ranks.end());
   agree(classes.context().state().comm(), op, check, ranks);
@@ -69,12 +65,11 @@ DistTensor DistOps::as_grad(std::string_view op, const T& x, const T& value, boo
   const DistAttr wanted(DistAccess::layout(x).reduced());
   if (is_new && value.dtype() == x.dtype() && value.memory_layout() == x.memory_layout() &&
       value.dist_attr() == wanted) {
-    count_local_op(op, x.mesh());
     return value;
   }
   T grad =
       allocate(op, DistAccess::layout(x).reduced(), x.dtype(), value.device(), x.memory_layout());
-  move_into(op, grad, value);
+  move_into_new(op, grad, value);
   return grad;
 }
 

@@ -7,6 +7,7 @@
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/compute/compute.h>
 #include <stridemesh/dist/compute/rule_engine.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/indexing/indexing.h>
 
@@ -61,6 +62,7 @@ DistTensor DistOps::reduce(std::string_view op, const T& x, ReduceOp how, const 
   T result = allocate(op, reduced_layout(alignment, input[0], dims), dtype, x.device());
   const PerOperand<DenseTensor> shards = alignment.fetch();
   if (result.has_local()) reduce_into(result.local(), shards[0], how);
+  Origin(op, x.mesh()).add(x).add_hash(static_cast<std::uint64_t>(how)).record_result(result);
   return result;
 }
 
@@ -86,6 +88,7 @@ DistTensor DistOps::find_best(std::string_view op, const T& x, ReduceOp how,
     copy_(values.local(), best);
     copy_(indices.local(), global_positions(places, DistAccess::layout(x), dims));
   }
+  for (const T* result : {&values, &indices}) Origin(op, x.mesh()).add(x).record_result(*result);
   if (layout.is_pending()) {
     // Of the ranks that hold the best value, or a NaN, the one with the lowest index wins.
     const T best = settled(op, values);

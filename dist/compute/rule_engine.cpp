@@ -3,7 +3,6 @@
 
 #include <stridemesh/dense/views.h>
 #include <stridemesh/dist/compute/rule_engine.h>
-#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 
 namespace stridemesh::detail {
@@ -196,7 +195,7 @@ PerOperand<DenseTensor> Alignment::fetch() const {
       shards.push_back(copy.local());
     }
   }
-  moves.empty() ? count_local_op(op_, chosen_.mesh) : run_moves(op_, chosen_.mesh.context(), moves);
+  if (!moves.empty()) run_moves(op_, chosen_.mesh.context(), moves);
   return shards;
 }
 

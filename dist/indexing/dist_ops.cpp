@@ -56,7 +56,7 @@ DistTensor Ops::scaled(std::string_view op, const T& values, const Scalar& alpha
   const DenseTensor shard =
       terms.has_local() ? contiguous(IndexOps<DenseTensor>::scaled(op, terms.local(), alpha, dtype))
                         : DenseTensor({}, accumulator_of(dtype), {}, {});
-  return from_dense_shards(layout, shard, values.device());
+  return recorded(op, from_dense_shards(layout, shard, values.device()), terms, alpha);
 }
 
 DistTensor Ops::stand_in(const DistSelectedRows& sparse) {

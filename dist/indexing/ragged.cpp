@@ -42,10 +42,7 @@ Distribution in_intervals(const Distribution& layout) {
 Distribution with_counted_rows(std::string_view op, Distribution layout, std::int64_t count) {
   const ProcessMesh& mesh = layout.mesh;
   layout.shape[0] = count;
-  if (layout.splits.empty() && mesh.size() == mesh.context().world_size()) {
-    count_local_op(op, mesh);
-    return layout;
-  }
+  if (layout.splits.empty() && mesh.size() == mesh.context().world_size()) return layout;
 
   const std::vector<std::string> counts =
       all_gather_bytes(mesh.context().state().comm(), op, std::to_string(count));
@@ -83,6 +80,8 @@ DistTensor nonzero(const DistTensor& x) {
   detail::Distribution layout = detail::cut_only_on_dim0(detail::DistAccess::layout(x).reduced());
   const DistTensor mask = detail::aligned(kOp, x, layout, DType::bool_);
 
+  if (!layout.splits.empty()) detail::check_same_tensor(kOp, mask);
+
   DenseTensor found({}, DType::int64, {0}, {1});
   if (mask.has_local()) {
     found = nonzero(mask.local());
@@ -92,8 +91,8 @@ DistTensor nonzero(const DistTensor& x) {
         rows, rows, expand(full({}, first, DType::int64, x.device()), rows.shape()), ReduceOp::sum);
   }
   layout.shape = {0, x.ndim()};
-  return detail::from_dense_shards(detail::with_counted_rows(kOp, layout, found.size(0)), found,
-                                   x.device());
+  layout = detail::with_counted_rows(kOp, layout, found.size(0));
+  return detail::recorded(kOp, detail::from_dense_shards(layout, found, x.device()), mask);
 }
 
 }  // namespace stridemesh

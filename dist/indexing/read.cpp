@@ -101,10 +101,9 @@ DistTensor IndexOps<DistTensor>::read(const Selection<T>& selection, Items items
 
   const bool picks = items == Items::last_of_each_key;
   const bool fetches = !requests.is_single(requests.owner_axes | requests.fan_axes);
+  std::unique_lock<std::recursive_mutex> lock;
   if (fetches || (picks && !requests.is_single(requests.item_axes))) {
-    requests.meet_to(picks ? "read the winners of" : "read", table.dtype(), table.device());
-  } else {
-    count_local_op(selection.op, table.mesh());
+    lock = requests.meet_to(picks ? "read the winners of" : "read", table.dtype(), table.device());
   }
   if (picks) {
     among_peers(selection.op, table.context(), [&] { requests.keys = winning_keys(requests); });
@@ -115,6 +114,7 @@ DistTensor IndexOps<DistTensor>::read(const Selection<T>& selection, Items items
   } else if (out.has_storage()) {
     get_rows(out, table.local(), requests.key_dims, requests.keys);
   }
+  requests.origin().record_result(result);
   const std::optional<DistTensor>& leader = selection.leader;
   if (leader && leader->local().lod() != nullptr && result.has_local() &&
       leader->shape() == selection.items && selection.to_rows[0] == 0 &&

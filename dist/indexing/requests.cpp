@@ -6,6 +6,7 @@
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/history_check.h>
 #include <stridemesh/dist/indexing/requests.h>
 #include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/ops/views.h>
@@ -77,6 +78,8 @@ Requests::Requests(const Selection<DistTensor>& selection, Distribution table_la
       items{mesh(), {}},
       rows{mesh(), joined_dims(op, selection.items, table.shape, key_dims)},
       keys(empty({0}, DType::int64)),
+      selection_(selection),
+      values_(values),
       key_units_(Dims::filled(key_dims, 1)) {
   for (int d = key_dims - 1; d > 0; --d) key_units_[d - 1] = key_units_[d] * table.shape[d];
 
@@ -108,17 +111,36 @@ Requests::Requests(const Selection<DistTensor>& selection, Distribution table_la
   }
 }
 
-void Requests::meet_to(std::string_view action, DType dtype, Device device) const {
+std::unique_lock<std::recursive_mutex> Requests::meet_to(std::string_view action, DType dtype,
+                                                         Device device) const {
   std::size_t digest = std::hash<std::string_view>()(action);
   boost::hash_combine(digest, digest_of(table));
   boost::hash_combine(digest, digest_of(items));
   boost::hash_combine(digest, key_dims);
   boost::hash_combine(digest, dtype);
   boost::hash_combine(digest, device.type);
-  meet(op, mesh(), {digest, [&] {
-                      return concat("to ", action, " ", device.type, " ", dtype, " ", table,
-                                    ", at indices ", items);
-                    }});
+  // An operand from another mesh has been checked on its way here.
+  const auto check = std::make_shared<HistoryCheck>(mesh().context());
+  check->add(selection_.table, "the indexed tensor");
+  for (const Ids<DistTensor>& ids : selection_.ids) {
+    if (ids.values.mesh() == mesh()) check->add(ids.values, "the indices");
+  }
+  if (values_ != nullptr && values_->mesh() == mesh()) check->add(*values_, "the values");
+  return meet(op, mesh(),
+              {digest,
+               [&] {
+                 return concat("to ", action, " ", device.type, " ", dtype, " ", table,
+                               ", at indices ", items);
+               },
+               check});
+}
+
+Origin Requests::origin() const {
+  Origin result(op, selection_.table.mesh());
+  result.add(selection_.table);
+  for (const Ids<DistTensor>& ids : selection_.ids) result.add(ids.values);
+  if (values_ != nullptr) result.add(*values_);
+  return result;
 }
 
 void Requests::assign_roles() {

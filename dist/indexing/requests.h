@@ -10,8 +10,10 @@
 
 #include <bitset>
 #include <functional>
+#include <mutex>
 
 #include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/reshard.h>
 #include <stridemesh/transform/indexing/selection.h>
 
@@ -24,7 +26,7 @@ class Requests {
  public:
   /// Aligns the ids and makes their keys. With `check`, the ranks of all the operands throw if one
   /// has an id out of range. Ids that every rank has are shared out like `values`, which have a row
-  /// for each item.
+  /// for each item. `selection` and `values` must outlive it.
   Requests(const Selection<DistTensor>& selection, Distribution table_layout,
            const DistTensor* values, bool check);
 
@@ -35,8 +37,11 @@ class Requests {
   bool items_are_everywhere() const { return is_single(item_axes) && fanned_.none(); }
 
   /// Before keys travel, the ranks of the mesh check that they have the same layouts and the same
-  /// `action`, such as "read", on rows of `dtype`.
-  void meet_to(std::string_view action, DType dtype, Device device) const;
+  /// `action`, such as "read", on rows of `dtype`, and mean the same tensors. See meet().
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> meet_to(std::string_view action, DType dtype,
+                                                               Device device) const;
+  /// The op and the tensors that it reads, for the history of what it writes.
+  Origin origin() const;
 
   /// What the owner axes add to the position of a rank that holds `key`.
   int owner_of(std::int64_t key) const;
@@ -69,6 +74,8 @@ class Requests {
  private:
   void assign_roles();
 
+  const Selection<DistTensor>& selection_;
+  const DistTensor* values_;
   Dims key_units_;
   std::bitset<kMaxDims> fanned_;  // Dims of the table.
 };

@@ -90,11 +90,8 @@ Updates gather_updates(const Requests& requests, const DistTensor& values, DType
   DenseTensor rows = aligned(requests.op, values, requests.rows, carried).local();
   if (rows.has_storage()) rows = to(rows, device);
   Updates own{requests.keys, rows, requests.items.shape.ndim()};
-  if (requests.mesh().position() < 0 || requests.items_are_everywhere()) {
-    count_local_op(requests.op, requests.mesh());
-    return own;
-  }
-  requests.meet_to(accumulate ? "add to" : "write to", carried, device);
+  if (requests.mesh().position() < 0 || requests.items_are_everywhere()) return own;
+  const auto lock = requests.meet_to(accumulate ? "add to" : "write to", carried, device);
   return among_peers(requests.op, values.context(),
                      [&] { return deliver(requests, own, device, accumulate); });
 }
@@ -130,6 +127,7 @@ void IndexOps<DistTensor>::write(const Selection<T>& selection, const T& values,
   const DistTensor rows = rows_of(selection, values);
   const Requests requests(selection, layout, &rows, checks_indices());
   Updates updates = gather_updates(requests, rows, table.dtype(), table.device(), accumulate);
+  requests.origin().add_hash(accumulate ? 1 : 0).record_write(table);
   if (!table.has_local()) return;
 
   if (!takes_values(layout, layout.mesh.position())) {
@@ -150,10 +148,12 @@ DistSelectedRows IndexOps<DistTensor>::collect(const Selection<T>& selection, co
   const Distribution owners = in_intervals(DistAccess::layout(selection.table).reduced());
   const DistTensor rows = rows_of(selection, values);
   Updates updates{};
+  std::optional<Origin> origin;
   // Every rank of the context is about to wait for the number of rows.
   share_refusal(selection.op, owners.mesh, [&] {
     const Requests requests(selection, owners, &rows, checks_indices());
     updates = gather_updates(requests, rows, dtype, values.device(), true);
+    origin.emplace(requests.origin());
   });
 
   SelectedRows own(DenseTensor({}, DType::int64, {0}, {1}), DenseTensor({}, dtype, {0}, {1}), 0);
@@ -164,8 +164,11 @@ DistSelectedRows IndexOps<DistTensor>::collect(const Selection<T>& selection, co
     own = merge_rows(selection.op, updates.rows, updates.item_dims, keys, owners.shape[0], dtype);
   }
   const Distribution layout = with_counted_rows(selection.op, owners, own.rows().size(0));
-  return {from_dense_shards(along_dim0(layout), own.rows(), values.device()),
-          from_dense_shards(layout, own.values(), values.device()), owners.shape[0]};
+  const DistTensor ids = from_dense_shards(along_dim0(layout), own.rows(), values.device());
+  const DistTensor sums = from_dense_shards(layout, own.values(), values.device());
+  origin->record_result(ids);
+  origin->record_result(sums);
+  return {ids, sums, owners.shape[0]};
 }
 
 }  // namespace stridemesh::detail

@@ -4,6 +4,7 @@
 #include <stridemesh/dense/format/text.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/io/copies.h>
 #include <stridemesh/dist/io/file_job.h>
 #include <stridemesh/dist/io/npy.h>
@@ -52,6 +53,9 @@ void read_all(FileJob job, const fs::path& path, Format format, const Prepare& p
     job.advance(tensor.nbytes());
   }
   job.check();
+  for (const TensorInfo& tensor : tensors) {
+    record_collective(job.op(), targets.at(tensor.name), tensor.name);
+  }
 }
 
 DistTensor make_target(std::string_view op, const TensorInfo& tensor, const ProcessMesh& mesh,

@@ -9,6 +9,7 @@
 #include <stridemesh/dist/io/copies.h>
 #include <stridemesh/dist/io/file_job.h>
 #include <stridemesh/dist/io/npy.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/views.h>
 
@@ -156,6 +157,7 @@ void save_all(std::string_view op, const fs::path& path, Format format,
   job.check();
   job.check_same(path, plan_signature(plan, sources, plain));
   if (!plain.empty()) check_same_values(job, plain, sources.at(plain.begin()->first).mesh());
+  check_same_tensors(op, job.context(), sources);
 
   std::optional<PendingSave> pending;
   if (leads) job.attempt([&] { pending.emplace(plan); });

@@ -13,14 +13,15 @@ Background::~Background() {
 }
 
 std::shared_future<void> Background::submit(std::function<void()> job) {
+  const std::lock_guard lock(mutex_);
   if (!thread_.joinable()) thread_ = std::thread([this] { work(); });
-  std::packaged_task<void()> task(std::move(job));
-  last_ = task.get_future();
-  {
-    const std::lock_guard lock(mutex_);
-    jobs_.push_back(std::move(task));
-  }
+  last_ = jobs_.emplace_back(std::move(job)).get_future();
   changed_.notify_one();
+  return last_;
+}
+
+std::shared_future<void> Background::last() const {
+  const std::lock_guard lock(mutex_);
   return last_;
 }
 

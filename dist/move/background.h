@@ -19,12 +19,12 @@ class Background {
 
   std::shared_future<void> submit(std::function<void()> job);
   /// Of the job that ends last. It is not valid before the first.
-  const std::shared_future<void>& last() const { return last_; }
+  std::shared_future<void> last() const;
 
  private:
   void work();
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::packaged_task<void()>> jobs_;
   bool stopping_ = false;

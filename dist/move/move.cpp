@@ -2,6 +2,7 @@
 #include <list>
 
 #include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/in_flight.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/comm/supervisor.h>
 #include <stridemesh/dist/context_state.h>
@@ -59,16 +60,15 @@ class Job {
       }
       wave.tasks.push_back(std::move(task));
     }
+    if (!communicates) return;
     Roster& roster = roster_of(moves);
-    if (communicates && roster.place() >= 0) {
-      meeting_.emplace(op, roster, Subject{digest_of(moves) + (call_ ? 1 : 0), [&moves] {
-                                             return describe_moves(moves);
-                                           }});
-    } else {
-      roster.count_local(op);
-    }
+    if (roster.place() < 0) return;
+    meeting_.emplace(op, roster,
+                     Subject{digest_of(moves) + (call_ ? 1 : 0),
+                             [&moves] { return describe_moves(moves); }, check_of_sources(moves)});
   }
 
+  const Meeting* meeting() const { return meeting_ ? &*meeting_ : nullptr; }
   const std::vector<Device>& devices() const { return devices_; }
 
   bool is_local() const { return !meeting_; }
@@ -87,6 +87,7 @@ class Job {
 
   void run(const Wire& wire) const {
     if (is_local()) return run_locally();
+    const Supervisor::Lock lock = supervisor_.lock_for(op_);
     meeting_->hold(supervisor_);
     try {
       run_waves(wire);
@@ -250,6 +251,8 @@ Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& 
   }
   move.spec.may_stay_partial = source.dtype() == target.dtype();
   move.transposes = is_transposed(source) || is_transposed(target);
+  move.source_history = HistoryRef(source);
+  move.target_history = HistoryRef(target);
   return move;
 }
 
@@ -260,13 +263,22 @@ void run_moves(std::string_view op, const Context& context, const std::vector<Mo
   const Job job = make_job(op, context, moves);
   // Asking for the wire waits for work in the background, which a local copy need not do.
   job.is_local() ? job.run_locally() : job.run(state.wire());
+  record_moves(op, moves, job.meeting());
 }
 
 CopyHandle start_moves(std::string_view op, const Context& context,
                        const std::vector<Move>& moves) {
   ContextState& state = context.state();
   if (!admit(op, state, moves)) return {};
-  const auto work = std::make_shared<AsyncJob>(op, context, moves);
+  std::vector<DenseTensor> sources;
+  std::vector<DenseTensor> targets;
+  std::vector<Move> own_moves = moves;
+  for (Move& move : own_moves) {
+    move.source = unguarded(sources.emplace_back(move.source));
+    move.target = unguarded(targets.emplace_back(move.target));
+  }
+  const auto work = std::make_shared<AsyncJob>(op, context, std::move(own_moves));
+  record_moves(op, moves, work->job.meeting());
   std::shared_future<void> done;
   // NCCL only queues work, and from another thread it would do so in no fixed order against the
   // program's own NCCL calls, which can deadlock.
@@ -275,13 +287,14 @@ CopyHandle start_moves(std::string_view op, const Context& context,
   } else {
     work->run(state.wire());
   }
-  return CopyHandle(MoveWaiter{[context, work, done] {
+  const auto in_flight = std::make_shared<InFlight>(sources, targets, [context, work, done] {
     if (done.valid()) {
       context.state().await(done);
       done.get();
     }
     for (const Handover& handover : work->handovers) handover.await();
-  }});
+  });
+  return CopyHandle(MoveWaiter{[in_flight] { in_flight->wait(); }});
 }
 
 DistTensor allocate_target(std::string_view op, const DistTensor& x, const Distribution& layout,
@@ -298,6 +311,13 @@ DistTensor allocate_target(std::string_view op, const DistTensor& x, const Distr
 
 void move_into(std::string_view op, const DistTensor& target, const DistTensor& source) {
   run_moves(op, target.context(), {copy_move(op, target, source)});
+}
+
+void move_into_new(std::string_view op, const DistTensor& target, const DistTensor& source) {
+  std::vector<Move> moves;
+  moves.push_back(copy_move(op, target, source));
+  moves.back().target_is_new = true;
+  run_moves(op, target.context(), moves);
 }
 
 }  // namespace stridemesh::detail

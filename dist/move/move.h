@@ -7,6 +7,7 @@
 
 #include <stridemesh/dist/copy_handle.h>
 #include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/plan/move_spec.h>
 
 namespace stridemesh::detail {
@@ -20,6 +21,9 @@ struct Move {
   bool all_contiguous = false;  ///< Of both shards on every rank.
   bool transposes = false;      ///< A tensor lies in memory along another dim than its last.
   int wave = 0;                 ///< It starts once the moves of lower waves have ended.
+  HistoryRef source_history{};  ///< Either is empty for a buffer that is no DistTensor's shard.
+  HistoryRef target_history{};
+  bool target_is_new = false;  ///< So no rank of its mesh skips the move.
 };
 
 /// target = source, for tensors of one shape. The target is known to be writable.
@@ -40,5 +44,7 @@ DistTensor allocate_target(std::string_view op, const DistTensor& x, const Distr
 
 /// copy_move and run_moves for one tensor.
 void move_into(std::string_view op, const DistTensor& target, const DistTensor& source);
+/// The same for a target that the op has just allocated.
+void move_into_new(std::string_view op, const DistTensor& target, const DistTensor& source);
 
 }  // namespace stridemesh::detail

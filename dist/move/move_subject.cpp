@@ -2,6 +2,7 @@
 
 #include <stridemesh/dist/comm/supervisor.h>
 #include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/history_check.h>
 #include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move_subject.h>
 
@@ -50,6 +51,31 @@ std::uint64_t digest_of(const std::vector<Move>& moves) {
     boost::hash_combine(digest, move.wave);
   }
   return digest;
+}
+
+std::shared_ptr<const OperandCheck> check_of_sources(const std::vector<Move>& moves) {
+  const auto check = std::make_shared<HistoryCheck>(moves[0].spec.source.layout.mesh.context());
+  for (std::size_t i = 0; i < moves.size(); ++i) {
+    check->add(moves[i].source_history, moves[i].spec.source.layout.mesh,
+               moves.size() == 1 ? "the operand" : "tensor " + std::to_string(i));
+  }
+  return check;
+}
+
+void record_moves(std::string_view op, const std::vector<Move>& moves, const Meeting* meeting) {
+  for (std::size_t i = 0; i < moves.size(); ++i) {
+    const Move& move = moves[i];
+    const Distribution& layout = move.spec.target.layout;
+    Origin origin(op, layout.mesh);
+    if (meeting != nullptr) {
+      origin.add_turn(meeting->roster(), meeting->turn()).add_hash(i);
+    } else {
+      origin.add(move.source_history, move.spec.source.layout.mesh);
+    }
+    origin.record_write(move.target_history, layout,
+                        move.target.has_storage() ? move.target.numel() : 0,
+                        meeting != nullptr || move.target_is_new);
+  }
 }
 
 std::string describe_moves(const std::vector<Move>& moves) {

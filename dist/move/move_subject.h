@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include <stridemesh/dist/comm/roster.h>
+#include <stridemesh/dist/comm/fingerprint.h>
 #include <stridemesh/dist/move/move.h>
 
 namespace stridemesh::detail {
@@ -16,6 +16,13 @@ Roster& roster_of(const std::vector<Move>& moves);
 
 /// Covers all that decides the order and the size of the messages, and what their bytes mean.
 std::uint64_t digest_of(const std::vector<Move>& moves);
+
+/// Compares the sources. Targets need no check: ranks that mean different ones record the write in
+/// different ones.
+std::shared_ptr<const OperandCheck> check_of_sources(const std::vector<Move>& moves);
+
+/// Records the moves in their targets' histories. `meeting` is null if no data leaves its rank.
+void record_moves(std::string_view op, const std::vector<Move>& moves, const Meeting* meeting);
 
 /// A line for each move.
 std::string describe_moves(const std::vector<Move>& moves);

@@ -62,6 +62,7 @@ DistTensor concatenate(std::string_view op, const std::vector<DistTensor>& tenso
   moves.reserve(tensors.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     moves.push_back(detail::copy_move(op, places[i], tensors[i]));
+    moves.back().target_is_new = true;
   }
   detail::run_moves(op, result.context(), moves);
   return result;

@@ -4,6 +4,7 @@
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/views.h>
@@ -55,7 +56,7 @@ DistTensor copy_shards(std::string_view op, const DistTensor& x, Device device,
   const detail::TraceScope span(op);
   DistTensor result = detail::allocate(op, DistAccess::layout(x), x.dtype(), device, order);
   if (x.has_local()) detail::copy_disjoint(result.local(), x.local());
-  return result;
+  return detail::recorded(op, std::move(result), x);
 }
 
 }  // namespace
@@ -65,7 +66,14 @@ DistTensor detail::replicated(const DenseTensor& whole, const ProcessMesh& mesh)
                   Geometry::dense(whole.shape(), whole.memory_layout()),
                   ShardStrides::unknown(whole.ndim()), whole.as_read_only(), whole.device()};
   settle_shard(parts);
-  return DistTensor(std::move(parts));
+  return recorded("an array", DistTensor(std::move(parts)), whole);
+}
+
+void detail::fill_shard(const DistTensor& x, const Scalar& element) {
+  if (!x.has_local()) return;
+  const Distribution& layout = DistAccess::layout(x);
+  const bool takes_value = layout.partial.index_at(layout.mesh, layout.mesh.position()) == 0;
+  fill_(x.local(), takes_value ? element : identity_of(layout.reduce, x.dtype()));
 }
 
 DistTensor copy_(const DistTensor& target, const DistTensor& source) {
@@ -93,10 +101,8 @@ CopyHandle copy_many_async_(const std::vector<DistTensor>& targets,
 DistTensor fill_(const DistTensor& target, const Scalar& value) {
   detail::check_writable("fill_", target);
   const Scalar element = detail::checked_cast("fill_", value, target.dtype());
-  if (!target.has_local()) return target;
-  const detail::Distribution& layout = DistAccess::layout(target);
-  const bool takes_value = layout.partial.index_at(layout.mesh, layout.mesh.position()) == 0;
-  fill_(target.local(), takes_value ? element : detail::identity_of(layout.reduce, target.dtype()));
+  detail::fill_shard(target, element);
+  detail::record_write("fill_", target, value);
   return target;
 }
 

@@ -1,4 +1,6 @@
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/history.h>
+#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/transform/generate.h>
@@ -10,6 +12,11 @@ DistTensor create(std::string_view op, const Dims& shape, const ProcessMesh& mes
                   const Placements& placements, DType dtype) {
   return detail::allocate(op, detail::Distribution::from(op, mesh, shape, placements), dtype,
                           mesh.context().device());
+}
+
+DistTensor filled(std::string_view op, DistTensor x, const Scalar& value) {
+  detail::fill_shard(x, detail::checked_cast(op, value, x.dtype()));
+  return detail::recorded("full", std::move(x), value);
 }
 
 /// Has `write(shard, corner)` fill each shard, given the global index of its first element. Under
@@ -32,33 +39,33 @@ DistTensor generated(const DistTensor& x, Write write) {
 DistTensor drawn_shards(std::string_view op, const Dims& shape, std::uint64_t seed,
                         const ProcessMesh& mesh, const Placements& placements, DType dtype) {
   detail::check_random(op, dtype, mesh.context().device());
-  return generated(create(op, shape, mesh, placements, dtype),
-                   [&](const DenseTensor& shard, const Dims& corner) {
-                     detail::write_random(op, shard, seed, shape, corner);
-                   });
+  DistTensor x = generated(create(op, shape, mesh, placements, dtype),
+                           [&](const DenseTensor& shard, const Dims& corner) {
+                             detail::write_random(op, shard, seed, shape, corner);
+                           });
+  return detail::recorded(op, std::move(x), Scalar(seed));
 }
 
 }  // namespace
 
 DistTensor empty(const Dims& shape, const ProcessMesh& mesh, const Placements& placements,
                  DType dtype) {
-  return create("empty", shape, mesh, placements, dtype);
+  return detail::recorded("empty", create("empty", shape, mesh, placements, dtype));
 }
 
 DistTensor zeros(const Dims& shape, const ProcessMesh& mesh, const Placements& placements,
                  DType dtype) {
-  return fill_(create("zeros", shape, mesh, placements, dtype), 0);
+  return filled("zeros", create("zeros", shape, mesh, placements, dtype), 0);
 }
 
 DistTensor ones(const Dims& shape, const ProcessMesh& mesh, const Placements& placements,
                 DType dtype) {
-  return fill_(create("ones", shape, mesh, placements, dtype), 1);
+  return filled("ones", create("ones", shape, mesh, placements, dtype), 1);
 }
 
 DistTensor full(const Dims& shape, const Scalar& value, const ProcessMesh& mesh,
                 const Placements& placements, DType dtype) {
-  return fill_(create("full", shape, mesh, placements, dtype),
-               detail::checked_cast("full", value, dtype));
+  return filled("full", create("full", shape, mesh, placements, dtype), value);
 }
 
 DistTensor arange(std::int64_t count, const ProcessMesh& mesh, const Placements& placements,
@@ -71,9 +78,10 @@ DistTensor arange(const Scalar& start, const Scalar& end, const Scalar& step,
                   std::optional<DType> dtype) {
   const detail::Sequence sequence(start, end, step, dtype);
   sequence.check_kernel(mesh.context().device());
-  return generated(
+  DistTensor x = generated(
       create("arange", {sequence.count}, mesh, placements, sequence.dtype),
       [&](const DenseTensor& shard, const Dims& corner) { sequence.write(shard, corner[0]); });
+  return detail::recorded("arange", std::move(x), start, step);
 }
 
 DistTensor rand(const Dims& shape, std::uint64_t seed, const ProcessMesh& mesh,
@@ -86,16 +94,25 @@ DistTensor randn(const Dims& shape, std::uint64_t seed, const ProcessMesh& mesh,
   return drawn_shards("randn", shape, seed, mesh, placements, dtype);
 }
 
-DistTensor empty_like(const DistTensor& x) {
-  return detail::allocate_like("empty_like", x, x.dtype());
+std::uint64_t detail::next_seed(const ProcessMesh& mesh) {
+  // A program that spans its job draws the same tensors on any number of ranks.
+  constexpr std::uint32_t kWholeJob = 2;
+  Roster& roster = roster_of(mesh);
+  const bool spans_job = roster.size() == mesh.context().world_size();
+  return default_seed(spans_job ? kWholeJob : static_cast<std::uint32_t>(roster.digest()),
+                      roster.count_draw());
 }
 
-DistTensor zeros_like(const DistTensor& x) { return fill_(empty_like(x), 0); }
+DistTensor empty_like(const DistTensor& x) {
+  return detail::recorded("empty", detail::allocate_like("empty_like", x, x.dtype()));
+}
 
-DistTensor ones_like(const DistTensor& x) { return fill_(empty_like(x), 1); }
+DistTensor zeros_like(const DistTensor& x) { return full_like(x, 0); }
+
+DistTensor ones_like(const DistTensor& x) { return full_like(x, 1); }
 
 DistTensor full_like(const DistTensor& x, const Scalar& value) {
-  return fill_(empty_like(x), detail::checked_cast("full_like", value, x.dtype()));
+  return filled("full_like", detail::allocate_like("full_like", x, x.dtype()), value);
 }
 
 }  // namespace stridemesh

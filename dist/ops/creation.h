@@ -40,4 +40,10 @@ DistTensor zeros_like(const DistTensor& x);
 DistTensor ones_like(const DistTensor& x);
 DistTensor full_like(const DistTensor& x, const Scalar& value);
 
+namespace detail {
+/// The seed for the next tensor on `mesh` that has none. It does not communicate: each set of ranks
+/// counts its own, since other ranks may skip them.
+std::uint64_t next_seed(const ProcessMesh& mesh);
+}  // namespace detail
+
 }  // namespace stridemesh

@@ -1,6 +1,7 @@
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/distribute.h>
@@ -19,19 +20,25 @@ constexpr std::string_view kDistribute = "distribute";
 /// The tensor that every rank of the mesh passed, once they agree that it is one.
 DistTensor passed_by_all(const DenseTensor& whole, const ProcessMesh& mesh,
                          const Placements& placements) {
-  if (mesh.position() >= 0) {
-    const std::vector<TensorReport> reports =
-        detail::exchange_reports(kDistribute, whole, mesh, placements, mesh.ranks());
-    for (const TensorReport& report : reports) {
-      check_agrees(kDistribute, reports.front(), report);
-      if (report.geometry.shape != reports.front().geometry.shape) {
-        fail<ValueError>(kDistribute, "rank ", reports.front().rank, " passed shape ",
-                         reports.front().geometry.shape, ", but rank ", report.rank,
-                         " passed shape ", report.geometry.shape);
-      }
+  DistTensor result = detail::replicated(whole, mesh);
+  if (mesh.position() < 0) return result;
+  const std::vector<TensorReport> reports =
+      detail::exchange_reports(kDistribute, whole, mesh, placements, mesh.ranks(),
+                               detail::DistAccess::parts(result).history->last.hash);
+  const TensorReport& first = reports.front();
+  for (const TensorReport& report : reports) {
+    check_agrees(kDistribute, first, report);
+    if (report.geometry.shape != first.geometry.shape) {
+      fail<ValueError>(kDistribute, "rank ", first.rank, " passed shape ", first.geometry.shape,
+                       ", but rank ", report.rank, " passed shape ", report.geometry.shape);
+    }
+    if (report.checksum != first.checksum) {
+      fail<ValueError>(kDistribute, "ranks ", first.rank, " and ", report.rank,
+                       " passed different values of shape ", first.geometry.shape,
+                       "; pass src to take one rank's, or call from_local() to join them");
     }
   }
-  return detail::replicated(whole, mesh);
+  return result;
 }
 
 /// The tensor that rank `src` passed, on a mesh of that rank alone.
@@ -64,6 +71,7 @@ DistTensor distribute(const DenseTensor& whole, const ProcessMesh& mesh,
       kDistribute, Distribution::from(kDistribute, mesh, source.shape(), placements),
       source.dtype(), mesh.context().device(), source.memory_layout());
   detail::move_into(kDistribute, result, source);
+  detail::record_collective(kDistribute, result, {}, src ? std::span<const int>() : mesh.ranks());
   return result;
 }
 

@@ -9,7 +9,8 @@
 namespace stridemesh {
 
 /// Copies each rank's part of `whole` to the context's device. Without `src`, every rank passes the
-/// same tensor and no data moves. With it, only rank `src` does, and all ranks of the context call.
+/// same tensor, which they check if it is on the host, and no data moves. With it, only rank `src`
+/// does, and all ranks of the context call.
 DistTensor distribute(const DenseTensor& whole, const ProcessMesh& mesh,
                       const Placements& placements, std::optional<int> src = std::nullopt);
 

@@ -4,6 +4,7 @@
 #include <stridemesh/dense/int_math.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/ops/distribute.h>
 #include <stridemesh/dist/ops/from_shards.h>
 #include <stridemesh/dist/ops/tensor_report.h>
@@ -184,7 +185,9 @@ DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
     shards.push_back(by_rank[rank]);
     check_agrees(kFromLocal, shards.front(), shards.back());
   }
-  return assemble(kFromLocal, shard, layout_of(shards, mesh, placements), shards);
+  DistTensor result = assemble(kFromLocal, shard, layout_of(shards, mesh, placements), shards);
+  detail::record_collective(kFromLocal, result);
+  return result;
 }
 
 DistTensor detail::from_shards(std::string_view op, const DenseTensor& shard,
@@ -200,7 +203,9 @@ DistTensor detail::from_shards(std::string_view op, const DenseTensor& shard,
                        ", but ", layout, " gives it ", layout.local_shape(position));
     }
   }
-  return assemble(op, shard, layout, shards);
+  DistTensor result = assemble(op, shard, layout, shards);
+  record_collective(op, result, {}, mesh.ranks());
+  return result;
 }
 
 }  // namespace stridemesh

@@ -2,6 +2,7 @@
 
 #include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/layout/layout_views.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/grads.h>
@@ -25,7 +26,7 @@ DistTensor as_grad_of(std::string_view op, const DistTensor& x, const DistTensor
     return value;
   }
   DistTensor grad = detail::new_grad(x, value);
-  detail::move_into(op, grad, value);
+  detail::move_into_new(op, grad, value);
   return grad;
 }
 
@@ -72,7 +73,7 @@ DistTensor expand_grad(const DistTensor& x, const DistTensor& dout, const Dims& 
     detail::accumulate_(expand(fill_(sums.local(), 0), terms.local().shape()),
                         to(terms.local(), sums.dtype()));
   }
-  return as_grad_of(kOp, x, sums);
+  return as_grad_of(kOp, x, detail::recorded(kOp, sums, terms));
 }
 
 DistTensor unfold_grad(const DistTensor& x, const DistTensor& dout, std::int64_t dim,
@@ -95,22 +96,28 @@ DistTensor unfold_grad(const DistTensor& x, const DistTensor& dout, std::int64_t
   }
   const DistTensor sums =
       fill_(detail::allocate(kOp, layout, carried, dout.device(), x.memory_layout()), 0);
-  detail::run_moves(kOp, x.context(),
-                    {{{holdings, {layout}}, covered, sums.local(), dout.device(), dout.device()}});
-  return as_grad_of(kOp, x, sums);
+  detail::Move halo{{holdings, {layout}}, covered, sums.local(), dout.device(), dout.device()};
+  halo.source_history = detail::HistoryRef(windows);
+  detail::run_moves(kOp, x.context(), {halo});
+  return as_grad_of(kOp, x, detail::recorded(kOp, sums, windows, Scalar(d), Scalar(step)));
 }
 
 DistTensor as_strided_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape,
                            const Dims& strides, std::optional<std::int64_t> offset) {
   constexpr std::string_view kOp = "as_strided_grad";
-  detail::check_grad_shape(kOp, as_strided(x, shape, strides, offset).shape(), dout.shape());
+  const DistTensor viewed = as_strided(x, shape, strides, offset);
+  detail::check_grad_shape(kOp, viewed.shape(), dout.shape());
   const DistTensor whole = aligned(kOp, dout, {x.mesh(), shape}, dout.dtype());
   const DenseTensor grad = x.has_local()
                                ? as_strided_grad(x.local(), whole.local(), shape, strides, offset)
                                : DenseTensor({}, x.dtype(), {}, {});
-  return as_grad_of(
-      kOp, x,
-      detail::from_dense_shards({x.mesh(), x.shape()}, grad, dout.device(), x.memory_layout()));
+  const DistTensor result =
+      detail::from_dense_shards({x.mesh(), x.shape()}, grad, dout.device(), x.memory_layout());
+  detail::Origin(kOp, x.mesh())
+      .add(whole)
+      .add_hash(detail::view_hash(viewed))
+      .record_result(result);
+  return as_grad_of(kOp, x, result);
 }
 
 }  // namespace stridemesh

@@ -1,7 +1,7 @@
 #include <stridemesh/dense/geometry_views.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/layout/layout_views.h>
 #include <stridemesh/dist/layout/reshape_groups.h>
-#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/view_editor.h>
@@ -21,25 +21,24 @@ DistTensor merged(std::string_view op, const DistTensor& x, const Dims& shape) {
   const Distribution& layout = DistAccess::layout(x);
   const DistTensor copy = detail::allocate(
       op, try_reshape(layout, shape) ? layout : layout.balanced(), x.dtype(), x.device());
-  detail::move_into(op, copy, x);
+  detail::move_into_new(op, copy, x);
   return detail::try_view(copy, shape).value();
 }
 
 DistTensor reshaped_copy(std::string_view op, const DistTensor& x, const Dims& shape) {
   const Distribution& layout = DistAccess::layout(x);
   if (std::optional<Distribution> same_owners = try_reshape(layout, shape)) {
-    detail::count_local_op(op, x.mesh());
     DistTensor result = detail::allocate(op, std::move(*same_owners), x.dtype(), x.device());
     if (result.has_local()) {
       detail::copy_disjoint(view(result.local(), x.local().shape()), x.local());
     }
-    return result;
+    return detail::recorded(op, std::move(result), x);
   }
   // Both layouts can be seen in the shape that merges every group, and the move happens there.
   Dims common;
   for (const auto& group : detail::reshape_groups(x.shape(), shape)) common.push_back(group.size);
   DistTensor result = detail::allocate(op, nearest_reshape(layout, shape), x.dtype(), x.device());
-  detail::move_into(op, detail::try_view(result, common).value(), merged(op, x, common));
+  detail::move_into_new(op, detail::try_view(result, common).value(), merged(op, x, common));
   return result;
 }
 
@@ -76,10 +75,7 @@ DistTensor reshape(const DistTensor& x, const Dims& shape) {
   constexpr std::string_view kOp = "reshape";
   const Dims wanted = detail::infer_shape(kOp, x.shape(), shape);
   DistTensor result = x;
-  if (try_alias(result, x, wanted)) {
-    detail::count_local_op(kOp, x.mesh());
-    return result;
-  }
+  if (try_alias(result, x, wanted)) return result;
   result = reshaped_copy(kOp, x, wanted);
   if (const std::optional<Geometry> one_rank_view = try_view(DistAccess::parts(x).model, wanted)) {
     result = detail::as_snapshot(std::move(result), *one_rank_view);

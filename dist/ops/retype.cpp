@@ -75,13 +75,13 @@ DistTensor retyped_copy(const DistTensor& x, DType dtype, const Dims& shape) {
   const std::int64_t factor = element_size(dtype) / element_size(x.dtype());
   if (factor <= 1) {
     const DistTensor copy = detail::allocate(kOp, layout, x.dtype(), x.device());
-    detail::move_into(kOp, copy, x);
+    detail::move_into_new(kOp, copy, x);
     return try_retype(copy, dtype).value();
   }
   layout = without_stripes(layout, x.ndim() - 1);
   slice_dim(layout, x.ndim() - 1, {0, shape.back(), factor});
   DistTensor copy = detail::allocate(kOp, layout, dtype, x.device());
-  detail::move_into(kOp, try_retype(copy, x.dtype()).value(), x);
+  detail::move_into_new(kOp, try_retype(copy, x.dtype()).value(), x);
   return copy;
 }
 
@@ -91,7 +91,7 @@ DistTensor complex_copy(const DistTensor& x, DType dtype) {
   Distribution layout = DistAccess::layout(x).reduced();
   select_index(layout, x.ndim() - 1, 0);
   DistTensor copy = detail::allocate(kOp, layout, dtype, x.device());
-  detail::move_into(kOp, as_real(copy), x);
+  detail::move_into_new(kOp, as_real(copy), x);
   return copy;
 }
 

@@ -16,9 +16,11 @@ struct PackedReport {
   std::int64_t rank, dtype, device, read_only, storage_bytes, misalignment, ndim, offset, layout;
   std::array<std::int64_t, kMaxDims> shape, strides;
   std::size_t arguments_hash;
+  std::uint64_t checksum;
 };
 
-PackedReport pack(const DenseTensor& x, int rank, std::size_t arguments_hash) {
+PackedReport pack(const DenseTensor& x, int rank, std::size_t arguments_hash,
+                  std::uint64_t checksum) {
   PackedReport packed{
       rank,
       static_cast<std::int64_t>(x.dtype()),
@@ -31,7 +33,8 @@ PackedReport pack(const DenseTensor& x, int rank, std::size_t arguments_hash) {
       static_cast<std::int64_t>(x.memory_layout()),
       {},
       {},
-      arguments_hash};
+      arguments_hash,
+      checksum};
   std::copy(x.shape().begin(), x.shape().end(), packed.shape.begin());
   std::copy(x.strides().begin(), x.strides().end(), packed.strides.begin());
   return packed;
@@ -46,7 +49,8 @@ TensorReport unpack(const PackedReport& packed) {
           packed.misalignment,
           {Dims(std::span(packed.shape).first(packed.ndim)),
            Dims(std::span(packed.strides).first(packed.ndim)), packed.offset,
-           static_cast<MemoryLayout>(packed.layout)}};
+           static_cast<MemoryLayout>(packed.layout)},
+          packed.checksum};
 }
 
 template <class T>
@@ -62,12 +66,12 @@ void check_same(std::string_view op, const TensorReport& first, const TensorRepo
 
 std::vector<TensorReport> exchange_reports(std::string_view op, const DenseTensor& tensor,
                                            const ProcessMesh& mesh, const Placements& placements,
-                                           std::span<const int> ranks) {
+                                           std::span<const int> ranks, std::uint64_t checksum) {
   const TraceScope span(op);
   Communicator& comm = mesh.context().state().comm();
   std::size_t hash = boost::hash_value(concat(mesh.shape(), placements));
   boost::hash_combine(hash, mesh.ranks());
-  const PackedReport mine = pack(tensor, comm.rank(), hash);
+  const PackedReport mine = pack(tensor, comm.rank(), hash, checksum);
 
   std::vector<PackedReport> all;
   for (const std::string& bytes :

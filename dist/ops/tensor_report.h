@@ -19,13 +19,15 @@ struct TensorReport {
   std::int64_t storage_bytes;  ///< -1 with no storage.
   std::int64_t misalignment;   ///< The storage's address, modulo the widest alignment of a dtype.
   Geometry geometry;
+  std::uint64_t checksum;  ///< Of the values, where the op compares them.
 };
 
 /// Every rank's report, in the order of `ranks`, which default to all of the context. Refuses
 /// ranks that gave different meshes or placements.
 std::vector<TensorReport> exchange_reports(std::string_view op, const DenseTensor& tensor,
                                            const ProcessMesh& mesh, const Placements& placements,
-                                           std::span<const int> ranks = {});
+                                           std::span<const int> ranks = {},
+                                           std::uint64_t checksum = 0);
 
 /// Refuses `other` if it has no storage, or differs from `first` in anything but sizes and strides.
 void check_agrees(std::string_view op, const TensorReport& first, const TensorReport& other);

@@ -1,6 +1,6 @@
 #include <stridemesh/dense/geometry_views.h>
+#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/layout/layout_views.h>
-#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/unfold.h>
 #include <stridemesh/dist/ops/view_editor.h>
@@ -41,7 +41,6 @@ DistTensor unfold(const DistTensor& x, std::int64_t dim, std::int64_t size, std:
   detail::check_shape(kOp, model.shape, element_size(x.dtype()));
 
   if (detail::Distribution layout = DistAccess::layout(x); try_unsplit(layout, d)) {
-    detail::count_local_op(kOp, x.mesh());
     return detail::edited(x, [&](detail::ViewEditor& view) {
       view.model = model;
       view.layout = layout;
@@ -59,6 +58,7 @@ DistTensor unfold(const DistTensor& x, std::int64_t dim, std::int64_t size, std:
   detail::Move fetch = detail::copy_move(kOp, x, x);
   fetch.spec.target = detail::window_holdings(DistAccess::layout(x), {d, size, step});
   fetch.target = window_buffer(fetch.spec.target, x.dtype(), x.device());
+  fetch.target_history = {};
   detail::run_moves(kOp, x.context(), {fetch});
 
   const detail::Distribution layout = unfolded_layout(fetch.spec.target);
@@ -70,7 +70,7 @@ DistTensor unfold(const DistTensor& x, std::int64_t dim, std::int64_t size, std:
   }
   DistTensor result = detail::from_dense_shards(layout, shard, x.device());
   DistAccess::parts(result).strides = detail::ShardStrides::unknown(result.ndim());
-  return detail::as_snapshot(std::move(result), model);
+  return detail::as_snapshot(detail::recorded(kOp, std::move(result), x), model);
 }
 
 }  // namespace stridemesh

@@ -4,6 +4,8 @@ target_sources(
   dist_tests
   PRIVATE fixtures.cpp
           grads_test.cpp
+          history_test.cpp
+          in_flight_test.cpp
           layout_enumeration_test.cpp
           layout_test.cpp
           oracle.cpp

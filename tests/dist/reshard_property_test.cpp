@@ -29,7 +29,9 @@ DistTensor random_alias(Random& random, DistTensor x, Picked& picked) {
     const ViewStep step = random_view(random, picked);
     try {
       if (step.kind == ViewStep::kPicks) {
-        x = step.dist.forward(x);
+        const DistTensor next = step.dist.forward(x);
+        if (next.is_read_only()) continue;  // A snapshot has moved its elements.
+        x = next;
       } else if (step.kind == ViewStep::kReshapes) {
         x = view(x, step.result.shape);
       } else {

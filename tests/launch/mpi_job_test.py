@@ -24,7 +24,6 @@ class MpiJobTest(ScenarioTest):
             ("shape", r"reshard_async .* \(6, 6\)", r"reshard_async .* \(9, 6\)"),
             ("dtype", r"gather .* from float16", r"gather .* from bfloat16"),
             ("layout", r"gather .* dim 0 over", r"gather .* dim 1 over"),
-            ("local", r"gather \(op 1\)", r"gather \(op 1, after 1 that moved no data\)"),
         ]:
             with self.subTest(scenario):
                 output = self.passes(scenario, 3)
@@ -32,6 +31,11 @@ class MpiJobTest(ScenarioTest):
                 self.assertEqual(len(re.findall(f"ranks 0, 2 asked for {usual}", output)), 3)
                 self.assertEqual(len(re.findall(f"rank 1 asked for {other}", output)), 3)
                 self.assertEqual(output.count("finalized"), 3)
+
+    def test_a_rank_that_is_a_step_ahead_means_another_tensor(self) -> None:
+        output = self.passes("local", 3)
+        self.assertEqual(output.count("on rank 1 it comes from add with 1"), 3)
+        self.assertEqual(output.count("finalized"), 3)
 
     def test_a_program_that_caught_a_mismatch_keeps_its_own_status(self) -> None:
         self.assertEqual(self.fails("own_status", "finalized").returncode, 42)

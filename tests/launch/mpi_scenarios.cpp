@@ -127,7 +127,7 @@ void another_layout(const ProcessMesh& mesh, bool differs) {
 
 void layout_that_needs_no_peer(const ProcessMesh& mesh, bool differs) {
   gather(differs ? matrix(mesh, Replicate()) : matrix(mesh));
-  gather(matrix(mesh));
+  gather(matrix(mesh) + 1);
 }
 
 void another_mesh() {

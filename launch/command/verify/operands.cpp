@@ -130,8 +130,8 @@ Variable Case::distributed(Reference values, const ProcessMesh& mesh,
       own = own * mesh.shape()[axis] + mesh.coordinate(std::max(mesh.position(), 0), axis);
       count *= mesh.shape()[axis];
     }
-    const DistTensor addend =
-        distribute(dense(addend_of(values, *op, own, count)), mesh, replicated);
+    const DistTensor addend = copy_(empty(values.shape, mesh, replicated, values.dtype),
+                                    dense(addend_of(values, *op, own, count)));
     if (x.has_local()) copy_(x.local(), addend.local());
   }
   return expect(x, {std::move(values)}, Depth::shards);

@@ -162,10 +162,9 @@ TEST_F(Failures, EachPartOfARequestCounts) {
 TEST_F(Failures, ARankThatRanAnOpAloneDoesNotJoinItWithItsNextStep) {
   const auto causes = causes_of(3, 1, [](const ProcessMesh& mesh, bool odd) {
     gather(odd ? zeros({8, 8}, mesh, {Replicate()}) : rows(mesh));
-    gather(rows(mesh));
+    gather(rows(mesh) + 1);
   });
-  EXPECT_THAT(causes,
-              Each(HasSubstr("rank 1 asked for gather (op 1, after 1 that moved no data)")));
+  EXPECT_THAT(causes, Each(HasSubstr("on rank 1 it comes from add with 1")));
 }
 
 TEST_F(Failures, NorDoesOneThatNeededNoPeerForArithmeticOrAView) {
@@ -182,9 +181,10 @@ TEST_F(Failures, NorDoesOneThatNeededNoPeerForArithmeticOrAView) {
   for (std::size_t k = 0; k < steps.size(); ++k) {
     const auto causes = causes_of(3, 1, [&](const ProcessMesh& mesh, bool odd) {
       steps[k](odd ? zeros({8, 8}, mesh, {Replicate()}) : rows(mesh));
-      if (odd) steps[k](rows(mesh));
+      if (odd) steps[k](rows(mesh) + 1);
     });
-    EXPECT_THAT(causes, Each(HasSubstr("not running the same op"))) << "step " << k;
+    EXPECT_THAT(causes, Each(ContainsRegex("^the ranks (disagree|are not running)")))
+        << "step " << k;
   }
 }
 
