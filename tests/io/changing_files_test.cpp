@@ -2,7 +2,9 @@
 
 #include <csignal>
 #include <fstream>
+#include <future>
 
+#include <fcntl.h>
 #include <sys/resource.h>
 
 #include <stridemesh/transform/creation.h>
@@ -48,6 +50,18 @@ TEST_F(ChangingFiles, AWriteInPlaceIsNoticedEvenInTheLastTensor) {
   };
   EXPECT_THAT([&] { load_npy(path, {}, overwrite); },
               fails_with<IoError>("changed while it was being loaded"));
+}
+
+TEST_F(ChangingFiles, ALoadWaitsForAFileServersLease) {
+  const fs::path path = folder / "x";
+  save(path, filled(1, 1));
+  const detail::Descriptor server(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  if (fcntl(server.get(), F_SETLEASE, F_WRLCK) != 0) GTEST_SKIP() << "no leases";
+  fcntl(server.get(), F_SETOWN, 0);  // No signal when the lease is to be given up.
+  auto loaded = std::async(std::launch::async, [&] { return load(path); });
+  while (fcntl(server.get(), F_GETLEASE) == F_WRLCK) std::this_thread::yield();
+  fcntl(server.get(), F_SETLEASE, F_UNLCK);
+  EXPECT_THAT(to_vector<int>(loaded.get().at("0")), ElementsAre(1));
 }
 
 TEST_F(ChangingFiles, MoreFilesThanDescriptorsLoad) {

@@ -68,7 +68,7 @@ make_guest() {
 export PATH=/bin LD_LIBRARY_PATH=/lib
 mount -t proc proc /proc
 mount -t devtmpfs dev /dev
-mount -t tmpfs export /export
+mount -t tmpfs -o size=4m export /export
 ip link set lo up
 for name in \$(cat /modules/order); do insmod /modules/\$name.ko; done
 mount -t nfsd nfsd /proc/fs/nfsd

@@ -128,6 +128,23 @@ void save_shared_pages(const Place& place, bool is_read) {
   require_no_leftovers(place);
 }
 
+/// Unlocking flushes the bytes, and must not swallow the server's refusal of them.
+void fill_the_disk(const Place& place) {
+  on_host(0, [&] { save(place.shared / "x", model(1)); }).get();
+  const std::vector<int> errors = run_threads(2, [&](const Context& ctx) {
+    move_to_host(ctx.rank());
+    const DenseTensor too_large = ones({5 << 20}, DType::uint8);
+    try {
+      save(place.shared / "x", {{"a", distribute(too_large, ProcessMesh(ctx, {2}), {Shard(0)})}});
+    } catch (const IoError& error) {
+      return std::strstr(error.what(), "No space left") == nullptr ? 0 : 1;
+    }
+    return 0;
+  });
+  require(errors == std::vector{1, 1}, "a rank has not heard that the disk is full");
+  require(value_in(place.server / "x") == 1, "the previous checkpoint is lost");
+}
+
 void overtake_a_save(const Place& place) {
   const fs::path path = place.shared / "x";
   const Progress overtake = [&](std::int64_t, std::int64_t) {
@@ -202,6 +219,7 @@ int check_with(const std::string& options) {
   const std::vector<std::pair<const char*, std::function<void(const Place&)>>> checks{
       {"two hosts write one page", [](const Place& place) { save_shared_pages(place, false); }},
       {"the same, while it is read", [](const Place& place) { save_shared_pages(place, true); }},
+      {"the disk fills", fill_the_disk},
       {"one job overtakes another", overtake_a_save},
       {"two jobs replace one folder", race_for_a_folder},
       {"a load follows another host's save", load_what_another_host_saved},
@@ -219,6 +237,8 @@ int check_with(const std::string& options) {
       ++failures;
     }
     std::fflush(stdout);
+    std::error_code ignored;
+    fs::remove_all("/export/" + name, ignored);
   }
   for (const int host : {0, 1}) umount2(mount_of(host).c_str(), MNT_DETACH);
   return failures;
