@@ -18,13 +18,19 @@ std::shared_ptr<const Plan> PlanCache::get(const MoveSpec& spec, const Hosts& ho
   std::size_t hash = hash_value(spec.source.layout);
   boost::hash_combine(hash, hash_value(spec.target.layout));
   Key key{hash, SideKey(spec.source), SideKey(spec.target), spec.repeated, spec.may_stay_partial};
-  const auto found = std::find_if(entries_.begin(), entries_.end(),
-                                  [&](const auto& entry) { return entry.first == key; });
-  if (found != entries_.end()) {
-    entries_.splice(entries_.begin(), entries_, found);
-  } else {
-    entries_.emplace_front(std::move(key), std::make_shared<Plan>(make_plan(spec, hosts, rank)));
-    if (entries_.size() > kCapacity) entries_.pop_back();
+  for (auto [each, end] = by_hash_.equal_range(hash); each != end; ++each) {
+    if (each->second->first != key) continue;
+    entries_.splice(entries_.begin(), entries_, each->second);
+    return entries_.front().second;
+  }
+  entries_.emplace_front(std::move(key), std::make_shared<Plan>(make_plan(spec, hosts, rank)));
+  by_hash_.emplace(hash, entries_.begin());
+  if (entries_.size() > kCapacity) {
+    const auto oldest = std::prev(entries_.end());
+    const auto [first, end] = by_hash_.equal_range(oldest->first.hash);
+    by_hash_.erase(
+        std::find_if(first, end, [&](const auto& item) { return item.second == oldest; }));
+    entries_.pop_back();
   }
   return entries_.front().second;
 }

@@ -2,6 +2,7 @@
 
 #include <list>
 #include <memory>
+#include <unordered_map>
 
 #include <stridemesh/dist/plan/plan.h>
 
@@ -38,7 +39,10 @@ class PlanCache {
     friend bool operator==(const Key&, const Key&) = default;
   };
 
-  std::list<std::pair<Key, std::shared_ptr<const Plan>>> entries_;  // Most recently used first.
+  using Entries = std::list<std::pair<Key, std::shared_ptr<const Plan>>>;
+
+  Entries entries_;  // Most recently used first.
+  std::unordered_multimap<std::size_t, Entries::iterator> by_hash_;
 };
 
 }  // namespace stridemesh::detail
