@@ -33,8 +33,15 @@ DistTensor allocate_like(std::string_view op, const DistTensor& x, DType dtype);
 /// if the layout does not give it to this rank.
 void settle_shard(DistParts& parts);
 
-/// Marks a copy that stands in for the view `model`.
-DistTensor as_snapshot(DistTensor copy, const Geometry& model);
+/// Marks a copy that stands in for the view `model` of `base`.
+DistTensor as_snapshot(DistTensor copy, const DistTensor& base, const Geometry& model);
+
+/// Refuses a snapshot whose base has been written since. local() does so too, but only an op can
+/// name itself, and refuse on the ranks that have no shard.
+inline void check_readable(std::string_view op, const DistTensor& x) {
+  const DistParts& parts = DistAccess::parts(x);
+  if (parts.snapshot_of.history) check_base_unchanged(op, parts);
+}
 
 /// Refuses a target that is read-only or overlaps itself, on all ranks alike.
 void check_writable(std::string_view op, const DistTensor& target);

@@ -53,10 +53,11 @@ DistTensor allocate_like(std::string_view op, const DistTensor& x, DType dtype) 
   if (dtype != x.dtype()) check_shape(op, x.shape(), element_size(dtype));
   DistTensor result = x;
   DistParts& parts = DistAccess::parts(result);
-  parts.local = x.has_local() ? empty(x.local().shape(), dtype, x.device(), x.memory_layout())
+  parts.local = x.has_local() ? empty(parts.local.shape(), dtype, x.device(), x.memory_layout())
                               : DenseTensor({}, dtype, {}, {});
   parts.history = new_history();
   parts.copied_view = 0;
+  parts.snapshot_of = {};
   describe_as_new(parts, x.memory_layout());
   return result;
 }
@@ -73,19 +74,30 @@ void settle_shard(DistParts& parts) {
   parts.local = parts.local.is_read_only() ? absent.as_read_only() : absent;
 }
 
-DistTensor as_snapshot(DistTensor copy, const Geometry& model) {
+DistTensor as_snapshot(DistTensor copy, const DistTensor& base, const Geometry& model) {
   DistParts& parts = DistAccess::parts(copy);
   parts.local = parts.local.as_read_only();
   parts.model = model;
   parts.mirrored_bytes = -1;
+  const DistParts& source = DistAccess::parts(base);
+  parts.snapshot_of = source.snapshot_of.history
+                          ? source.snapshot_of
+                          : SnapshotBase{source.history, source.history->writes};
   return copy;
+}
+
+void check_base_unchanged(std::string_view op, const DistParts& snapshot) {
+  if (snapshot.snapshot_of.history->writes == snapshot.snapshot_of.writes) return;
+  fail<ValueError>(op, "the tensor of shape ", snapshot.model.shape,
+                   " is a copy in place of a view, and its base has been written since; take the "
+                   "view again, or clone() it before the write");
 }
 
 void check_writable(std::string_view op, const DistTensor& target) {
   if (target.is_read_only()) {
     fail<ValueError>(op, "the target of shape ", target.shape(),
                      " is read-only: a write would not reach the tensor that it came from; call "
-                     "clone() for a copy that can be written");
+                     "clone() for a copy that can be written, or reshard() that tensor first");
   }
   check_no_self_overlap(op, DistAccess::parts(target).model);
   begin_write(target.local());

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include <stridemesh/dense/dense_tensor.h>
 #include <stridemesh/dist/layout/dist_attr.h>
@@ -12,6 +13,12 @@ namespace detail {
 
 struct History;
 std::shared_ptr<History> new_history();
+
+/// The tensor that a snapshot was copied from, and how often it had been written by then.
+struct SnapshotBase {
+  std::shared_ptr<const History> history;
+  std::uint64_t writes = 0;
+};
 
 /// A DistTensor's state. All but `local` and the device's index is equal on every rank, and only
 /// that part may decide whether an op aliases, communicates or throws.
@@ -32,7 +39,12 @@ struct DistParts {
   std::shared_ptr<History> history = new_history();
   /// In a copy that keeps its original's history, which view of the original it is.
   std::uint64_t copied_view = 0;
+  /// Set in a snapshot and its views.
+  SnapshotBase snapshot_of{};
 };
+
+/// Refuses to read a snapshot whose base has been written since.
+void check_base_unchanged(std::string_view op, const DistParts& snapshot);
 
 }  // namespace detail
 
@@ -56,7 +68,7 @@ class DistTensor {
     detail::assign(*this, value);
   }
 
-  DType dtype() const { return local().dtype(); }
+  DType dtype() const { return parts_.local.dtype(); }
   /// The global dims.
   const Dims& shape() const { return parts_.model.shape; }
   int ndim() const { return shape().ndim(); }
@@ -73,18 +85,21 @@ class DistTensor {
   const Context& context() const { return mesh().context(); }
 
   /// This rank's shard, which has no storage where it is absent. An empty shard is present.
-  const DenseTensor& local() const { return parts_.local; }
-  bool has_local() const { return local().has_storage(); }
+  const DenseTensor& local() const {
+    if (parts_.snapshot_of.history) check_base_unchanged("local", parts_);
+    return parts_.local;
+  }
+  bool has_local() const { return parts_.local.has_storage(); }
 
   /// Whether contiguous() returns the tensor itself. Equal on all ranks.
   bool is_contiguous(MemoryLayout order = MemoryLayout::nchw) const {
     return parts_.model.is_contiguous(order) && parts_.strides.is_contiguous(shape(), order);
   }
   /// True of the copies that stand in for views which the mesh cannot give, and of their views.
-  bool is_read_only() const { return local().is_read_only(); }
+  bool is_read_only() const { return parts_.local.is_read_only(); }
   DistTensor as_read_only() const {
     DistTensor result = *this;
-    result.parts_.local = local().as_read_only();
+    result.parts_.local = parts_.local.as_read_only();
     return result;
   }
 

@@ -62,6 +62,7 @@ void check_same_tensors(std::string_view op, const Context& context,
                         const std::map<std::string, DistTensor>& tensors) {
   const auto check = std::make_shared<HistoryCheck>(context);
   for (const auto& [name, x] : tensors) {
+    check_readable(op, x);
     check->add(x, name.empty() ? "the tensor" : concat("the tensor '", name, "'"));
   }
   meet_on(op, context, context.state().supervisor().rosters().of({}),

@@ -24,6 +24,7 @@ void check_cast_commutes(const DistTensor& x, DType dtype) {
 DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFlag flag) {
   const detail::Fit fit(x.dtype(), x.device(), x.memory_layout(), needs, flag);
   if (needs.access != Access::in) detail::check_writable(kOp, x);
+  detail::check_readable(kOp, x);
   check_cast_commutes(x, fit.dtype);
 
   const bool all_copy = fit.dtype != x.dtype() || fit.device.type != x.device().type;

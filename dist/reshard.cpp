@@ -15,6 +15,7 @@ DistTensor detail::moved_to(std::string_view op, const DistTensor& x, const Dist
 
 DistTensor detail::aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
                            DType dtype) {
+  check_readable(op, x);
   const bool is_there = x.dtype() == dtype && x.dist_attr() == DistAttr(layout);
   return is_there ? x : moved_to(op, x, layout, dtype);
 }

@@ -60,6 +60,7 @@ DistTensor DistOps::elementwise(const ElementSpec& spec, std::span<const Operand
     if (operand.tensor == nullptr) continue;
     if (leader == nullptr) leader = operand.tensor;
     check_together(op, *leader, *operand.tensor);
+    check_readable(op, *operand.tensor);
   }
   if (leader == nullptr) fail<TypeError>(op, "at least one operand must be a DistTensor");
   ElementCall call(spec, operands, leader->device().type);

@@ -181,6 +181,7 @@ PerOperand<DenseTensor> Alignment::fetch() const {
   std::vector<Move> moves;
   for (const Labelled& input : inputs_) {
     const DistTensor& x = *input.tensor;
+    check_readable(op_, x);
     const Labelled* first = std::find_if(inputs_.data(), &input, [&](const Labelled& other) {
       return other.tensor == input.tensor && other.labels == input.labels;
     });

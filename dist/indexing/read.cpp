@@ -91,6 +91,7 @@ void fetch(const Requests& requests, const DistTensor& table, const DenseTensor&
 DistTensor IndexOps<DistTensor>::read(const Selection<T>& selection, Items items) {
   const TraceScope span(selection.op);
   const DistTensor& table = selection.table;
+  check_readable(selection.op, table);
   Requests requests(selection, DistAccess::layout(table), nullptr, checks_indices());
   Dims from_rows = selection.to_rows;
   for (int d = 0; d < from_rows.ndim(); ++d) from_rows[selection.to_rows[d]] = d;

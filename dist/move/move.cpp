@@ -238,6 +238,7 @@ Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& 
   if (target.context() != source.context()) {
     fail<ValueError>(op, "the two tensors belong to different contexts");
   }
+  check_readable(op, source);
   const Distribution& from = DistAccess::layout(source);
   Move move{{{from}, {DistAccess::layout(target)}},
             source.local(),

@@ -54,6 +54,7 @@ std::vector<detail::Move> assignments(std::string_view name, const std::vector<D
 DistTensor copy_shards(std::string_view op, const DistTensor& x, Device device,
                        MemoryLayout order) {
   const detail::TraceScope span(op);
+  detail::check_readable(op, x);
   DistTensor result = detail::allocate(op, DistAccess::layout(x), x.dtype(), device, order);
   if (x.has_local()) detail::copy_disjoint(result.local(), x.local());
   return detail::recorded(op, std::move(result), x);
@@ -115,11 +116,11 @@ DistTensor contiguous(const DistTensor& x, MemoryLayout layout) {
   if (!model.is_contiguous(layout)) return copy_shards("contiguous", x, x.device(), layout);
   model.layout = x.ndim() < 3 ? MemoryLayout::nchw : layout;
   if (!x.is_contiguous(layout)) {
-    return detail::as_snapshot(copy_shards("contiguous", x, x.device(), layout), model);
+    return detail::as_snapshot(copy_shards("contiguous", x, x.device(), layout), x, model);
   }
   DistTensor result = x;
   DistAccess::parts(result).model = model;
-  DistAccess::parts(result).local = detail::retagged(x.local(), layout);
+  DistAccess::parts(result).local = detail::retagged(DistAccess::parts(x).local, layout);
   return result;
 }
 

@@ -62,6 +62,7 @@ DistTensor detail::GradOps<DistTensor>::with_every_view(const DistTensor& x) {
 DistTensor expand_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape) {
   constexpr std::string_view kOp = "expand_grad";
   detail::check_grad_shape(kOp, expand(x, shape).shape(), dout.shape());
+  detail::check_readable(kOp, dout);
   const Distribution& given = DistAccess::layout(dout);
   const bool adds_through = given.reduce == ReduceOp::sum && dout.dtype() == x.dtype();
   const DistTensor terms = adds_through ? dout : aligned(kOp, dout, given.reduced(), dout.dtype());

@@ -26,6 +26,7 @@ DistTensor merged(std::string_view op, const DistTensor& x, const Dims& shape) {
 }
 
 DistTensor reshaped_copy(std::string_view op, const DistTensor& x, const Dims& shape) {
+  detail::check_readable(op, x);
   const Distribution& layout = DistAccess::layout(x);
   if (std::optional<Distribution> same_owners = try_reshape(layout, shape)) {
     DistTensor result = detail::allocate(op, std::move(*same_owners), x.dtype(), x.device());
@@ -68,7 +69,7 @@ DistTensor view(const DistTensor& x, const Dims& shape) {
   if (try_alias(alias, x, wanted)) return alias;
   Geometry model = DistAccess::parts(x).model;
   view_in_place(model, wanted);  // Throws if one rank has no such view either.
-  return detail::as_snapshot(reshaped_copy("view", x, wanted), model);
+  return detail::as_snapshot(reshaped_copy("view", x, wanted), x, model);
 }
 
 DistTensor reshape(const DistTensor& x, const Dims& shape) {
@@ -78,7 +79,7 @@ DistTensor reshape(const DistTensor& x, const Dims& shape) {
   if (try_alias(result, x, wanted)) return result;
   result = reshaped_copy(kOp, x, wanted);
   if (const std::optional<Geometry> one_rank_view = try_view(DistAccess::parts(x).model, wanted)) {
-    result = detail::as_snapshot(std::move(result), *one_rank_view);
+    result = detail::as_snapshot(std::move(result), x, *one_rank_view);
   }
   return result;
 }

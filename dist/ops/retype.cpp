@@ -116,7 +116,7 @@ DistTensor as_complex(const DistTensor& x) {
   ViewEditor view(DistAccess::parts(alias));
   const DType dtype = join_complex(view.model, x.dtype());
   if (!reduces_by_parts(view.layout) || !try_join_last_dim(view)) {
-    return detail::as_snapshot(complex_copy(x, dtype), view.model);
+    return detail::as_snapshot(complex_copy(x, dtype), x, view.model);
   }
   if (view.stays_present()) join_complex(view.shard, x.dtype());
   settle(view, dtype);
@@ -129,7 +129,7 @@ DistTensor view(const DistTensor& x, DType dtype) {
   if (std::optional<DistTensor> alias = try_retype(x, dtype)) return std::move(*alias);
   Geometry model = DistAccess::parts(x).model;
   retype(model, x.dtype(), dtype);
-  return detail::as_snapshot(retyped_copy(x, dtype, model.shape), model);
+  return detail::as_snapshot(retyped_copy(x, dtype, model.shape), x, model);
 }
 
 }  // namespace stridemesh

@@ -70,7 +70,7 @@ DistTensor unfold(const DistTensor& x, std::int64_t dim, std::int64_t size, std:
   }
   DistTensor result = detail::from_dense_shards(layout, shard, x.device());
   DistAccess::parts(result).strides = detail::ShardStrides::unknown(result.ndim());
-  return detail::as_snapshot(detail::recorded(kOp, std::move(result), x), model);
+  return detail::as_snapshot(detail::recorded(kOp, std::move(result), x), x, model);
 }
 
 }  // namespace stridemesh

@@ -33,7 +33,7 @@ struct ViewEditor {
 /// A snapshot that stands in for x itself, in a layout that has a view which x lacks.
 inline DistTensor snapshot_in(std::string_view op, const DistTensor& x,
                               const Distribution& layout) {
-  return as_snapshot(moved_to(op, x, layout, x.dtype()), DistAccess::parts(x).model);
+  return as_snapshot(moved_to(op, x, layout, x.dtype()), x, DistAccess::parts(x).model);
 }
 
 template <class Edit>

@@ -71,5 +71,55 @@ TEST(AnyRankCount, ReadsStepsDiagonalsAndWindowsOfMergedDims) {
   });
 }
 
+/// Each kind of snapshot, of a (5, 3) tensor whose rows are sharded.
+std::vector<DistTensor> snapshots_of(const DistTensor& x) {
+  const DistTensor rows = reshape(x, {3, 5});
+  return {rows,
+          view(x, {3, 5}),
+          rows[2],
+          unfold(rows, 0, 2, 1),
+          unfold(x, 0, 2, 1),
+          view(flatten(x)[Slice(0, 14)], DType::float64)};
+}
+
+TEST(Snapshots, AreRefusedOnEveryRankOnceTheirBaseIsWritten) {
+  on_ranks(3, [](const Context& ctx) {
+    const ProcessMesh mesh(ctx, {2}, {}, {{0, 1}});  // Rank 2 only follows the program.
+    const DistTensor x = ones({5, 3}, mesh, {Shard(0)});
+    const DenseTensor ids = zeros({1}, DType::int64);
+    const std::vector<std::function<void()>> writes{[&] { x[4] = 2; }, [&] { add_(x, 1); },
+                                                    [&] { copy_(x, flip(x, {0})); },
+                                                    [&] { index_put_(x, {ids}, 3); }};
+    for (const auto& write : writes) {
+      const std::vector<DistTensor> snapshots = snapshots_of(x);
+      const DistTensor kept = clone(snapshots.front());
+      write();
+      gather(kept);
+      for (const DistTensor& y : snapshots) {
+        EXPECT_REFUSED(ValueError, "[gather] the tensor of shape", gather(y));
+        EXPECT_REFUSED(ValueError, "[add] the tensor of shape", y + 1);
+        EXPECT_REFUSED(ValueError, "written since", sum(y));
+        EXPECT_REFUSED(ValueError, "written since", clone(flip(y, {0})));
+        EXPECT_REFUSED(ValueError, "written since", gather(flatten(transpose(y))));
+        EXPECT_REFUSED(ValueError, "written since", index_select(y, 0, ids));
+        EXPECT_REFUSED(ValueError, "written since", nonzero(y));
+        EXPECT_REFUSED(ValueError, "written since", save_npy(testing::TempDir() + "stale.npy", y));
+        EXPECT_REFUSED(ValueError, "written since", y.local());
+        EXPECT_EQ(zeros_like(y).shape(), y.shape());
+      }
+    }
+  });
+}
+
+TEST(Snapshots, CanBeTheSourceOfAWriteToTheirBase) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = distribute(counting({5, 3}), mesh, {Shard(0)});
+    add_(x, transpose(reshape(x, {3, 5})));
+    EXPECT_EQ(values_of(x[1]), (Ints{4, 10, 16}));
+    copy_(x, transpose(reshape(x, {3, 5})));
+    EXPECT_EQ(values_of(x[0]), (Ints{0, 16, 18}));
+  });
+}
+
 }  // namespace
 }  // namespace stridemesh::test
