@@ -40,8 +40,9 @@ int plan(const PlanOptions& options);
 struct VerifyOptions {
   StartOptions start = {};
   std::uint64_t seed = 0;
-  std::int64_t cases = 1000;
+  std::int64_t cases = 200;
   bool json = false;
+  bool threads = false;
 };
 
 int verify(const VerifyOptions& options, const std::vector<std::string>& arguments);

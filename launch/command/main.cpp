@@ -100,7 +100,8 @@ CLI::App* add_verify(CLI::App& app, VerifyOptions& options) {
       app.add_subcommand("verify", "Check the ranks and devices with random programs");
   add_start_options(*command, options.start);
   add_number(*command, "--seed", options.seed, 0, "The first case's seed (default: 0)");
-  add_number(*command, "--cases", options.cases, 1, "How many programs (default: 1000)");
+  add_number(*command, "--cases", options.cases, 1, "How many programs (default: 200)");
+  command->add_flag("--threads", options.threads, "Run the ranks as threads, on the CPU");
   command->add_flag("--json", options.json, "Print for machines");
   return command;
 }

@@ -12,6 +12,7 @@
 #include <stridemesh/launch/command/progress_line.h>
 #include <stridemesh/launch/command/text.h>
 #include <stridemesh/launch/command/verify/run_cases.h>
+#include <stridemesh/launch/run_threads.h>
 
 namespace stridemesh::command {
 namespace {
@@ -33,10 +34,10 @@ struct VerifyReport {
 
   std::string repeat() const {
     const bool on_gpus = context.device().type == DeviceType::cuda;
-    return concat("stridemesh verify -n ", context.world_size(), " --device ",
-                  on_gpus ? "cuda" : "cpu", context.comm_name() == "threads" ? "" : " --comm ",
-                  context.comm_name() == "threads" ? "" : context.comm_name(), " --seed ",
-                  outcome.failure->seed, " --cases 1");
+    return concat(
+        "stridemesh verify -n ", context.world_size(), " --device ", on_gpus ? "cuda" : "cpu",
+        context.comm_name() == "threads" ? " --threads" : " --comm " + context.comm_name(),
+        " --seed ", outcome.failure->seed, " --cases 1");
   }
 
   std::string as_text() const {
@@ -50,7 +51,7 @@ struct VerifyReport {
                       {"memory", concat(format_bytes(peak_memory()), " at most, on rank 0")}});
     if (!outcome.failure) return summary + "verified\n";
     return concat(summary, "\nthe case of seed ", outcome.failure->seed,
-                  " fails at its last line:\n    ",
+                  ", once shrunk, fails at its last line:\n    ",
                   detail::join(outcome.failure->program, "\n    "), "\n", outcome.failure->fault,
                   "\n\nrepeat with: ", repeat(), "\nFAILED\n");
   }
@@ -91,6 +92,15 @@ cases::Outcome run_with_progress(const Context& context, const VerifyOptions& op
   });
 }
 
+int verify_on_threads(const VerifyOptions& options) {
+  if (options.start.device == DeviceChoice::cuda || options.start.comm != CommChoice::automatic) {
+    detail::fail<ValueError>("verify", "--threads takes neither --device cuda nor --comm");
+  }
+  return run_threads(options.start.ranks.value_or(1),
+                     [&](const Context& context) { return verify_on(context, options, std::cout); })
+      .front();
+}
+
 }  // namespace
 
 int verify_on(const Context& context, const VerifyOptions& options, std::ostream& out) {
@@ -109,6 +119,7 @@ int verify_on(const Context& context, const VerifyOptions& options, std::ostream
 }
 
 int verify(const VerifyOptions& options, const std::vector<std::string>& arguments) {
+  if (options.threads) return verify_on_threads(options);
   if (options.start.needs_launch()) return relaunch_self(*options.start.ranks, arguments);
   return verify_on(join_job("verify", options.start), options, std::cout);
 }

@@ -87,7 +87,7 @@ class TwoHostsTest(ProgramTest):
         return int(json.loads(report)[0]["stats64"]["rx"]["bytes"])
 
     def test_verify_passes_over_tcp(self) -> None:
-        verify = [COMMAND, "verify", "--device", "cpu", "--cases", 150, "--json"]
+        verify = [COMMAND, "verify", "--device", "cpu", "--cases", 30, "--json"]
         report = json.loads(self.succeed(*self.mpirun, *verify))
         self.assertEqual((report["verified"], report["world_size"], report["hosts"]), (True, 4, 2))
         self.assertGreater(self.bytes_through_cable(), report["elements"])

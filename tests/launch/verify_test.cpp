@@ -106,11 +106,11 @@ std::uint64_t seed_to_repeat(const std::string& report) {
 TEST(Verify, PassesOnEveryBackEnd) {
   for (const Device device : {Device::cpu(), test::test_device()}) {
     const auto check = [&](const Context& ctx) {
-      const std::int64_t count = ctx.comm_name() == "nccl" ? 10 : 100;
+      const std::int64_t count = ctx.comm_name() == "nccl" ? 3 : 20;
       const cases::Outcome outcome = cases::run_cases(ctx, device.is_cpu() ? 0 : 1000, count);
       ASSERT_FALSE(outcome.failure) << outcome.failure->seed << ": " << outcome.failure->fault;
       EXPECT_EQ(outcome.tally.cases, count);
-      EXPECT_GT(outcome.tally.tensors, 2 * count);
+      EXPECT_GT(outcome.tally.tensors, 20 * count);
     };
     test::on_ranks(std::min(test::ranks_available(), 6), check, {.device = device});
   }
@@ -123,7 +123,7 @@ TEST(Verify, TakesNoMoreMemoryAsCasesGoBy) {
   run_threads(2, [&](const Context& ctx) {
     // The first round fills the context's caches.
     for (const std::uint64_t seed : {10000, 20000}) {
-      EXPECT_FALSE(cases::run_cases(ctx, seed, 1000).failure);
+      EXPECT_FALSE(cases::run_cases(ctx, seed, 200).failure);
       ctx.barrier();
       if (ctx.rank() == 0) {
         heap.push_back(static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd));
@@ -155,6 +155,8 @@ TEST(Verify, ShowsTheProgramAndTheFirstWrongIndex) {
   const std::string report = verify_on_threads(2, {}, kFailure);
   EXPECT_THAT(report,
               ContainsRegex("    t1 = .*maximum[a-z_]*\\(t[^\n]*\n[^\n]*element \\([0-9, ]*\\)"));
+  // Shrunk, it has one step: the op, its operands and their views.
+  EXPECT_THAT(report, ::testing::Not(HasSubstr("t8 = ")));
   const VerifyOptions again{.seed = seed_to_repeat(report), .cases = 1, .json = true};
   EXPECT_THAT(verify_on_threads(2, again, kFailure), HasSubstr("{\"verified\":false,"));
   corruption.reset();

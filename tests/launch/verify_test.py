@@ -1,6 +1,8 @@
 """`stridemesh verify` as a user calls it."""
 
 import json
+import os
+import tempfile
 import unittest
 from typing import Any
 
@@ -9,7 +11,8 @@ from harness import COMMAND, ProgramTest
 MOVES = ["slice", "view_dtype", "reshard", "copy_many_", "to", "cat", "index_put_"]
 ARITHMETIC = ["randn", "add", "exp", "sum", "argmax", "matmul", "softmax", "cross_entropy"]
 GRADIENTS = ["unfold_grad", "embedding_grad", "matmul_grad", "layer_norm_grad"]
-FAMILIES = [*MOVES, *ARITHMETIC, *GRADIENTS]
+FILES = ["save", "save_npy", "load", "load_npy_into"]
+FAMILIES = [*MOVES, *FILES, *ARITHMETIC, *GRADIENTS]
 
 
 class VerifyTest(ProgramTest):
@@ -17,18 +20,26 @@ class VerifyTest(ProgramTest):
         return json.loads(self.succeed(COMMAND, "verify", "--device", "cpu", "--json", *options))
 
     def test_it_starts_its_ranks_and_shows_progress(self) -> None:
-        finished = self.call(COMMAND, "verify", "-n", 3, "--cases", 100, STRIDEMESH_PROGRESS="1")
+        finished = self.call(COMMAND, "verify", "-n", 3, "--cases", 20, STRIDEMESH_PROGRESS="1")
         self.assertEqual(finished.returncode, 0, finished.stdout + finished.stderr)
-        self.assertRegex(finished.stdout, r"(?s)^job +3 ranks on .* 100 cases .*\nverified\n$")
-        self.assertIn("verifying 1 of 100 cases (1%)", finished.stderr)
+        self.assertRegex(finished.stdout, r"(?s)^job +3 ranks on .* 20 cases .*\nverified\n$")
+        self.assertIn("verifying 1 of 20 cases (5%)", finished.stderr)
 
     def test_it_covers_every_family_of_ops(self) -> None:
-        report = self.report("--cases", 2000)
+        report = self.report("--cases", 400)
         self.assertEqual(
-            (report["verified"], report["cases"], report["failure"]), (True, 2000, None)
+            (report["verified"], report["cases"], report["failure"]), (True, 400, None)
         )
         self.assertEqual([op for op in FAMILIES if op not in report["ops"]], [])
-        self.assertLess(report["refusals"], report["tensors"] / 100)
+        self.assertTrue(0 < report["refusals"] < report["tensors"] / 100)
+
+    def test_it_runs_on_threads_and_leaves_no_file(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            options = ["--threads", "-n", 4, "--cases", 60, "--json"]
+            report = json.loads(self.call(COMMAND, "verify", *options, TMPDIR=folder).stdout)
+            self.assertEqual(os.listdir(folder), [])
+        self.assertEqual((report["verified"], report["comm"]), (True, "threads"))
+        self.assertIn("save", report["ops"])
 
     def test_a_case_depends_on_its_seed_alone(self) -> None:
         whole = self.report("--seed", 7, "--cases", 40)
@@ -42,6 +53,7 @@ class VerifyTest(ProgramTest):
             ["--seed", -1],
             ["--seed", 2**70],
             ["-n", 2, "--device", "cpu", "--comm", "nccl"],
+            ["--threads", "--comm", "mpi"],
         ]:
             finished = self.call(COMMAND, "verify", *options)
             self.assertEqual((finished.returncode, finished.stdout), (2, ""), options)

@@ -3,6 +3,7 @@
 // One random program. Every rank draws the same one, runs it on the mesh, and follows it on a whole
 // reference of its own. What is drawn never depends on the values that the library gives.
 
+#include <functional>
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -14,14 +15,17 @@
 #include <stridemesh/launch/command/verify/expected.h>
 #include <stridemesh/launch/command/verify/random.h>
 #include <stridemesh/launch/command/verify/run_cases.h>
+#include <stridemesh/launch/command/verify/view_rules.h>
 
 namespace stridemesh::command::cases {
 
-/// A tensor of the program, and what it must hold. Views share the bytes of their base's model.
+/// A tensor of the program, and what it must hold. Views and snapshots share the bytes of their
+/// base's model.
 struct Variable {
   std::string name;
   DistTensor tensor;
   Reference model;
+  std::uint64_t id = 0;  ///< Unlike the name, it stays when other steps are left out.
 
   const Shape& shape() const { return model.shape; }
   std::int64_t ndim() const { return std::ssize(model.shape); }
@@ -54,9 +58,10 @@ struct Wish {
   detail::Kinds kinds = 0;  ///< 0 is any dtype, even one that only moves.
   std::optional<ProcessMesh> mesh = std::nullopt;
   int least_dims = 0;
-  bool filled = false;    ///< It has elements.
-  bool writable = false;  ///< It is neither read-only nor overlaps itself.
-  bool summable = false;  ///< If it is Partial, then as a sum.
+  bool filled = false;      ///< It has elements.
+  bool writable = false;    ///< It is neither read-only nor overlaps itself.
+  bool summable = false;    ///< If it is Partial, then as a sum.
+  bool any_values = false;  ///< They need not be tame, as they only move.
   /// Whole numbers between these two, both included. The operand is then always new.
   std::optional<std::pair<std::int64_t, std::int64_t>> range = std::nullopt;
 };
@@ -66,7 +71,11 @@ enum class Depth : std::uint8_t { shards, gathered };
 
 class Case {
  public:
-  Case(Context context, std::uint64_t seed, Tally& tally);
+  /// No dim that is drawn freely is longer than `longest_dim`.
+  Case(Context context, std::uint64_t seed, std::int64_t longest_dim, Tally& tally);
+
+  /// Each step draws from a stream of its own, so that a program can be shrunk.
+  void begin_step(std::uint64_t seed);
 
   Random random;
   /// The tensors hold any bits, which must arrive unchanged. There is then no arithmetic, and no
@@ -79,7 +88,9 @@ class Case {
 
   /// Mostly a tensor that the program already has, if one fits.
   Variable operand(const Wish& wish = {});
-  /// The same with x's dtype and mesh.
+  /// A tensor of the program that cannot be written, if there is one.
+  std::optional<Variable> unwritable_operand() const;
+  /// operand() with x's dtype and mesh.
   Variable operand_like(const Variable& x, const Shape& shape);
   /// A new tensor in any layout, often a strided view.
   Variable fresh(const Wish& wish);
@@ -108,22 +119,24 @@ class Case {
 
   /// Checks the result of the last line, and keeps it for later steps if its value is exact.
   Variable expect(const DistTensor& result, Expected expected, Depth depth = Depth::gathered);
+  /// expect() for a view of x, whose elements `model` names in the memory of x's model.
+  Variable expect_view(const Variable& x, const DistTensor& view, Reference model, Promise promise,
+                       Depth depth = Depth::gathered);
+  /// `op` is the last line, which the docs say is refused.
+  void expect_refusal(const std::function<void()>& op);
   /// Checks without keeping.
   void check(const DistTensor& x, const Expected& expected, Depth depth = Depth::gathered);
-  /// After the last line has given `target` these values: checks it and all that alias it.
+  /// After the last line has given `target` these values: checks every tensor.
   void expect_written(const Variable& target, const Expected& expected);
-  /// Checks all that share memory with `target`, whose model is up to date.
-  void check_aliases(const Variable& target);
+  /// Reads every tensor again after a write to `targets`, whose models are up to date.
+  void check_all(const std::vector<Variable>& targets);
   void report(const detail::Finding& finding, const DistTensor& x);
   Expected estimated(const Shape& shape, DType dtype, const Estimates& estimates,
                      Rounding rounding) const;
 
-  /// The last line was rightly refused, or else has thrown `error`.
-  void note_refusal();
+  /// The last line has thrown `error`.
   void note_error(const std::exception& error);
 
-  /// True once a tensor holds values that the reference knows only roughly.
-  bool is_over() const { return is_over_; }
   /// This rank's first fault. Findings of earlier lines have lower positions.
   const detail::Finding& fault() const { return fault_; }
   /// The lines up to the one of `fault`.
@@ -131,6 +144,9 @@ class Case {
 
  private:
   void count(std::string_view op);
+  Variable keep(const DistTensor& result, Expected expected, Depth depth);
+  void check_stale(const Variable& snapshot);
+  std::int64_t draw_size(std::int64_t largest);
   void keep_first(std::int64_t position, std::string text);
   bool fits(const Variable& x, const Wish& wish) const;
   Reference addend_of(const Reference& values, ReduceOp op, std::int64_t own, std::int64_t count);
@@ -138,16 +154,17 @@ class Case {
   Context context_;
   Tally& tally_;
   const bool is_wide_;  // Its tensors are large enough for the kernels' vectors and tiles.
+  const std::int64_t longest_dim_;
   const std::uint64_t home_mesh_;
   const std::uint64_t home_dtype_;
   std::vector<Variable> variables_;
   std::vector<std::string> lines_;
   int names_ = 0;
-  bool is_over_ = false;
+  std::uint64_t next_id_ = 0;
   detail::Finding fault_;
 };
 
-/// x with a view in the language of --view. It throws where the mesh has none.
+/// x with a view in the language of --view. Where one rank has no such view, it gives x.
 Variable take_view(Case& c, const Variable& x, const std::string& text,
                    Depth depth = Depth::gathered);
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <set>
 
 #include <stridemesh/dist/indexing/indexing.h>
@@ -14,20 +15,20 @@ struct Lookup {
   Shape items;  ///< The shape that the ids broadcast to.
   /// For each dim of x: the index of each item, or nothing if the dim is sliced.
   std::vector<std::optional<Positions>> ids;
-  std::vector<bool> is_reversed;
+  Shape steps;
 
   std::string text() const { return detail::concat("[", detail::join(words), "]"); }
 
-  void add_slice(bool reverses) {
-    entries.emplace_back(Slice({}, {}, reverses ? -1 : 1));
-    words.emplace_back(reverses ? "::-1" : ":");
+  void add_slice(std::int64_t step = 1) {
+    entries.emplace_back(Slice({}, {}, step));
+    words.push_back(step == 1 ? ":" : detail::concat("::", step));
     ids.emplace_back();
-    is_reversed.push_back(reverses);
+    steps.push_back(step);
   }
 
   void add_ids(Positions list) {
     ids.emplace_back(std::move(list));
-    is_reversed.push_back(false);
+    steps.push_back(1);
   }
 
   void add_entry(Case& c, const Variable& index) {
@@ -50,7 +51,7 @@ struct Lookup {
     const std::int64_t at = is_parted ? 0 : first - ids.begin();
     Shape shape;
     for (std::size_t dim = 0; dim < ids.size(); ++dim) {
-      if (!ids[dim]) shape.push_back(x.shape[dim]);
+      if (!ids[dim]) shape.push_back((x.shape[dim] - 1) / std::abs(steps[dim]) + 1);
     }
     shape.insert(shape.begin() + at, items.begin(), items.end());
     return x.remap(shape, [&](Shape index) {
@@ -59,7 +60,7 @@ struct Lookup {
       index.erase(index.begin() + at, index.begin() + at + std::ssize(items));
       for (std::size_t dim = 0; dim < ids.size(); ++dim) {
         if (ids[dim]) index.insert(index.begin() + dim, (*ids[dim])[item]);
-        if (is_reversed[dim]) index[dim] = x.shape[dim] - 1 - index[dim];
+        index[dim] = index[dim] * steps[dim] + (steps[dim] < 0 ? x.shape[dim] - 1 : 0);
       }
       return index;
     });
@@ -99,13 +100,13 @@ Lookup draw_mask(Case& c, const Shape& shape) {
   const Variable mask = c.operand(
       {.shape = Shape(shape.begin() + first, shape.begin() + end), .dtype = DType::bool_});
   Lookup lookup;
-  for (std::int64_t dim = 0; dim < first; ++dim) lookup.add_slice(c.random.one_in(4));
+  for (std::int64_t dim = 0; dim < first; ++dim) lookup.add_slice(c.random.among({1, 1, 1, -1}));
   lookup.add_entry(c, mask);
   for (Positions& list : nonzero_indices(mask.model)) {
     lookup.items = {std::ssize(list)};
     lookup.add_ids(std::move(list));
   }
-  for (std::int64_t dim = end; dim < std::ssize(shape); ++dim) lookup.add_slice(false);
+  for (std::int64_t dim = end; dim < std::ssize(shape); ++dim) lookup.add_slice();
   return lookup;
 }
 
@@ -115,14 +116,15 @@ Shape draw_items(Case& c, std::int64_t most_dims) {
   return items;
 }
 
-Lookup draw_lookup(Case& c, const Shape& shape) {
+/// A slice with a step may be a snapshot, so only a lookup that `reads` has one.
+Lookup draw_lookup(Case& c, const Shape& shape, bool reads) {
   if (c.random.one_in(4)) return draw_mask(c, shape);
   Lookup lookup;
   lookup.items = draw_items(c, 2);
   const std::int64_t leader = c.random.below(std::ssize(shape));
   for (std::int64_t dim = 0; dim < std::ssize(shape); ++dim) {
     if (dim != leader && !c.random.one_in(3)) {
-      lookup.add_slice(c.random.one_in(4));
+      lookup.add_slice(c.random.among({1, 1, -1, reads ? 2 : 1}));
     } else if (dim != leader && c.random.one_in(3)) {
       const std::int64_t index = c.random.below(shape[dim]);
       lookup.entries.emplace_back(index);
@@ -142,7 +144,7 @@ Lookup lookup_along(const Shape& shape, std::int64_t along, Shape items, const P
   Lookup lookup;
   lookup.items = std::move(items);
   for (std::int64_t dim = 0; dim < std::ssize(shape); ++dim) {
-    dim == along ? lookup.add_ids(ids) : lookup.add_slice(false);
+    dim == along ? lookup.add_ids(ids) : lookup.add_slice();
   }
   return lookup;
 }
@@ -181,7 +183,7 @@ void check_sparse_rows(Case& c, const Variable& x, const Variable& ids, const Lo
 
 void index_get_step(Case& c) {
   const Variable x = c.operand({.least_dims = 1, .filled = true});
-  const Lookup lookup = draw_lookup(c, x.shape());
+  const Lookup lookup = draw_lookup(c, x.shape(), true);
   c.define("index_get", {x, lookup.text()});
   c.expect(index_get(x.tensor, lookup.entries), {copy_of(lookup.of(x.model))});
 }
@@ -190,20 +192,21 @@ void index_put_step(Case& c) {
   const bool adds = !c.moves_bits && c.random.one_in(2);
   const Variable x =
       c.operand({.least_dims = 1, .filled = true, .writable = true, .summable = adds});
-  const Lookup lookup = draw_lookup(c, x.shape());
+  const Lookup lookup = draw_lookup(c, x.shape(), false);
   const Reference places = lookup.of(x.model);
   const Variable values = c.operand({.shape = c.draw_narrower(places.shape), .dtype = x.dtype()});
   c.state("index_put_", {x, lookup.text(), values, adds ? "accumulate" : "overwrite"});
   index_put_(x.tensor, lookup.entries, values.tensor, adds);
   if (adds) return c.expect_written(x, accumulated(c, x, lookup, values.model));
   write_through(places, broadcast_to(values.model, places.shape));
-  c.check_aliases(x);
+  c.check_all({x});
 }
 
 void index_grad_step(Case& c) {
   const Variable x = c.operand({.least_dims = 1, .filled = true, .summable = true});
-  const Lookup lookup = draw_lookup(c, x.shape());
-  if (c.random.one_in(2)) {
+  const bool reads = c.random.one_in(2);
+  const Lookup lookup = draw_lookup(c, x.shape(), reads);
+  if (reads) {
     const Reference read = lookup.of(copy_of(x.model));
     const Variable dout = c.operand_like(x, read.shape);
     c.define("index_get_grad", {x, dout, lookup.text()});

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/ops/cat.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/distribute.h>
@@ -40,7 +39,7 @@ std::vector<DistTensor> tensors_of(const std::vector<Variable>& list) {
 }  // namespace
 
 void reshard_step(Case& c) {
-  const Variable x = c.operand();
+  const Variable x = c.operand({.any_values = true});
   if (!c.random.one_in(8)) return check_reshard(c, x);
   c.define("rebalance", {x});
   c.expect(rebalance(x.tensor), {copy_of(x.model)});
@@ -54,7 +53,7 @@ void bulk_step(Case& c) {
 }
 
 void copy_step(Case& c) {
-  const Variable x = c.operand();
+  const Variable x = c.operand({.any_values = true});
   if (x.model.places.size() == 1 && !c.moves_bits) {
     c.define("item", {x});
     const std::optional<Scalar> value = item(x.tensor);
@@ -74,11 +73,8 @@ void copy_step(Case& c) {
   }
   const bool channels_last = x.ndim() >= 3 && c.random.one_in(2);
   c.define("contiguous", {x, channels_last ? "nhwc" : "nchw"});
-  const DistTensor result =
-      contiguous(x.tensor, channels_last ? MemoryLayout::nhwc : MemoryLayout::nchw);
-  using detail::DistAccess;
-  const bool aliases = DistAccess::parts(result).base == DistAccess::parts(x.tensor).base;
-  c.expect(result, {aliases ? x.model : copy_of(x.model)});
+  const MemoryLayout order = channels_last ? MemoryLayout::nhwc : MemoryLayout::nchw;
+  c.expect_view(x, contiguous(x.tensor, order), x.model, promise_for_contiguous(x.tensor, order));
 }
 
 void cast_step(Case& c) {
@@ -133,7 +129,7 @@ void cat_step(Case& c) {
 }
 
 void write_step(Case& c) {
-  const Variable target = c.operand({.writable = true});
+  const Variable target = c.operand({.writable = true, .any_values = true});
   const std::int64_t kind = c.random.below(6);
   Reference values;
   if (kind == 0) {
@@ -174,7 +170,21 @@ void write_many_step(Case& c) {
     copy_many_(tensors_of(targets), tensors_of(sources));
   }
   for (std::size_t i = 0; i < targets.size(); ++i) write_through(targets[i].model, values[i]);
-  for (const Variable& target : targets) c.check_aliases(target);
+  c.check_all(targets);
+}
+
+void refused_write_step(Case& c) {
+  const std::optional<Variable> target = c.unwritable_operand();
+  if (!target) return;
+  if (c.random.one_in(2)) {
+    c.state("fill_", {*target, std::int64_t{1}});
+    c.expect_refusal([&] { fill_(target->tensor, 1); });
+  } else {
+    const Variable source = c.operand({.shape = Shape(), .dtype = target->dtype()});
+    c.state("copy_", {*target, source});
+    c.expect_refusal([&] { copy_(target->tensor, source.tensor); });
+  }
+  c.check_all({});
 }
 
 /// The gradients of `x[1:] = value`.

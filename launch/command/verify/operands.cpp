@@ -42,7 +42,7 @@ Disguise draw_disguise(Random& random, const Shape& shape) {
   std::string lead = "[";
   for (std::int64_t d = 0; d < dim; ++d) lead += ":, ";
 
-  const std::int64_t kind = random.below(shape.empty() ? 2 : 10);
+  const std::int64_t kind = random.below(shape.empty() ? 2 : 12);
   if (kind == 1) {
     base.insert(base.begin() + dim, 3);
     result.view = lead + "1]";
@@ -58,6 +58,13 @@ Disguise draw_disguise(Random& random, const Shape& shape) {
     base[dim] /= 2;
     base.insert(base.begin() + dim, 2);
     result.view = call_text(".flatten", {dim, dim + 1});
+  } else if ((kind == 6 || kind == 7) && base[dim] > 0) {  // The last step lands on the last index.
+    const std::int64_t step = random.among({2, 2, 3, -2});
+    base[dim] = std::abs(step) * (base[dim] - 1) + 1;
+    result.view = detail::concat(lead, "::", step, "]");
+  } else if (kind == 8 && base[dim] > 0) {
+    result.view = detail::concat(lead, -base[dim], ":]");
+    base[dim] += random.between(1, 4);
   }
   return result;
 }
@@ -72,14 +79,26 @@ bool Case::fits(const Variable& x, const Wish& wish) const {
          x.ndim() >= wish.least_dims && x.ndim() <= kMostDims && count <= kMostElements &&
          (!wish.filled || count > 0) && (!wish.summable || !pending || pending == ReduceOp::sum) &&
          (!wish.writable || (!x.tensor.is_read_only() && !overlaps_itself(x.model))) &&
-         (moves_bits || is_tame(x.model));
+         (moves_bits || wish.any_values || is_tame(x.model));
 }
 
 Variable Case::operand(const Wish& wish) {
-  for (auto x = variables_.rbegin(); x != variables_.rend() && !wish.range; ++x) {
-    if (!random.one_in(4) && fits(*x, wish)) return *x;
+  const std::uint64_t salt = random.bits();
+  if (wish.range || random.one_in(8)) return fresh(wish);
+  for (auto x = variables_.rbegin(); x != variables_.rend(); ++x) {
+    // Each tensor has its own coin, so the choice stands when others are left out. Views and
+    // reductions end in single elements, which must not take over the program.
+    const bool is_tiny = x->model.places.size() <= 1;
+    if (Random(salt + x->id).one_in(4) == is_tiny && fits(*x, wish)) return *x;
   }
   return fresh(wish);
+}
+
+std::optional<Variable> Case::unwritable_operand() const {
+  const auto found = std::find_if(variables_.rbegin(), variables_.rend(), [](const Variable& x) {
+    return x.tensor.is_read_only() || overlaps_itself(x.model);
+  });
+  return found == variables_.rend() ? std::nullopt : std::optional(*found);
 }
 
 Variable Case::operand_like(const Variable& x, const Shape& shape) {
@@ -159,6 +178,15 @@ Reference Case::addend_of(const Reference& values, ReduceOp op, std::int64_t own
   return reference_from(values.shape, values.dtype, numbers);
 }
 
+/// Half of the sizes are 1, or leave the last shard just short, just full or almost empty.
+std::int64_t Case::draw_size(std::int64_t largest) {
+  const std::int64_t ranks = random.among({2, context_.world_size()});
+  const std::int64_t rows = random.between(1, std::max<std::int64_t>(largest / ranks, 1));
+  const std::int64_t edge = random.one_in(4) ? 1 : ranks * rows + random.among({-1, -1, 0, 1});
+  const std::int64_t size = random.one_in(2) ? edge : random.between(1, largest);
+  return std::clamp<std::int64_t>(size, 1, std::min(largest + 1, longest_dim_));
+}
+
 Shape Case::draw_shape(const Wish& wish) {
   if (wish.shape) return *wish.shape;
   const std::int64_t dims =
@@ -166,7 +194,7 @@ Shape Case::draw_shape(const Wish& wish) {
   Shape shape(std::max<std::int64_t>(dims, wish.least_dims));
   const Shape largest = is_wide_ ? Shape{0, 600, 60, 14, 7} : Shape{0, 20, 9, 6, 4};
   for (std::int64_t& size : shape) {
-    size = !wish.filled && random.one_in(40) ? 0 : random.between(1, largest.at(shape.size()));
+    size = !wish.filled && random.one_in(40) ? 0 : draw_size(largest.at(shape.size()));
   }
   return shape;
 }

@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <array>
 
 #include <stridemesh/launch/command/verify/run_cases.h>
 #include <stridemesh/launch/command/verify/steps.h>
+#include <stridemesh/launch/run_threads.h>
 
 namespace stridemesh::command::cases {
 namespace {
@@ -13,14 +15,16 @@ struct Step {
 };
 
 constexpr auto kSteps = std::to_array<Step>({
-    {view_step, 24},
+    {view_step, 48},
     {as_strided_step, 1},
     {reshard_step, 8},
-    {copy_step, 3},
+    {copy_step, 5},
     {cast_step, 4},
     {cat_step, 3},
-    {write_step, 6},
+    {write_step, 8},
     {write_many_step, 1},
+    {refused_write_step, 1},
+    {file_step, 2},
     {index_get_step, 3},
     {index_put_step, 3},
     {rows_step, 3},
@@ -42,7 +46,7 @@ constexpr auto kSteps = std::to_array<Step>({
 });
 
 const Step& draw_step(Case& c) {
-  constexpr int kLargestWeight = 24;
+  constexpr int kLargestWeight = 48;
   for (;;) {
     const Step& step = kSteps[c.random.below(kSteps.size())];
     if (c.random.below(kLargestWeight) < step.weight && !(step.needs_numbers && c.moves_bits)) {
@@ -51,31 +55,33 @@ const Step& draw_step(Case& c) {
   }
 }
 
-/// Whether the library may refuse like this: where a layout has no such view, it names a way out.
-bool is_lawful(const Step& step, std::string_view refusal) {
-  const auto says = [&](std::string_view words) { return refusal.find(words) != refusal.npos; };
-  const bool takes_views = step.run == view_step || step.run == view_grad_step;
-  return says("needs ranks to hold one interval") || (takes_views && says("; call "));
-}
+/// All that decides what a case does.
+struct Program {
+  std::uint64_t seed;
+  std::vector<std::uint64_t> steps;  ///< The seed of each.
+  std::int64_t longest_dim = INT64_MAX;
 
-void run_program(Case& c) {
-  if (c.moves_bits && c.random.one_in(128)) return bulk_step(c);
-  for (std::int64_t steps = c.random.between(1, 5); steps > 0 && !c.is_over(); --steps) {
-    const Step& step = draw_step(c);
-    try {
-      step.run(c);
-    } catch (const ValueError& error) {
-      if (!is_lawful(step, error.what())) throw;
-      c.note_refusal();
-    }
+  explicit Program(std::uint64_t of_case) : seed(of_case) {
+    Random random(~seed);
+    steps.resize(random.between(4, 24));
+    for (std::uint64_t& step : steps) step = random.bits();
+  }
+};
+
+void run_program(Case& c, const Program& program) {
+  if (c.moves_bits && c.random.one_in(64)) return bulk_step(c);
+  for (const std::uint64_t step : program.steps) {
+    c.begin_step(step);
+    draw_step(c).run(c);
   }
 }
 
-std::optional<Failure> run_case(const Context& context, std::uint64_t seed, Tally& tally) {
-  Case c(context, seed, tally);
+std::optional<Failure> run_case(const Context& context, const Program& program, Tally& tally) {
+  const std::uint64_t seed = program.seed;
+  Case c(context, seed, program.longest_dim, tally);
   try {
     try {
-      run_program(c);
+      run_program(c, program);
     } catch (const CommError&) {
       throw;
     } catch (const std::exception& error) {
@@ -91,6 +97,61 @@ std::optional<Failure> run_case(const Context& context, std::uint64_t seed, Tall
   }
 }
 
+/// run_case() in a new job, which may break. The failure is that of the rank that got least far.
+std::optional<Failure> run_case_on_threads(const Context& like, const Program& program) {
+  const auto run = [&](const Context& context) {
+    Tally unused;
+    return run_case(context, program, unused);
+  };
+  std::optional<Failure> first;
+  for (std::optional<Failure>& own :
+       run_threads(like.world_size(), run, {.device = like.device()})) {
+    if (own && (!first || own->program.size() < first->program.size())) first = std::move(own);
+  }
+  return first;
+}
+
+/// Leaves out steps and shortens dims, for as long as `run` still fails.
+Failure shrunk(Program program, Failure failure,
+               const std::function<std::optional<Failure>(const Program&)>& run) {
+  const auto adopt = [&](const Program& smaller) {
+    std::optional<Failure> found = run(smaller);
+    if (!found || found->program.size() > failure.program.size()) return false;
+    program = smaller;
+    failure = std::move(*found);
+    return true;
+  };
+  for (bool has_shrunk = true; std::exchange(has_shrunk, false);) {
+    for (std::int64_t i = std::ssize(program.steps) - 1; i >= 0; --i) {
+      Program smaller = program;
+      smaller.steps.erase(smaller.steps.begin() + i);
+      has_shrunk = adopt(smaller) || has_shrunk;
+    }
+    for (const std::int64_t longest : {2, 3, 4, 6, 9}) {
+      Program smaller = program;
+      smaller.longest_dim = longest;
+      has_shrunk = (longest < program.longest_dim && adopt(smaller)) || has_shrunk;
+    }
+  }
+  return failure;
+}
+
+Failure shrunk_on(const Context& context, const Program& program, Failure failure) {
+  if (failure.is_agreed) {
+    bool is_usable = true;
+    return shrunk(program, std::move(failure), [&](const Program& smaller) {
+      Tally unused;
+      std::optional<Failure> found = is_usable ? run_case(context, smaller, unused) : std::nullopt;
+      is_usable = is_usable && (!found || found->is_agreed);
+      return is_usable ? found : std::nullopt;
+    });
+  }
+  // The job is broken, and only threads can be started again.
+  if (context.comm_name() != "threads" || context.rank() != 0) return failure;
+  return shrunk(program, std::move(failure),
+                [&](const Program& smaller) { return run_case_on_threads(context, smaller); });
+}
+
 }  // namespace
 
 Outcome run_cases(const Context& context, std::uint64_t first, std::int64_t count,
@@ -99,8 +160,11 @@ Outcome run_cases(const Context& context, std::uint64_t first, std::int64_t coun
   Outcome outcome;
   for (std::int64_t& done = outcome.tally.cases; done < count;) {
     const std::int64_t elements_before = outcome.tally.elements;
-    outcome.failure = run_case(context, first + done, outcome.tally);
-    if (outcome.failure) break;
+    const Program program(first + done);
+    if (std::optional<Failure> failure = run_case(context, program, outcome.tally)) {
+      outcome.failure = shrunk_on(context, program, std::move(*failure));
+      break;
+    }
     ++done;
     // The pools would keep a block of every large size that was ever drawn.
     if (outcome.tally.elements - elements_before > kManyElements) {

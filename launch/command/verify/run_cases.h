@@ -18,7 +18,7 @@ struct Tally {
   std::int64_t cases = 0;  ///< That have passed.
   std::int64_t tensors = 0;
   std::int64_t elements = 0;
-  std::int64_t refusals = 0;  ///< Views that the mesh does not have.
+  std::int64_t refusals = 0;  ///< That the docs predict.
   std::map<std::string, std::int64_t, std::less<>> ops;
 };
 
@@ -34,8 +34,9 @@ struct Outcome {
   std::optional<Failure> failure;
 };
 
-/// Runs the cases with the seeds `first`, `first + 1` and so on, until one fails. All ranks of the
-/// context call it together. `progress` gets the number of cases that are through.
+/// Runs the cases with the seeds `first`, `first + 1` and so on, until one fails, which is then
+/// shrunk. All ranks of the context call it together. `progress` gets the number of cases that are
+/// through.
 Outcome run_cases(const Context& context, std::uint64_t first, std::int64_t count,
                   const std::function<void(std::int64_t)>& progress = {});
 

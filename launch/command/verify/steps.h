@@ -21,6 +21,10 @@ void cat_step(Case& c);
 void write_step(Case& c);
 void write_many_step(Case& c);
 void write_grad_step(Case& c);
+void refused_write_step(Case& c);
+
+// file_step.cpp
+void file_step(Case& c);
 
 // index_steps.cpp
 void index_get_step(Case& c);

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/ops/grads.h>
 #include <stridemesh/launch/command/verify/steps.h>
 
@@ -8,7 +7,8 @@ namespace stridemesh::command::cases {
 namespace {
 
 std::string draw_slice(Random& random, std::int64_t size) {
-  const std::int64_t step = random.among({1, 1, 1, 2, 3, -1, -1, -2});
+  if (random.one_in(4)) return random.among({":", ":", "-1:", ":1", "1:", "::2"});
+  const std::int64_t step = random.among({1, 1, 1, 2, 2, 3, 4, -1, -1, -2, -3});
   std::string low = random.one_in(2) ? "" : std::to_string(random.between(0, size / 3));
   std::string high = random.one_in(2) ? "" : std::to_string(random.between(size / 2, size + 1));
   if (random.one_in(8)) high = "-1";
@@ -31,6 +31,8 @@ std::string draw_basic_index(Random& random, const Shape& shape) {
 
 /// Another shape with as many elements.
 Shape draw_regrouping(Random& random, const Shape& shape) {
+  if (random.one_in(6)) return {count_of(shape)};
+  if (random.one_in(6)) return {shape.rbegin(), shape.rend()};
   Shape result;
   std::int64_t left = 1;
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
@@ -56,7 +58,9 @@ std::string draw_retyping(Case& c, const Variable& x, bool needs_grad) {
   const DType dtype = kAllDTypes[c.random.between(1, std::ssize(kAllDTypes) - 1)];  // Not bool.
   const bool fits =
       x.ndim() > 0 && x.shape().back() * element_size(x.dtype()) % element_size(dtype) == 0;
-  return c.moves_bits && !needs_grad && fits && x.dtype() != DType::bool_
+  // Floats that hold numbers are known only up to the sign of a zero.
+  const bool has_known_bits = c.moves_bits || (is_integer(x.dtype()) && is_integer(dtype));
+  return has_known_bits && !needs_grad && fits && x.dtype() != DType::bool_
              ? call_text(".view", {dtype})
              : "";
 }
@@ -64,8 +68,8 @@ std::string draw_retyping(Case& c, const Variable& x, bool needs_grad) {
 /// A view that one rank could take of x, or "" if the kind that was drawn does not suit it.
 std::string try_drawing_view(Case& c, const Variable& x, bool needs_grad) {
   Random& random = c.random;
-  const std::int64_t kind = random.below(20);
-  if (kind < 3) return draw_basic_index(random, x.shape());
+  const std::int64_t kind = random.below(26);
+  if (kind < 3 || kind > 22) return draw_basic_index(random, x.shape());
   if (kind < 6) return draw_retyping(c, x, needs_grad);
   if (kind == 6) return call_text(".unsqueeze", {random.between(-x.ndim() - 1, x.ndim())});
   if (kind == 7) {
@@ -105,6 +109,7 @@ std::string try_drawing_view(Case& c, const Variable& x, bool needs_grad) {
       return random.one_in(2) ? call_text(".unbind", {dim}) + "[-1]"
                               : call_text(".split", {start + 1, dim}) + "[-1]";
     case 17:
+    case 18:
       return call_text(".flatten",
                        {std::min(order[0], order.back()), std::max(order[0], order.back())});
     default:
@@ -182,12 +187,30 @@ void check_view_grad(Case& c, const Variable& x, const std::string& text) {
   c.expect(grad_of(chain.front(), x.tensor, dout.tensor), scattered_sum(c, x, view, dout.model));
 }
 
+/// Merging all dims uses every number of a layout, so it shows a fault that reading does not.
+void check_merged(Case& c, const Variable& x) {
+  c.define("flatten", {call_text("clone", {x})});
+  const DistTensor copy = clone(x.tensor);
+  if (!copy.is_contiguous(copy.memory_layout())) {
+    c.report(detail::Difference{-1, "the clone should be contiguous"}, copy);
+  }
+  Reference flat = x.model;
+  flat.shape = {count_of(x.shape())};
+  c.check(flatten(copy), {flat});
+}
+
 }  // namespace
 
 Variable take_view(Case& c, const Variable& x, const std::string& text, Depth depth) {
   const ViewChain chain = parse_view_chain(text);
   const ViewStep& step = chain.front();
   Reference model = apply_view_chain(x.model, chain);
+  const Promise promise = promise_for(x.tensor, step, model.shape);
+  if (promise == Promise::refusal) {
+    c.define_as(name_of(step), x.name + text);
+    c.expect_refusal([&] { apply_view_chain(x.tensor, chain); });
+    return x;
+  }
   // The model can join only elements that are neighbours in its own memory.
   const auto passes_the_end = [&](std::int64_t place) {
     return place + element_size(model.dtype) > std::ssize(*model.bytes);
@@ -198,14 +221,10 @@ Variable take_view(Case& c, const Variable& x, const std::string& text, Depth de
     return x;
   }
   c.define_as(name_of(step), x.name + text);
-  const DistTensor view = apply_view_chain(x.tensor, chain);
-  const bool may_copy =
-      step.op == ViewOp::reshape || step.op == ViewOp::flatten || step.op == ViewOp::unfold;
-  using detail::DistAccess;
-  if (may_copy && DistAccess::parts(view).base != DistAccess::parts(x.tensor).base) {
-    model = copy_of(model);
-  }
-  return c.expect(view, {std::move(model)}, depth);
+  Variable view =
+      c.expect_view(x, apply_view_chain(x.tensor, chain), std::move(model), promise, depth);
+  if (step.op == ViewOp::index && view.ndim() > 1 && c.random.one_in(2)) check_merged(c, view);
+  return view;
 }
 
 Expected scattered_sum(const Case& c, const Variable& x, const Reference& view,
@@ -231,7 +250,7 @@ Expected scattered_sum(const Case& c, const Variable& x, const Reference& view,
 }
 
 void view_step(Case& c) {
-  const Variable x = c.operand();
+  const Variable x = c.operand({.any_values = true});
   take_view(c, x, draw_view(c, x, false));
 }
 
