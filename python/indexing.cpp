@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <stridemesh/dist/indexing/indexing.h>
 
 #include "families.h"
@@ -7,9 +9,14 @@ namespace {
 
 template <class T>
 T get_item(const T& x, const Key& key) {
-  if (key.is_basic()) return x[IndexList(key.entries)];
+  // A step may need a snapshot, which waits for other ranks.
+  const bool has_step = std::any_of(key.entries.begin(), key.entries.end(), [](const Index& entry) {
+    const auto* range = std::get_if<Slice>(&entry);
+    return range != nullptr && range->step != 1 && range->step != -1;
+  });
+  if (key.is_basic() && !has_step) return x[IndexList(key.entries)];
   const WithoutGil released;
-  return index_get(x, key.advanced<T>());
+  return key.is_basic() ? x[IndexList(key.entries)] : index_get(x, key.advanced<T>());
 }
 
 template <class T>

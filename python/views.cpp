@@ -11,8 +11,12 @@ T view_as_asked(const T& x, nb::handle shape) {
   PyObject* raw = shape.ptr();
   const bool is_shape =
       PyIndex_Check(raw) != 0 || (Py_TYPE(raw)->tp_iter != nullptr && !PyUnicode_Check(raw));
-  if (is_shape) return view(x, convert<Dims>("view", "shape", shape));
-  return view(x, convert<DType>("view", "shape", shape));
+  const auto view_as = [&](const auto& wanted) {
+    const WithoutGil released;  // A snapshot waits for other ranks.
+    return view(x, wanted);
+  };
+  return is_shape ? view_as(convert<Dims>("view", "shape", shape))
+                  : view_as(convert<DType>("view", "shape", shape));
 }
 
 template <class T>
@@ -43,12 +47,11 @@ void bind_views(const Scopes& in) {
                               [](const auto& x) { return transpose(x); });
   in.methods.property<Tensor>("mT", "A view with the last two dims swapped.",
                               [](const auto& x) { return transpose(x, -2, -1); });
-  ops.def_with_gil<Tensor, Int, Int, Int>(
-      "diagonal(x, offset=0, dim1=0, dim2=1)",
-      "A view without dim1 and dim2, whose last dim is their diagonal.",
-      [](const auto& x, Int offset, Int dim1, Int dim2) {
-        return diagonal(x, offset, dim1, dim2);
-      });
+  ops.def<Tensor, Int, Int, Int>("diagonal(x, offset=0, dim1=0, dim2=1)",
+                                 "A view without dim1 and dim2, whose last dim is their diagonal.",
+                                 [](const auto& x, Int offset, Int dim1, Int dim2) {
+                                   return diagonal(x, offset, dim1, dim2);
+                                 });
   ops.def<Tensor, Int, Int, Int>(
       "unfold(x, dim, size, step)",
       "A view of windows along `dim`. Across shards it communicates, and is a read-only copy.",
@@ -73,7 +76,8 @@ void bind_views(const Scopes& in) {
   ops.def_with_gil<Tensor, nb::handle>(
       "view(x, *shape: _Dims | _DType)",
       "The same elements in another shape, or the same bytes as another dtype.\n"
-      "Raises where reshape() would copy.",
+      "Raises where one rank has no such view. Where only the mesh has none, it is a read-only "
+      "copy.",
       [](const auto& x, nb::handle shape) { return view_as_asked(x, shape); });
   ops.def<Tensor, Dims>(
       "reshape(x, *shape)",
@@ -83,12 +87,18 @@ void bind_views(const Scopes& in) {
   ops.def<Tensor, Int, Int>(
       "flatten(x, start_dim=0, end_dim=-1)", "reshape() that merges these dims and those between.",
       [](const auto& x, Int start, Int end) { return flatten(x, start, end); });
-  ops.def_with_gil<Tensor>("as_real(x)", "A view of complex elements as a last dim of size 2.",
-                           [](const auto& x) { return as_real(x); });
-  ops.def_with_gil<Tensor>("as_complex(x)", "A view of a last dim of size 2 as complex elements.",
-                           [](const auto& x) { return as_complex(x); });
-  const auto real_part = [](const auto& x) { return real(x); };
-  const auto imag_part = [](const auto& x) { return imag(x); };
+  ops.def<Tensor>("as_real(x)", "A view of complex elements as a last dim of size 2.",
+                  [](const auto& x) { return as_real(x); });
+  ops.def<Tensor>("as_complex(x)", "A view of a last dim of size 2 as complex elements.",
+                  [](const auto& x) { return as_complex(x); });
+  const auto real_part = [](const auto& x) {
+    const WithoutGil released;
+    return real(x);
+  };
+  const auto imag_part = [](const auto& x) {
+    const WithoutGil released;
+    return imag(x);
+  };
   in.functions.def_with_gil<Tensor>("real(x)", "A view of the real parts.", real_part);
   in.functions.def_with_gil<Tensor>("imag(x)", "A view of the imaginary parts.", imag_part);
   in.methods.property<Tensor>("real", "A view of the real parts.", real_part);

@@ -27,20 +27,12 @@ RandomLayout related_layout(Random& random, const RandomLayout& other, int world
 DistTensor random_alias(Random& random, DistTensor x, Picked& picked) {
   for (int steps = random.between(0, 3); steps > 0; --steps) {
     const ViewStep step = random_view(random, picked);
-    try {
-      if (step.kind == ViewStep::kPicks) {
-        const DistTensor next = step.dist.forward(x);
-        if (next.is_read_only()) continue;  // A snapshot has moved its elements.
-        x = next;
-      } else if (step.kind == ViewStep::kReshapes) {
-        x = view(x, step.result.shape);
-      } else {
-        continue;
-      }
-      picked = step.result;
-    } catch (const ValueError&) {
-      continue;
-    }
+    std::optional<DistTensor> next;
+    if (step.kind == ViewStep::kPicks) next = step.dist.forward(x);
+    if (step.kind == ViewStep::kReshapes) next = detail::try_view(x, step.result.shape);
+    if (!next || next->is_read_only()) continue;  // A snapshot has moved its elements.
+    x = *next;
+    picked = step.result;
   }
   return x;
 }

@@ -129,6 +129,25 @@ def test_views_and_their_reshards(
     on_ranks(world, body)
 
 
+def test_snapshots_let_other_threads_run() -> None:
+    array = np.arange(6.0).reshape(2, 3)
+
+    def body(ctx: sm.Context) -> None:
+        mesh = sm.ProcessMesh(ctx, (2,))
+        flat = sm.distribute(array, mesh, "S1").flatten()
+        check(flat[::2], array.ravel()[::2])
+        check(flat.view(3, 2), array.reshape(3, 2))
+        check(flat.expand(6, 6).diagonal(), array.ravel())
+        check(
+            sm.distribute(array.reshape(3, 2), mesh, "S1").as_complex(), array.ravel().view("c16")
+        )
+        product = sm.distribute(array * 1j, mesh, "Pprod")
+        check(product.imag, array)
+        check(product.real + product.as_real()[..., 1], array)
+
+    sm.run_threads(2, body)
+
+
 @given(st.data(), worlds, shapes(1), st.booleans())
 def test_writes_reach_the_base(data: st.DataObject, world: int, shape: Shape, adds: bool) -> None:
     mesh = data.draw(meshes(world))
