@@ -8,13 +8,13 @@ set -euo pipefail
 source "$(dirname "$0")/../../launch/setup.sh"
 
 work=$root/build-nfs
-packages=$work/packages
+debian=$work/packages
 guest=$work/guest
 # With nolock, each host's locks are its own, as with Lustre's localflock.
 mounts=("vers=4.2" "vers=3,proto=tcp,mountproto=tcp" "vers=3,proto=tcp,mountproto=tcp,nolock")
 
 unpack_packages() {
-  local kernel deb draft=$packages.partial
+  local kernel deb draft=$debian.partial
   say "unpacking a kernel and an NFS server in build-nfs/"
   kernel=$(apt-cache depends linux-image-cloud-amd64 | awk '$1 == "Depends:" {print $2}')
   rm -rf "$draft"
@@ -24,14 +24,14 @@ unpack_packages() {
     libtirpc-common libwrap0 libnsl2)
   for deb in "$draft"/*.deb; do dpkg-deb --extract "$deb" "$draft"; done
   rm "$draft"/*.deb
-  mv "$draft" "$packages"
+  mv "$draft" "$debian"
 }
 
-unpacked() { find "$packages" -type f -path "*$1" -print -quit; }
+unpacked() { find "$debian" -type f -path "*$1" -print -quit; }
 
 # add_program PATH NAME: with the libraries that it loads.
 add_program() {
-  local folders=$packages/lib/x86_64-linux-gnu:$packages/usr/lib/x86_64-linux-gnu
+  local folders=$debian/lib/x86_64-linux-gnu:$debian/usr/lib/x86_64-linux-gnu
   cp "$1" "$guest/bin/$2"
   LD_LIBRARY_PATH=$folders ldd "$1" | awk '$2 == "=>" {print $3}' |
     xargs cp --dereference --update --target-directory "$guest/lib"
@@ -55,7 +55,7 @@ make_guest() {
   mkdir -p "$guest"/{bin,dev,etc,export,lib,lib64,modules,proc,root,run,var/lib/nfs/{sm,sm.bak}}
   cp "$(unpacked bin/busybox)" "$guest/bin"
   cp --dereference /lib64/ld-linux-x86-64.so.2 "$guest/lib64"
-  cp "$packages"/etc/{netconfig,protocols,rpc,services} "$guest/etc"
+  cp "$debian"/etc/{netconfig,protocols,rpc,services} "$guest/etc"
   for name in rpcbind rpc.statd rpc.mountd rpc.nfsd exportfs; do
     add_program "$(unpacked "bin/$name")" "$name"
   done
@@ -99,7 +99,7 @@ if (($# == 0)); then
   configure "$root/build" -DSTRIDEMESH_BUILD_TESTS=ON
   build "$root/build" --target nfs_check
 fi
-[[ -d $packages ]] || unpack_packages
+[[ -d $debian ]] || unpack_packages
 make_guest "${1:-$root/build/tests/io/nfs_check}"
 
 timeout --foreground 1800 qemu-system-x86_64 -accel tcg -cpu max -smp 1 -m 512 -nodefaults -nic none \
