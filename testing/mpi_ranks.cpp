@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <ctime>
 #include <map>
-#include <thread>
 #include <tuple>
+#include <utility>
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -16,17 +16,20 @@
 #include <stridemesh/dist/comm/control.h>
 #include <stridemesh/dist/comm/host_staged.h>
 #include <stridemesh/dist/comm/mpi_communicator.h>
+#include <stridemesh/dist/comm/mpi_session.h>
 #include <stridemesh/dist/comm/mpi_world.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/launch/mpi_init.h>
+#include <stridemesh/testing/job_listener.h>
+#include <stridemesh/testing/mpi_comm.h>
 #include <stridemesh/testing/ranks.h>
 
 namespace stridemesh::test {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr int kThreadRanks = 8;
+/// In the error of a rank that waited for one that failed or skipped.
+constexpr std::string_view kHasLeft = " has left the test's body";
 
 struct Job {
   std::optional<CommChoice> comm;  // Unset on threads.
@@ -34,33 +37,22 @@ struct Job {
   int rank = 0;
   int size = kThreadRanks;
   std::filesystem::path scratch;
-  // What on_ranks() has done in the current test.
-  bool ran_a_body = false;
-  bool left_out_a_body = false;
+  detail::JobListener* listener = nullptr;  // GoogleTest owns it.
+  MPI_Comm of_body = MPI_COMM_NULL;
   std::map<int, MPI_Comm> first_ranks;
   // NCCL takes half a second to start, so its contexts are used again.
   std::map<std::tuple<int, std::int64_t, double>, Context> nccl_contexts;
 } job;
 
-/// A barrier that leaves the cores to the ranks at work. After a failure the others may be waiting
-/// for this rank elsewhere, so then it soon ends the job.
-void wait_for_job(bool failed) {
-  const auto deadline = std::chrono::steady_clock::now() + 10s;
-  MPI_Request barrier = MPI_REQUEST_NULL;
-  MPI_Ibarrier(MPI_COMM_WORLD, &barrier);
-  for (int done = 0; MPI_Test(&barrier, &done, MPI_STATUS_IGNORE), done == 0;) {
-    if (failed && std::chrono::steady_clock::now() > deadline) MPI_Abort(MPI_COMM_WORLD, 1);
-    std::this_thread::sleep_for(100us);
+/// After a body that some rank has left halfway. The old communicators are not freed: what is left
+/// in them could turn up in the next ones.
+void start_afresh(const std::optional<Context>& used) {
+  if (used) used->state().comm().abort("the test has ended");
+  for (const auto& [key, context] : job.nccl_contexts) {
+    context.state().comm().abort("the test has ended");
   }
-}
-
-std::vector<int> failed_ranks(bool failed) {
-  wait_for_job(failed);
-  const int own = failed ? job.rank : -1;
-  std::vector<int> ranks(job.size);
-  MPI_Allgather(&own, 1, MPI_INT, ranks.data(), 1, MPI_INT, MPI_COMM_WORLD);
-  std::erase(ranks, -1);
-  return ranks;
+  job.nccl_contexts.clear();
+  job.first_ranks.clear();
 }
 
 MPI_Comm first_ranks(int count) {
@@ -91,6 +83,18 @@ std::string name_rank(int rank, int ranks) {
   return detail::concat("on rank ", rank, " of ", ranks);
 }
 
+/// In a catch block.
+void report_exception(int rank, int ranks) {
+  try {
+    throw;
+  } catch (const ::testing::AssertionException&) {  // It has been reported.
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << "exception " << name_rank(rank, ranks) << ": " << error.what();
+  } catch (...) {
+    ADD_FAILURE() << "exception of an unknown type " << name_rank(rank, ranks);
+  }
+}
+
 void on_threads(int ranks, const std::function<void(const Context&)>& body,
                 const ThreadOptions& options) {
   // The first exception ends the other ranks too, and theirs would only hide it.
@@ -98,84 +102,56 @@ void on_threads(int ranks, const std::function<void(const Context&)>& body,
   const auto reporting_body = [&](const Context& context) {
     try {
       body(context);
-    } catch (const std::exception& error) {
-      if (!reported.exchange(true)) {
-        ADD_FAILURE() << "exception " << name_rank(context.rank(), ranks) << ": " << error.what();
+    } catch (const CommError&) {
+      // A rank that skips leaves the others waiting in vain, which is no failure.
+      if (!reported.exchange(true) && !::testing::Test::IsSkipped()) {
+        report_exception(context.rank(), ranks);
       }
+      throw;
+    } catch (...) {
+      if (!reported.exchange(true)) report_exception(context.rank(), ranks);
       throw;
     }
   };
   try {
     run_threads(ranks, reporting_body, options);
-  } catch (const std::exception&) {
+  } catch (...) {
     if (!reported) throw;
   }
 }
 
-void on_processes(int ranks, const std::function<void(const Context&)>& body,
-                  const ThreadOptions& options) {
-  MPI_Comm comm = first_ranks(ranks);
+/// Nothing is thrown on, which would take this rank alone out of the test.
+std::optional<Context> run_body(MPI_Comm comm, int ranks,
+                                const std::function<void(const Context&)>& body,
+                                const ThreadOptions& options) {
+  std::optional<Context> context;
+  job.of_body = comm;
   try {
-    if (comm != MPI_COMM_NULL) body(context_on(comm, ranks, options));
-  } catch (const std::exception& error) {
-    // Throwing on would take this rank alone out of the test, and out of step.
-    ADD_FAILURE() << "exception " << name_rank(job.rank, ranks) << ": " << error.what();
+    context = context_on(comm, ranks, options);
+    body(*context);
+    context->state().comm();  // A handle that the body has kept may still be at work.
+  } catch (const CommError& error) {
+    const std::string_view text = error.what();
+    if (text.find(kHasLeft) == std::string_view::npos) report_exception(job.rank, ranks);
+  } catch (...) {
+    report_exception(job.rank, ranks);
   }
-  wait_for_job(::testing::Test::HasFailure());
+  job.of_body = MPI_COMM_NULL;
+  if (context && job.listener->has_news()) {
+    context->state().comm().abort(detail::concat("rank ", job.rank, kHasLeft));
+  }
+  return context;
 }
 
-/// Keeps the ranks in step, tags failures, gives each test one verdict, and lets rank 0 speak.
-class JobPrinter : public ::testing::EmptyTestEventListener {
-  void OnTestStart(const ::testing::TestInfo& test) override {
-    name_ = detail::concat(test.test_suite_name(), ".", test.name());
-    job.ran_a_body = false;
-    job.left_out_a_body = false;
-  }
-
-  void OnTestPartResult(const ::testing::TestPartResult& result) override {
-    if (!result.failed() || echoing_) return;
-    say(detail::concat("[rank ", job.rank, "] ", name_, " failed at ",
-                       result.file_name() != nullptr ? result.file_name() : "?", ":",
-                       result.line_number(), "\n", result.message()));
-  }
-
-  void OnTestEnd(const ::testing::TestInfo& test) override {
-    const ::testing::TestResult& result = *test.result();
-    const std::vector<int> failed = failed_ranks(result.Failed());
-    if (!failed.empty()) {
-      const std::string where =
-          detail::concat(failed.size() > 1 ? "on ranks " : "on rank ", detail::abbreviate(failed));
-      // So that rank 0's report file tells of the whole job.
-      echoing_ = true;
-      ADD_FAILURE() << "failed " << where;
-      echoing_ = false;
-      if (job.rank == 0) say(detail::concat("FAILED  ", name_, " ", where));
-      return;
-    }
-    if (job.left_out_a_body && !job.ran_a_body) skip();
-    if (job.rank != 0) return;
-    say(detail::concat(result.Skipped() ? "skipped " : "ok      ", name_, " (",
-                       result.elapsed_time(), " ms)"));
-  }
-
-  void OnTestIterationEnd(const ::testing::UnitTest& tests, int /*iteration*/) override {
-    name_ = "the program";
-    if (job.rank != 0) return;
-    say(detail::concat(tests.successful_test_count(), " passed, ", tests.failed_test_count(),
-                       " failed, ", tests.skipped_test_count(), " skipped, on ", job.size,
-                       job.size > 1 ? " ranks" : " rank"));
-  }
-
-  static void skip() { GTEST_SKIP() << "it needs more ranks than the job has, or made-up hosts"; }
-
-  static void say(const std::string& line) {
-    std::printf("%s\n", line.c_str());
-    std::fflush(stdout);
-  }
-
-  std::string name_ = "the program";
-  bool echoing_ = false;
-};
+void on_processes(int ranks, const std::function<void(const Context&)>& body,
+                  const ThreadOptions& options) {
+  if (!job.listener->meet_at_body()) return;
+  MPI_Comm comm = first_ranks(ranks);
+  const std::optional<Context> context =
+      comm != MPI_COMM_NULL ? run_body(comm, ranks, body, options) : std::nullopt;
+  job.listener->meet_at_body();
+  if (job.listener->any_had_news()) start_afresh(context);
+}
 
 bool parse_flags(std::span<char*> flags, const std::function<Device()>& custom_device) {
   if (detail::in_mpi_job()) job.comm = CommChoice::mpi;
@@ -203,11 +179,12 @@ std::string make_scratch_folder() {
 }
 
 int run_as_job() {
-  const auto world = detail::make_mpi_world_communicator(detail::default_timeout());
-  job.rank = world->rank();
-  job.size = world->size();
+  job.listener = new detail::JobListener;
+  detail::Communicator& world = job.listener->world();
+  job.rank = world.rank();
+  job.size = world.size();
   job.scratch =
-      detail::broadcast_bytes(*world, "tests", 0, job.rank == 0 ? make_scratch_folder() : "");
+      detail::broadcast_bytes(world, "tests", 0, job.rank == 0 ? make_scratch_folder() : "");
 
   // --gtest_shuffle must give every rank the same order.
   int seed = ::testing::GTEST_FLAG(random_seed);
@@ -219,16 +196,16 @@ int run_as_job() {
   ::testing::TestEventListeners& listeners = ::testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
   if (job.rank != 0) delete listeners.Release(listeners.default_xml_generator());
-  listeners.Append(new JobPrinter);
+  listeners.Append(job.listener);
   int status = RUN_ALL_TESTS();
   job.nccl_contexts.clear();
   MPI_Allreduce(MPI_IN_PLACE, &status, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+  // All are here, so the contexts that tests have broken are no reason for mpirun to kill the job.
+  detail::forgive_failures();
   return status;
 }
 
-}  // namespace
-
-int run_tests(int argc, char** argv, const std::function<Device()>& custom_device) {
+int run_with_flags(int argc, char** argv, const std::function<Device()>& custom_device) {
   ::testing::InitGoogleMock(&argc, argv);
   if (!parse_flags({argv + 1, argv + argc}, custom_device)) {
     std::printf("usage: %s [--comm=mpi|nccl] [--device=cpu|cuda%s] [GoogleTest's flags]\n", argv[0],
@@ -246,6 +223,17 @@ int run_tests(int argc, char** argv, const std::function<Device()>& custom_devic
   return status;
 }
 
+}  // namespace
+
+int run_tests(int argc, char** argv, const std::function<Device()>& custom_device) {
+  try {
+    return run_with_flags(argc, argv, custom_device);
+  } catch (const Error& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}
+
 void on_ranks(int ranks, const std::function<void(const Context&)>& body, ThreadOptions options) {
   if (ranks < 1) detail::fail<ValueError>("on_ranks", "needs at least 1 rank, not ", ranks);
   if (options.device.is_cpu()) options.device = job.device;
@@ -256,15 +244,19 @@ void on_ranks(int ranks, const std::function<void(const Context&)>& body, Thread
   if (!under_mpirun()) {
     on_threads(ranks, traced_body, options);
   } else if (ranks <= job.size && options.hosts.empty()) {
-    job.ran_a_body = true;
+    job.listener->note_body(/*has_run=*/true);
     on_processes(ranks, traced_body, options);
   } else {
-    job.left_out_a_body = true;
+    job.listener->note_body(/*has_run=*/false);
   }
 }
 
 int ranks_available() { return job.size; }
 bool under_mpirun() { return job.comm.has_value(); }
+
+MPI_Comm mpi_comm() {
+  return job.of_body != MPI_COMM_NULL || !under_mpirun() ? job.of_body : MPI_COMM_WORLD;
+}
 
 std::filesystem::path scratch_folder() {
   const ::testing::TestInfo* test = ::testing::UnitTest::GetInstance()->current_test_info();

@@ -23,7 +23,7 @@ namespace stridemesh::test {
 ///
 /// Under mpirun every rank of the job makes the same calls, and the first `ranks` of them run
 /// `body`. None does if the job is too small, or if `options` has made-up hosts; a test in which
-/// no body ran is reported as skipped.
+/// no body ran is reported as skipped. A rank that fails or skips stops the others' waits for it.
 void on_ranks(int ranks, const std::function<void(const Context&)>& body,
               ThreadOptions options = {});
 

@@ -226,4 +226,6 @@ void send_and_forget(MPI_Comm comm, int peer, int tag, std::string bytes) {
 
 void mark_job_failed() { session().failed = true; }
 
+void forgive_failures() { session().failed = false; }
+
 }  // namespace stridemesh::detail

@@ -63,4 +63,7 @@ void send_and_forget(MPI_Comm comm, int peer, int tag, std::string bytes);
 /// Messages may be left unmatched, so MPI must not be finalized.
 void mark_job_failed();
 
+/// Takes that back. Only for a caller who knows that every rank has left all its waits.
+void forgive_failures();
+
 }  // namespace stridemesh::detail

@@ -1,7 +1,7 @@
 """What the testing kit reports when tests fail, on threads and under mpirun."""
 
-import json
 import unittest
+from xml.etree import ElementTree
 
 from harness import BUILD_DIR, COMMAND, ProgramTest
 
@@ -20,30 +20,50 @@ class FailuresTest(ProgramTest):
         self.assertRegex(finished.stdout, r"actual: 2 vs 2\n.*trace:\n.*: on rank 2 of 3")
         self.assertIn("exception on rank 1 of 3: out of luck", finished.stdout)
         self.assertIn("exception on rank 0 of 2: [barrier]", finished.stdout)
-        self.assertIn("[  PASSED  ] 1 test.", finished.stdout)
+        self.assertIn("[  PASSED  ] 3 tests.", finished.stdout)
+        self.assertIn("[  SKIPPED ] 1 test,", finished.stdout)
 
-    def test_every_rank_exits_alike_and_rank_0_reports_for_all(self) -> None:
-        tests = failing("OnOneRank", "ByAnException", "WhereThereAreFourRanks", "Never")
-        tell_code = ["sh", "-c", '"$@"; echo "exit code $?"', "sh"]
-        flags = ["--gtest_shuffle", "--gtest_output=json:report.json"]
-        output = self.succeed(COMMAND, "launch", "-n", 3, *tell_code, *tests, *flags)
-        self.assertEqual(output.count("exit code 1"), 3, output)
-        self.assertEqual(output.count("[rank "), 2, output)
-        for line in [
-            "[rank 2] DISABLED_Failing.OnOneRank failed at",
-            "FAILED  DISABLED_Failing.OnOneRank on rank 2",
-            "exception on rank 1 of 3: out of luck",
-            "skipped DISABLED_Failing.WhereThereAreFourRanks",
-            "1 passed, 2 failed, 1 skipped, on 3 ranks",
+    def run_job(self, tests: list[object]) -> tuple[int, list[str], dict[str, ElementTree.Element]]:
+        """The job's status, each rank's output with rank 0's first, and the report's tests."""
+        to_file = ["sh", "-c", '"$@" >$$.out; code=$?; echo "exit code $code" >>$$.out', "sh"]
+        flags = ["--gtest_shuffle", "--gtest_output=xml:report.xml"]
+        # No wait may end by the timeout: the harness would give up first.
+        launch = [COMMAND, "launch", "-n", 3]
+        finished = self.call(*launch, *to_file, *tests, *flags, STRIDEMESH_TIMEOUT="600")
+        outputs = [file.read_text() for file in self.folder.glob("*.out")]
+        outputs.sort(key=lambda output: "shuffled by seed" not in output)
+        report = ElementTree.parse(self.folder / "report.xml")
+        cases = {case.attrib["name"]: case for case in report.iter("testcase")}
+        return finished.returncode, outputs, cases
+
+    def test_a_failure_on_one_rank_fails_that_test_alone(self) -> None:
+        status, outputs, cases = self.run_job(failing("*"))
+        self.assertEqual(status, 0, "every rank must have finalized MPI")
+        self.assertEqual([output.splitlines()[-1] for output in outputs], ["exit code 1"] * 3)
+        self.assertIn("1 passed, 6 failed, 2 skipped, on 3 ranks", outputs[0])
+        for name, rank, message in [
+            ("OnOneRank", 2, "actual: 2 vs 2"),
+            ("ByAnException", 1, "exception on rank 1 of 3: out of luck"),
+            ("WhileTheOthersWait", 1, "Expected equality"),
+            ("ByAnExceptionWhileTheOthersWait", 2, "exception of an unknown type"),
+            ("BeforeItsBodies", 1, "left early"),
+            ("ByLeavingOutABody", 0, "all ranks must make the same calls"),
         ]:
-            self.assertEqual(output.count(line), 1, f"{line}\n{output}")
-        self.assertEqual(json.loads((self.folder / "report.json").read_text())["failures"], 2)
+            with self.subTest(name):
+                self.assertIn(f"FAILED  DISABLED_Failing.{name} on rank {rank}\n", outputs[0])
+                told = f"[rank {rank}] DISABLED_Failing.{name} failed at"
+                self.assertEqual("".join(outputs).count(told), 1)
+                (failure,) = cases[name].iter("failure")
+                self.assertIn(message, failure.attrib["message"])
+        self.assertEqual(cases["WhereThereAreFourRanks"].attrib["result"], "skipped")
 
-    def test_a_rank_that_leaves_its_peer_waiting_fails_the_job(self) -> None:
-        tests = failing("WhileTheOthersWait")
-        finished = self.call(COMMAND, "launch", "-n", 2, *tests, STRIDEMESH_TIMEOUT="2")
-        self.assertNotEqual(finished.returncode, 0)
-        self.assertIn("[rank 1] DISABLED_Failing.WhileTheOthersWait failed at", finished.stdout)
+    def test_a_skip_on_one_rank_is_a_skip(self) -> None:
+        status, outputs, cases = self.run_job(failing("NotButSkipsOnOneRank", "Never"))
+        self.assertEqual(status, 0)
+        self.assertEqual([output.splitlines()[-1] for output in outputs], ["exit code 0"] * 3)
+        self.assertIn("1 passed, 0 failed, 1 skipped, on 3 ranks", outputs[0])
+        (skip,) = cases["NotButSkipsOnOneRank"].iter("skipped")
+        self.assertIn('[rank 1] not "today"', skip.attrib["message"])
 
     def test_unknown_flags_are_refused(self) -> None:
         for flags in [["--device=tpu"], ["--comm=nccl", "--device=cpu"]]:
