@@ -5,6 +5,7 @@ stridemesh_add_layer(
   device.cpp
   dims.cpp
   dtype.cpp
+  fork.cpp
   geometry.cpp
   geometry_views.cpp
   host_backend.cpp

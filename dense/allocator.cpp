@@ -8,6 +8,7 @@
 #include <stridemesh/dense/allocator.h>
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/fork.h>
 
 namespace stridemesh {
 namespace {
@@ -32,7 +33,7 @@ class LentAllocator {
 
  private:
   std::atomic<bool> is_set_ = false;  // Spares most programs the lock.
-  std::mutex mutex_;
+  detail::ForkSafe<> mutex_;
   std::shared_ptr<const Allocator> allocator_;
 };
 

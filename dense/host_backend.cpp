@@ -13,6 +13,7 @@
 
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/fork.h>
 
 namespace stridemesh::detail {
 namespace {
@@ -111,7 +112,7 @@ class HostBackend final : public DeviceBackend {
     }
   }
 
-  std::mutex mutex_;
+  ForkSafe<> mutex_;
   std::list<Block> unused_;  // Most recently used first.
   std::size_t unused_bytes_ = 0;
 };

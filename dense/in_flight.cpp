@@ -2,13 +2,17 @@
 #include <mutex>
 #include <utility>
 
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dense/in_flight.h>
 
 namespace stridemesh::detail {
 namespace {
 
 /// For the lists of all storages, which only asynchronous ops fill.
-std::mutex background_uses_mutex;
+std::mutex& background_uses_mutex() {
+  static auto* const mutex = new ForkSafe<>;  // Never destroyed: static handles may die later.
+  return *mutex;
+}
 
 }  // namespace
 
@@ -17,7 +21,7 @@ struct BackgroundUse::Work {
   std::vector<Storage> storages;
 
   void release() {
-    const std::lock_guard lock(background_uses_mutex);
+    const std::lock_guard lock(background_uses_mutex());
     for (const Storage& storage : storages) {
       StorageBlock& block = *storage.block();
       std::erase_if(block.background_uses,
@@ -41,7 +45,7 @@ InFlight::InFlight(const std::vector<DenseTensor>& sources, const std::vector<De
                    std::function<void()> wait)
     : work_(std::make_shared<BackgroundUse::Work>()) {
   work_->wait = std::move(wait);
-  const std::lock_guard lock(background_uses_mutex);
+  const std::lock_guard lock(background_uses_mutex());
   for (const bool writes : {false, true}) {
     for (const DenseTensor& x : writes ? targets : sources) {
       if (!x.has_storage() || x.numel() == 0) continue;
@@ -61,7 +65,7 @@ void wait_for_background(const DenseTensor& x, bool to_write) {
   if (x.numel() == 0) return;
   const Geometry::Reach own = address_range(x);
   while (true) {
-    std::unique_lock lock(background_uses_mutex);
+    std::unique_lock lock(background_uses_mutex());
     const std::vector<BackgroundUse>& uses = x.storage().block()->background_uses;
     const auto racing = std::find_if(uses.begin(), uses.end(), [&](const BackgroundUse& use) {
       return (to_write || use.writes) && use.begin < own.end && own.begin < use.end;

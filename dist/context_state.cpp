@@ -24,15 +24,20 @@ ContextState::ContextState(std::unique_ptr<Communicator> communicator, Device sh
       plans_(std::make_unique<PlanCache>()),
       background_(std::make_unique<Background>()) {}
 
-ContextState::~ContextState() = default;
+ContextState::~ContextState() {
+  if (!comm_->is_inherited()) return;
+  // Their threads stayed with the parent, and their connections are still its own.
+  static_cast<void>(background_.release());
+  static_cast<void>(comm_.release());
+}
 
 Communicator& ContextState::comm() {
-  await(background_->last());
+  if (!comm_->is_inherited()) await(background_->last());
   return *comm_;
 }
 
 Stats& ContextState::stats() {
-  await(background_->last());
+  comm();
   return stats_;
 }
 
@@ -44,10 +49,13 @@ bool ContextState::offers(Collective kind, DeviceType type, DType dtype, ReduceO
   return comm_->offers(kind, type, dtype, reduce);
 }
 
-bool ContextState::allows_background() const { return comm_->allows_background_thread(); }
+bool ContextState::allows_background() const {
+  return comm_->allows_background_thread() && !comm_->is_inherited();
+}
 
 void ContextState::await(const std::shared_future<void>& job) {
   while (job.valid() && job.wait_for(kWaitSlice) != std::future_status::ready) {
+    comm_->check_not_inherited("wait");
     try {
       poll_interrupt();
     } catch (...) {

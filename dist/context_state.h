@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <stridemesh/dense/dims.h>
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dist/comm/communicator.h>
 #include <stridemesh/dist/context.h>
 #include <stridemesh/dist/plan/hosts.h>
@@ -68,7 +69,7 @@ class ContextState {
   std::unique_ptr<Supervisor> comm_;
   Stats stats_;
   std::unique_ptr<StepLog> steps_;
-  std::mutex tables_mutex_;  // For the next three.
+  ForkSafe<> tables_mutex_;  // For the next three.
   std::unique_ptr<PlanCache> plans_;
   std::map<std::pair<Dims, std::vector<int>>, int> mesh_ids_;
   std::map<std::pair<DeviceType, int>, std::shared_ptr<void>> side_streams_;

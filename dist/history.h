@@ -26,6 +26,7 @@
 #include <string_view>
 #include <vector>
 
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dist/comm/residue.h>
 #include <stridemesh/dist/dist_tensor.h>
 
@@ -64,7 +65,7 @@ class StepLog {
  private:
   static constexpr std::size_t kCapacity = 512;
 
-  mutable std::mutex mutex_;
+  mutable ForkSafe<> mutex_;
   std::vector<Step> steps_;
   std::size_t count_ = 0;
 };

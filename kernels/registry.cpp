@@ -4,6 +4,7 @@
 #include <shared_mutex>
 #include <unordered_map>
 
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/kernels/builtins.h>
 #include <stridemesh/kernels/dim_rule.h>
 #include <stridemesh/kernels/registry.h>
@@ -70,7 +71,7 @@ class Registry {
     for (Kernel& kernel : detail::cuda_kernels()) add(std::move(kernel));
   }
 
-  mutable std::shared_mutex mutex_;
+  mutable detail::ForkSafe<std::shared_mutex> mutex_;
   // A list keeps references valid.
   std::unordered_map<std::string, std::list<Kernel>, NameHash, std::equal_to<>> by_op_;
 };

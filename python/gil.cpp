@@ -5,11 +5,13 @@
 #include <utility>
 #include <vector>
 
+#include <stridemesh/dense/fork.h>
+
 namespace stridemesh::python {
 namespace {
 
 struct Deferred {
-  std::mutex mutex;
+  detail::ForkSafe<> mutex;
   std::vector<std::function<void()>> work;
 };
 

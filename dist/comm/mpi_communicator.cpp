@@ -37,12 +37,21 @@ int thread_support() {
   return level;
 }
 
-/// A destructor can run on any thread, and after MPI_Finalize.
-bool may_clean_up() {
-  if (!mpi_is_running()) return false;
+bool is_main_thread() {
   int is_main = 0;
   MPI_Is_thread_main(&is_main);
-  return is_main != 0 || thread_support() == MPI_THREAD_MULTIPLE;
+  return is_main != 0;
+}
+
+/// A destructor can run on any thread, and after MPI_Finalize.
+bool may_clean_up() {
+  return mpi_is_running() && (thread_support() == MPI_THREAD_MULTIPLE || is_main_thread());
+}
+
+void check_thread(std::string_view op) {
+  if (thread_support() >= MPI_THREAD_SERIALIZED || is_main_thread()) return;
+  fail<CommError>(op, "MPI was started for one thread, and this is another; start it with ",
+                  "MPI_Init_thread and MPI_THREAD_MULTIPLE");
 }
 
 /// What a communicator shares with its requests.
@@ -66,10 +75,6 @@ struct Channel {
 
   void check_usable(std::string_view op) const {
     if (failure) fail<CommError>(op, "the context has failed earlier: ", *failure);
-    if (is_fork_of_a_rank()) {
-      fail<CommError>(op,
-                      "a forked child is no rank of its parent's job, and cannot move data in it");
-    }
     if (!mpi_is_running()) fail<CommError>(op, "MPI has been finalized");
   }
 
@@ -270,6 +275,7 @@ class MpiCommunicator final : public Communicator {
                                           std::span<const Receive> receives) override {
     if (!device.is_cpu()) fail<DeviceError>(op, "MPI cannot move memory of ", device);
     channel_->check_usable(op);
+    if (!any_thread_) check_thread(op);
     auto request = std::make_unique<MpiRequest>(channel_, op);
     // Receives come first, so that a fast peer's bytes land in place and not in MPI's buffers.
     for (const Receive& receive : receives) {
@@ -338,6 +344,7 @@ std::unique_ptr<Communicator> make_mpi_communicator(MPI_Comm parent, Seconds tim
                      "a forked child cannot use its parent's MPI; init() makes it one rank");
   }
   if (!mpi_is_running()) fail<ValueError>("init", "MPI is not running; call MPI_Init first");
+  check_thread("init");
   if (parent == MPI_COMM_NULL) fail<ValueError>("init", "the communicator is MPI_COMM_NULL");
   int joins_two_groups = 0;
   check_mpi("init", MPI_Comm_test_inter(parent, &joins_two_groups));

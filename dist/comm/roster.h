@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <stridemesh/dense/dims.h>
+#include <stridemesh/dense/fork.h>
 
 namespace stridemesh::detail {
 
@@ -55,7 +56,7 @@ class Rosters {
  private:
   Roster& find(std::span<const int> ranks);
 
-  std::mutex mutex_;
+  ForkSafe<> mutex_;
   int own_rank_;
   int world_size_;
   std::map<std::vector<int>, Roster> by_ranks_;

@@ -92,6 +92,7 @@ std::unique_ptr<Request> Supervisor::start_exchange(std::string_view op, Device 
                                                     std::span<const Send> sends,
                                                     std::span<const Receive> receives) {
   check_usable(op);
+  if (size() > 1) check_not_inherited(op);
   if (is_tracing()) {
     trace_messages("send", "to", sends);
     trace_messages("receive", "from", receives);
@@ -105,6 +106,7 @@ std::unique_ptr<Request> Supervisor::start_exchange(std::string_view op, Device 
 
 void Supervisor::run_collective(std::string_view op, const CollectiveCall& call) {
   check_usable(op);
+  if (size() > 1) check_not_inherited(op);
   const TraceScope span(TraceKind::message, "collective", [&] {
     return concat(call.count, " elements of ", call.dtype, " on ", name_ranks(call.ranks));
   });
@@ -117,6 +119,7 @@ void Supervisor::run_collective(std::string_view op, const CollectiveCall& call)
 
 void Supervisor::swap(const Occasion& occasion, Send send, Receive receive) {
   check_usable(occasion.op);
+  check_not_inherited(occasion.op);
   std::unique_ptr<Request> request;
   try {
     request = back_end_->start_exchange(occasion.op, Device::cpu(), {&send, 1}, {&receive, 1});
@@ -219,7 +222,7 @@ void Supervisor::close(const std::string& cause, std::span<const int> aware) {
 }
 
 void Supervisor::abort(const std::string& cause) {
-  if (broken_) return;
+  if (broken_ || (size() > 1 && is_inherited())) return;
   close(cause, {});
   back_end_->abort(cause);
 }
@@ -242,6 +245,7 @@ void Supervisor::give_up(std::string_view op, const std::string& cause) {
 }
 
 Supervisor::Lock Supervisor::lock_for(std::string_view op) {
+  if (size() > 1) check_not_inherited(op);
   Lock lock(in_use_, std::try_to_lock);
   if (lock) return lock;
   is_contended_ = true;
@@ -257,6 +261,12 @@ void Supervisor::remember_kernel_error(std::string_view op) {
 std::string Supervisor::kernel_error() const {
   const std::lock_guard lock(kernel_error_mutex_);
   return kernel_error_;
+}
+
+void Supervisor::check_not_inherited(std::string_view op) const {
+  if (!is_inherited()) return;
+  fail<CommError>(op, "this process is a forked child of rank ", rank_,
+                  ", and cannot move data in its place");
 }
 
 void Supervisor::refuse(std::string_view op) const {

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dist/comm/communicator.h>
 #include <stridemesh/dist/comm/deadline.h>
 #include <stridemesh/dist/comm/peer_news.h>
@@ -70,6 +71,10 @@ class Supervisor final : public Communicator {
   void check_usable(std::string_view op) const {
     if (broken_) refuse(op);
   }
+  /// Whether this process is a forked child of the rank. The back end is then the parent's alone.
+  bool is_inherited() const { return fork_depth() != fork_depth_; }
+  /// Throws CommError if it is.
+  void check_not_inherited(std::string_view op) const;
   /// Ends the waits that drag on, now and from now on.
   void cancel() { cancelled_ = true; }
 
@@ -97,6 +102,7 @@ class Supervisor final : public Communicator {
   const Seconds timeout_;
   const Seconds slice_;
   const bool fingerprints_;
+  const int fork_depth_ = fork_depth();
   Rosters rosters_;
   PeerNews news_;
   std::chrono::steady_clock::time_point next_reading_;

@@ -4,6 +4,7 @@
 
 #include <omp.h>
 
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dense/int_math.h>
 #include <stridemesh/kernels/cpu/simd.h>
 #include <stridemesh/kernels/cpu/tile_shape.h>
@@ -182,7 +183,8 @@ Thresholds& thresholds() {
 
 int threads_for(std::int64_t bytes) {
   const std::int64_t wanted = bytes / thresholds().per_thread;
-  return wanted < 2 ? 1 : static_cast<int>(std::min<std::int64_t>(wanted, omp_get_max_threads()));
+  if (wanted < 2 || thread_was_forked()) return 1;
+  return static_cast<int>(std::min<std::int64_t>(wanted, omp_get_max_threads()));
 }
 
 void run_tiled(const LoopPlan& plan, const TileKernel& kernel) {

@@ -129,6 +129,9 @@ class MpiJobTest(ScenarioTest):
     def test_a_host_program_keeps_control_of_mpi(self) -> None:
         self.assertEqual(self.passes("guest", 4), "[barrier] MPI has been finalized\n" * 4)
 
+    def test_a_thread_that_mpi_does_not_allow_is_refused(self) -> None:
+        self.fails("wrong_thread", "[barrier] MPI was started for one thread, and this is another")
+
     def test_a_context_outlives_main(self) -> None:
         self.passes("static", 2)
 

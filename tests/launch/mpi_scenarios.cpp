@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <future>
 #include <iostream>
 #include <map>
 #include <optional>
@@ -248,6 +249,12 @@ void lend_the_world() {
   say_size(init_from_mpi(MPI_COMM_WORLD));
 }
 
+void use_another_thread() {
+  MPI_Init(nullptr, nullptr);
+  const Context ctx = join();
+  std::async(std::launch::async, [&] { ctx.barrier(); }).get();
+}
+
 void start_a_child() {
   const Context ctx = join();
   require(std::system(std::getenv("CHILD")) == 0, "the child to succeed");
@@ -318,6 +325,7 @@ const std::map<std::string_view, void (*)()> kScenarios{
     {"size", [] { say_size(join()); }},
     {"alone", [] { say_size(init({.device = DeviceChoice::cpu, .alone = true})); }},
     {"lent_world", lend_the_world},
+    {"wrong_thread", use_another_thread},
     {"parent", start_a_child},
     {"devices", devices_of_two_halves},
     {"never_starts", one_process_never_starts_mpi},

@@ -5,6 +5,7 @@
 
 #include <sys/mman.h>
 
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/transform/io/file_mapping.h>
 
 namespace stridemesh::detail {
@@ -12,7 +13,7 @@ namespace {
 
 thread_local FileMapping* innermost_mapping = nullptr;
 
-std::mutex handler_mutex;
+ForkSafe<> handler_mutex;
 int live_mappings = 0;
 struct sigaction previous_handler {};
 

@@ -5,6 +5,7 @@
 #include <omp.h>
 
 #include <stridemesh/dense/element.h>
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/kernels/cpu/compute/blas.h>
 #include <stridemesh/kernels/cpu/compute/load_openblas.h>
 
@@ -75,7 +76,7 @@ struct SerialBlas::Library {
 
   // A module that the program loads later may share this library, so the last user puts the
   // pool's size back.
-  std::mutex mutex;
+  ForkSafe<> mutex;
   int users = 0;
   int usual_pool_size = 1;
 };
