@@ -1,16 +1,15 @@
 // Host memory. Faulting in a fresh large block costs more than the copy that fills it, so large
 // blocks sit on huge pages and are kept for reuse.
 
-#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
-#include <list>
 #include <memory>
 #include <mutex>
 
 #include <sys/mman.h>
 
+#include <stridemesh/dense/block_pool.h>
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/fork.h>
@@ -22,7 +21,6 @@ constexpr std::size_t kCacheLine = 64;
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kLargestTiny = 896;
 constexpr std::size_t kSmallestPooled = std::size_t{128} << 10;
-constexpr std::size_t kPoolCap = std::size_t{2} << 30;
 
 /// Eight sizes per power of two, so that near sizes share blocks and waste at most an eighth.
 std::size_t size_class(std::size_t bytes) {
@@ -47,15 +45,16 @@ class HostBackend final : public DeviceBackend {
   Handle allocate(int /*index*/, std::size_t bytes) override {
     if (bytes <= kLargestTiny) return allocate_tiny(bytes);
     if (bytes < kSmallestPooled) return {allocate_fresh(bytes), std::free};
-    const std::size_t size = size_class(bytes);
-    void* data = take(size);
-    if (data == nullptr) data = allocate_fresh(size);
-    return {data, [this, size](void* block) { give_back({block, size}); }};
+    const Block block = take(size_class(bytes));
+    return {block.data, [this, size = block.size](void* data) {
+              const std::lock_guard lock(mutex_);
+              pool_.give_back({data, size});
+            }};
   }
 
   void release_cached(int /*index*/) override {
     const std::lock_guard lock(mutex_);
-    trim_to(0);
+    pool_.trim_to(0);
   }
 
   void copy_to_host(int /*index*/, void* host, const void* source, std::size_t bytes) override {
@@ -67,10 +66,7 @@ class HostBackend final : public DeviceBackend {
   }
 
  private:
-  struct Block {
-    void* data;
-    std::size_t size;
-  };
+  using Block = BlockPool::Block;
 
   void* allocate_fresh(std::size_t size) {
     const std::size_t alignment = size >= kHugePage ? kHugePage : kCacheLine;
@@ -85,36 +81,24 @@ class HostBackend final : public DeviceBackend {
     return data;
   }
 
-  void* take(std::size_t size) {
-    const std::lock_guard lock(mutex_);
-    const auto found = std::find_if(unused_.begin(), unused_.end(),
-                                    [&](const Block& block) { return block.size == size; });
-    if (found == unused_.end()) return nullptr;
-    void* data = found->data;
-    unused_bytes_ -= size;
-    unused_.erase(found);
-    return data;
+  /// malloc may keep the pages of a freed block, and cannot fit a larger one there.
+  static void release(Block block) {
+    if (block.size >= kHugePage) madvise(block.data, block.size, MADV_DONTNEED);
+    std::free(block.data);
   }
 
-  void give_back(Block block) {
-    if (block.size > kPoolCap) return std::free(block.data);
-    const std::lock_guard lock(mutex_);
-    unused_.push_front(block);
-    unused_bytes_ += block.size;
-    trim_to(kPoolCap);
-  }
-
-  void trim_to(std::size_t bytes) {
-    while (unused_bytes_ > bytes) {
-      std::free(unused_.back().data);
-      unused_bytes_ -= unused_.back().size;
-      unused_.pop_back();
-    }
+  Block take(std::size_t size) {
+    std::unique_lock lock(mutex_);
+    if (const std::optional<Block> kept = pool_.take(size)) return *kept;
+    lock.unlock();
+    void* const data = allocate_fresh(size);
+    lock.lock();
+    pool_.add(size);
+    return {data, size};
   }
 
   ForkSafe<> mutex_;
-  std::list<Block> unused_;  // Most recently used first.
-  std::size_t unused_bytes_ = 0;
+  BlockPool pool_{release};
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 target_sources(local_tests PRIVATE backend_test.cpp geometry_test.cpp tensor_test.cpp views_test.cpp)
 target_sources(local_tests PRIVATE fork_test.cpp)
+target_sources(local_tests PRIVATE block_pool_test.cpp)
 
 find_package(DLPack)
 if(DLPack_FOUND)
