@@ -1,1 +1,2 @@
-target_sources(stridemesh_dist PRIVATE dist_ops.cpp ragged.cpp read.cpp requests.cpp route.cpp write.cpp)
+target_sources(stridemesh_dist PRIVATE dist_ops.cpp ragged.cpp read.cpp requests.cpp
+                                      rounds.cpp route.cpp write.cpp)

@@ -67,8 +67,9 @@ DistTensor Ops::stand_in(const DistSelectedRows& sparse) {
 }
 
 Selection<DistTensor> Ops::resolve(std::string_view op, const T& x,
-                                   std::span<const AdvancedIndex<T>> entries) {
-  return SelectionBuilder<T>(op, x, entries).finish();
+                                   std::span<const AdvancedIndex<T>> entries,
+                                   const Dims* assigned) {
+  return SelectionBuilder<T>(op, x, entries).finish(assigned);
 }
 
 void Ops::check(const Selection<T>& selection) {

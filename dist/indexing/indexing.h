@@ -22,6 +22,16 @@ DistTensor nonzero(const DistTensor& x);
 /// sequences. Each local() has the LoD of its own. It does not communicate.
 DistTensor distribute_sequences(const DenseTensor& batch, const ProcessMesh& mesh, int axis = 0);
 
+template <>
+struct detail::CountedMask<DistTensor> {
+  Distribution layout;  ///< Of the mask: on the table's mesh, and cut only into intervals of dim 0.
+  Distribution items;
+  std::optional<MaskKeys> own;  ///< Of this rank's shard, if it has one.
+  std::int64_t first_key;       ///< Where that shard begins in the whole mask.
+
+  std::int64_t count() const { return items.shape[0]; }
+};
+
 /// As for DenseTensor, in dense_ops.h.
 template <>
 struct detail::IndexOps<DistTensor> {
@@ -33,8 +43,11 @@ struct detail::IndexOps<DistTensor> {
   static T scaled(std::string_view op, const T& values, const Scalar& alpha, DType dtype);
   static T stand_in(const SelectedRowsOf<T>& sparse);
 
+  static CountedMask<T> count_mask(std::string_view op, const T& x, const T& mask);
+  static CountedMask<T> count_mask(std::string_view op, const T& x, const DenseTensor& mask);
   static Selection<T> resolve(std::string_view op, const T& x,
-                              std::span<const AdvancedIndex<T>> entries);
+                              std::span<const AdvancedIndex<T>> entries,
+                              const Dims* assigned = nullptr);
   static void check(const Selection<T>& selection);
   static T read(const Selection<T>& selection, Items items = Items::all);
   static void write(const Selection<T>& selection, const T& values, bool accumulate);

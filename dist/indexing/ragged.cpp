@@ -72,6 +72,31 @@ Distribution along_dim0(const Distribution& layout) {
   return result;
 }
 
+CountedMask<DistTensor> IndexOps<DistTensor>::count_mask(std::string_view op, const T& x,
+                                                         const T& mask) {
+  const Distribution layout = mask.mesh() == x.mesh()
+                                  ? cut_only_on_dim0(DistAccess::layout(mask).reduced())
+                                  : Distribution{x.mesh(), mask.shape()};
+  const DistTensor cut = aligned(op, mask, layout, DType::bool_);
+  if (!layout.splits.empty()) check_same_tensor(op, cut);
+  std::optional<MaskKeys> own;
+  std::int64_t first_key = 0;
+  if (cut.has_local()) {
+    own.emplace(cut.local());
+    first_key = layout.held(x.mesh().position(), 0).bounds().begin *
+                Geometry::dense(layout.shape).strides[0];
+  }
+  const std::int64_t count = own ? own->count() : 0;
+  return {layout, with_counted_rows(op, along_dim0(layout), count), std::move(own), first_key};
+}
+
+CountedMask<DistTensor> IndexOps<DistTensor>::count_mask(std::string_view op, const T& x,
+                                                         const DenseTensor& mask) {
+  check_has_storage(op, mask);
+  MaskKeys own(mask);
+  return {{x.mesh(), mask.shape()}, {x.mesh(), {own.count()}}, std::move(own), 0};
+}
+
 }  // namespace detail
 
 DistTensor nonzero(const DistTensor& x) {

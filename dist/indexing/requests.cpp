@@ -7,8 +7,10 @@
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/history_check.h>
+#include <stridemesh/dist/indexing/ragged.h>
 #include <stridemesh/dist/indexing/requests.h>
 #include <stridemesh/dist/lockstep.h>
+#include <stridemesh/dist/move/rounds.h>
 #include <stridemesh/dist/ops/views.h>
 #include <stridemesh/dist/reshard.h>
 #include <stridemesh/kernels/index_ops.h>
@@ -17,6 +19,11 @@
 
 namespace stridemesh::detail {
 namespace {
+
+/// Of each row in a round: as sent, received, gathered, cast, summed and rounded.
+constexpr std::int64_t kCopiesOfARow = 6;
+/// What the lists of a Route take for one key.
+constexpr std::int64_t kBytesOfAKey = 128;
 
 /// Into how many parts the Splits cut.
 int parts_of(const Distribution& layout) {
@@ -70,6 +77,14 @@ Axes operator|(Axes a, const Axes& b) {
   return a;
 }
 
+Distribution layout_of_keys(const Distribution& table, int key_dims) {
+  Distribution layout{table.mesh, Dims(std::span(table.shape).first(key_dims))};
+  for (const Split& split : table.splits) {
+    if (split.dim < key_dims) layout.splits.push_back(split);
+  }
+  return layout;
+}
+
 Requests::Requests(const Selection<DistTensor>& selection, Distribution table_layout,
                    const DistTensor* values, bool check)
     : op(selection.op),
@@ -82,13 +97,29 @@ Requests::Requests(const Selection<DistTensor>& selection, Distribution table_la
       values_(values),
       key_units_(Dims::filled(key_dims, 1)) {
   for (int d = key_dims - 1; d > 0; --d) key_units_[d - 1] = key_units_[d] * table.shape[d];
+  selection.mask ? take_mask() : take_ids(check);
+}
 
+void Requests::take_mask() {
+  const CountedMask<DistTensor>& counted = *selection_.counted;
+  items = counted.items;
+  mask_ = counted.own;
+  if (counted.layout.splits.empty()) {
+    items = in_intervals(layout_of_items(mesh(), items.shape, {}, values_));
+    if (mesh().position() >= 0) first_item_ = items.held(mesh().position(), 0).bounds().begin;
+  }
+  if (mask_ && values_ != nullptr) mask_->detach_from(selection_.table.local());
+  assign_roles();
+}
+
+void Requests::take_ids(bool check) {
+  const Selection<DistTensor>& selection = selection_;
   std::vector<DistTensor> expanded;
   expanded.reserve(selection.ids.size());
   for (const Ids<DistTensor>& ids : selection.ids) {
     expanded.push_back(expand(ids.values, selection.items));
   }
-  items = layout_of_items(mesh(), selection.items, expanded, values);
+  items = layout_of_items(mesh(), selection.items, expanded, values_);
   assign_roles();
 
   std::vector<Ids<DenseTensor>> own;
@@ -102,7 +133,7 @@ Requests::Requests(const Selection<DistTensor>& selection, Distribution table_la
     if (!items.is_present(position)) return;
     keys = make_keys(op, own, items.local_shape(position), table.shape, check);
   };
-  const std::vector<int> ranks = ranks_involved(mesh(), expanded, values);
+  const std::vector<int> ranks = ranks_involved(mesh(), expanded, values_);
   if (check && ranks.size() > 1 &&
       std::binary_search(ranks.begin(), ranks.end(), mesh().context().rank())) {
     agree(mesh().context().state().comm(), op, make, ranks);
@@ -111,12 +142,66 @@ Requests::Requests(const Selection<DistTensor>& selection, Distribution table_la
   }
 }
 
+bool Requests::mask_lies_with_rows() const {
+  if (!selection_.mask || !is_single(fan_axes)) return false;
+  const CountedMask<DistTensor>& counted = *selection_.counted;
+  return DistAttr(items) == DistAttr(counted.items) &&
+         DistAttr(counted.layout) == DistAttr(layout_of_keys(table, key_dims));
+}
+
+std::int64_t Requests::batch_size() const {
+  // Every rank's batch may be for one owner.
+  const std::int64_t fitting =
+      mesh().context().state().options.staging_bytes / kBytesOfAKey / mesh().size();
+  return std::clamp<std::int64_t>(fitting, 1, mask_batch_size(selection_.table.device()));
+}
+
+void Requests::for_each_batch(const DenseTensor& own_rows, const VisitBatch& visit) const {
+  if (!selection_.mask) return visit(keys, own_rows);
+  const auto count_at = [&](int position) {
+    return items.is_present(position) ? items.local_shape(position)[0] : 0;
+  };
+  std::int64_t most = 0;
+  for (int position = 0; position < mesh().size(); ++position) {
+    most = std::max(most, count_at(position));
+  }
+  const std::int64_t count = count_at(mesh().position());
+  const std::int64_t step = batch_size();
+  for (std::int64_t first = 0; first < most; first += step) {
+    const Range batch{std::min(first, count), std::min(first + step, count)};
+    visit(mask_ && !batch.empty()
+              ? mask_->keys(first_item_ + batch.begin, batch.size(), selection_.counted->first_key)
+              : keys,
+          own_rows.has_storage() ? rows_in(own_rows, batch) : own_rows);
+  }
+}
+
+std::int64_t Requests::rows_in_round() const {
+  std::int64_t row_bytes = element_size(accumulator_of(selection_.table.dtype()));
+  for (int d = key_dims; d < table.shape.ndim(); ++d) row_bytes *= table.shape[d];
+  return std::max<std::int64_t>(1, mesh().context().state().options.staging_bytes / kCopiesOfARow /
+                                       std::max<std::int64_t>(row_bytes, 1));
+}
+
+std::vector<Round> Requests::rounds_of(const Route& route) const {
+  const std::int64_t count = items.shape.product();
+  return plan_rounds(route, std::max<std::int64_t>(1, rows_in_round() / std::ssize(route.peers)),
+                     selection_.mask ? std::min(count, batch_size()) : count);
+}
+
+void Requests::count_staging(std::int64_t bytes) const {
+  Stats& stats = mesh().context().state().wire().stats;
+  stats.peak_staging_bytes = std::max(stats.peak_staging_bytes, bytes);
+}
+
 std::unique_lock<std::recursive_mutex> Requests::meet_to(std::string_view action, DType dtype,
                                                          Device device) const {
   std::size_t digest = std::hash<std::string_view>()(action);
   boost::hash_combine(digest, digest_of(table));
   boost::hash_combine(digest, digest_of(items));
   boost::hash_combine(digest, key_dims);
+  boost::hash_combine(digest, keys_are_distinct());
+  boost::hash_combine(digest, rows_in_round());
   boost::hash_combine(digest, dtype);
   boost::hash_combine(digest, device.type);
   // An operand from another mesh has been checked on its way here.
@@ -125,6 +210,8 @@ std::unique_lock<std::recursive_mutex> Requests::meet_to(std::string_view action
   for (const Ids<DistTensor>& ids : selection_.ids) {
     if (ids.values.mesh() == mesh()) check->add(ids.values, "the indices");
   }
+  if (selection_.mask && selection_.mask->mesh() == mesh())
+    check->add(*selection_.mask, "the mask");
   if (values_ != nullptr && values_->mesh() == mesh()) check->add(*values_, "the values");
   return meet(op, mesh(),
               {digest,
@@ -139,6 +226,7 @@ Origin Requests::origin() const {
   Origin result(op, selection_.table.mesh());
   result.add(selection_.table);
   for (const Ids<DistTensor>& ids : selection_.ids) result.add(ids.values);
+  if (selection_.mask) result.add(*selection_.mask);
   if (values_ != nullptr) result.add(*values_);
   return result;
 }

@@ -14,13 +14,17 @@
 
 #include <stridemesh/dist/dist_tensor.h>
 #include <stridemesh/dist/history.h>
+#include <stridemesh/dist/indexing/indexing.h>
+#include <stridemesh/dist/indexing/rounds.h>
 #include <stridemesh/dist/reshard.h>
-#include <stridemesh/transform/indexing/selection.h>
 
 namespace stridemesh::detail {
 
 /// The axes of `a`, then those that only `b` has.
 Axes operator|(Axes a, const Axes& b);
+
+/// How the indexed dims of a table are cut: the layout of a mask that lies with its rows.
+Distribution layout_of_keys(const Distribution& table, int key_dims);
 
 class Requests {
  public:
@@ -35,6 +39,22 @@ class Requests {
 
   /// Whether every rank has all the items, and needs of their rows just what it holds.
   bool items_are_everywhere() const { return is_single(item_axes) && fanned_.none(); }
+
+  /// Whether the items are a mask's, and each rank holds the very rows of its own.
+  bool mask_lies_with_rows() const;
+
+  /// Calls `visit` with this rank's keys into the whole table, and their part of `own_rows`, which
+  /// has a row for each of its items or no storage. Ids are one batch. A mask is as many batches on
+  /// every rank, and its keys are distinct.
+  using VisitBatch = std::function<void(const DenseTensor& keys, const DenseTensor& rows)>;
+  void for_each_batch(const DenseTensor& own_rows, const VisitBatch& visit) const;
+  bool keys_are_distinct() const { return selection_.mask.has_value(); }
+
+  /// How many rows each buffer of a round may hold.
+  std::int64_t rows_in_round() const;
+  std::vector<Round> rounds_of(const Route& route) const;
+  /// Tells Stats that this rank holds these buffers at once.
+  void count_staging(std::int64_t bytes) const;
 
   /// Before keys travel, the ranks of the mesh check that they have the same layouts and the same
   /// `action`, such as "read", on rows of `dtype`, and mean the same tensors. See meet().
@@ -69,13 +89,18 @@ class Requests {
   Axes item_axes;
   Axes owner_axes;
   Axes fan_axes;
-  DenseTensor keys;  ///< Of this rank's items, into the whole table.
+  DenseTensor keys;  ///< Of this rank's ids, into the whole table.
 
  private:
+  void take_ids(bool check);
+  void take_mask();
   void assign_roles();
+  std::int64_t batch_size() const;
 
   const Selection<DistTensor>& selection_;
   const DistTensor* values_;
+  std::optional<MaskKeys> mask_;
+  std::int64_t first_item_ = 0;  // This rank's first among those of mask_.
   Dims key_units_;
   std::bitset<kMaxDims> fanned_;  // Dims of the table.
 };

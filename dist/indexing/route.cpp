@@ -57,26 +57,45 @@ void Route::check_stays_home() const {
   agree(mesh_.context().state().comm(), op_, check, mesh_.ranks());
 }
 
-// Counts are metadata, which Stats leaves out.
-void Route::exchange_counts() {
-  List mine(peers.size());
-  List theirs(peers.size());
+void Route::swap_lists(const std::vector<List>& mine, std::vector<List>& theirs) const {
   std::vector<Send> sends;
   std::vector<Receive> receives;
   for (std::size_t k = 0; k < peers.size(); ++k) {
-    mine[k] = theirs[k] = peers[k].sent.size();
-    if (peers[k].position == mesh_.position()) continue;
+    if (peers[k].position == mesh_.position()) {
+      theirs[k] = mine[k];
+      continue;
+    }
     const int rank = mesh_.ranks()[peers[k].position];
-    sends.push_back({rank, reinterpret_cast<const std::byte*>(&mine[k]), sizeof(mine[k])});
-    receives.push_back({rank, reinterpret_cast<std::byte*>(&theirs[k]), sizeof(theirs[k])});
+    const auto out = std::as_bytes(std::span(mine[k]));
+    const auto in = std::as_writable_bytes(std::span(theirs[k]));
+    if (!out.empty()) sends.push_back({rank, out.data(), out.size()});
+    if (!in.empty()) receives.push_back({rank, in.data(), in.size()});
   }
-  if (!sends.empty()) {
-    mesh_.context().state().comm().start_exchange(op_, Device::cpu(), sends, receives)->wait();
-  }
+  if (sends.empty() && receives.empty()) return;
+  mesh_.context().state().comm().start_exchange(op_, Device::cpu(), sends, receives)->wait();
+}
+
+std::vector<Route::List> Route::swap_metadata(const std::vector<List>& mine) const {
+  std::vector<List> lengths;
+  lengths.reserve(mine.size());
+  for (const List& list : mine) lengths.push_back({std::ssize(list)});
+  std::vector<List> theirs(peers.size(), List(1));
+  swap_lists(lengths, theirs);
+  for (List& list : theirs) list = List(list.front());
+  swap_lists(mine, theirs);
+  return theirs;
+}
+
+void Route::exchange_counts() {
+  std::vector<List> mine;
+  mine.reserve(peers.size());
+  for (const Peer& peer : peers) mine.push_back({peer.sent.size()});
+  std::vector<List> theirs(peers.size(), List(1));
+  swap_lists(mine, theirs);
   std::int64_t total = 0;
   for (std::size_t k = 0; k < peers.size(); ++k) {
-    peers[k].received = {total, total + theirs[k]};
-    total += theirs[k];
+    peers[k].received = {total, total + theirs[k].front()};
+    total = peers[k].received.end;
   }
 }
 

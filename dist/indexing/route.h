@@ -36,8 +36,11 @@ class Route {
   void exchange(const std::vector<DenseTensor>& sent,
                 const std::vector<DenseTensor>& received) const;
 
+  /// Swaps a list of any length with each peer. It is metadata, which Stats leaves out.
+  std::vector<List> swap_metadata(const std::vector<List>& mine) const;
+
   std::vector<Peer> peers;
-  List outgoing;  ///< The distinct keys that some peer owns, grouped by owner.
+  List outgoing;  ///< The distinct keys that some peer owns, in order for each owner.
   List last;      ///< For each of those, its last position among the keys.
   List slots;     ///< For each key, its place in `outgoing`, or -1.
   List incoming;  ///< In the order of the peers.
@@ -45,6 +48,8 @@ class Route {
  private:
   void check_stays_home() const;
   void exchange_counts();
+  /// `theirs` has the lengths that will come.
+  void swap_lists(const std::vector<List>& mine, std::vector<List>& theirs) const;
   void exchange_lists(const List& from, Range Peer::*sent, List& to, Range Peer::*received) const;
 
   std::string_view op_;

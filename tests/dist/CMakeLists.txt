@@ -17,5 +17,5 @@ target_sources(
           views_test.cpp
           writes_test.cpp)
 target_sources(dist_tests PRIVATE indexing/indexing_test.cpp indexing/property_test.cpp
-                                  indexing/random_index.cpp)
+                                  indexing/memory_test.cpp indexing/random_index.cpp)
 add_subdirectory(compute)

@@ -1,1 +1,1 @@
-target_sources(stridemesh_transform PRIVATE dense_ops.cpp keys.cpp rows.cpp)
+target_sources(stridemesh_transform PRIVATE dense_ops.cpp keys.cpp masks.cpp rows.cpp)

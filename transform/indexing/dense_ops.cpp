@@ -14,13 +14,27 @@ DenseTensor keys_of(const Selection<DenseTensor>& selection, bool check = checks
   return make_keys(selection.op, selection.ids, selection.items, selection.table.shape(), check);
 }
 
-/// `values` with a row for each item. They are cast before they are broadcast.
-DenseTensor rows_of(const Selection<DenseTensor>& selection, const DenseTensor& values,
-                    bool accumulate) {
+/// `values` as rows, cast but not yet broadcast.
+DenseTensor cast_rows(const Selection<DenseTensor>& selection, const DenseTensor& values,
+                      bool accumulate) {
   check_has_storage(selection.op, values);
-  const DType dtype = update_dtype(selection.table.dtype(), values.dtype(), accumulate);
-  return permute(broadcast_source(selection.op, to(values, dtype), selection.shape),
-                 selection.to_rows);
+  return selection.as_rows(
+      to(values, update_dtype(selection.table.dtype(), values.dtype(), accumulate)));
+}
+
+DenseTensor for_each_item(const Selection<DenseTensor>& selection, const DenseTensor& rows) {
+  return expand(rows, joined_dims(selection.op, selection.items, selection.table.shape(),
+                                  selection.key_dims()));
+}
+
+/// The keys of the items to be read.
+DenseTensor keys_to_read(const Selection<DenseTensor>& selection, Items items) {
+  DenseTensor keys = keys_of(selection);
+  if (items == Items::all) return keys;
+  const KeyGroups groups(from_list(keys));
+  std::vector<std::int64_t> winners(keys.numel(), kNoKey);
+  for (std::size_t i = 0; i < groups.last.size(); ++i) winners[groups.last[i]] = groups.distinct[i];
+  return to_list(winners, selection.table.device());
 }
 
 }  // namespace
@@ -61,9 +75,14 @@ DenseTensor Ops::stand_in(const SelectedRows& sparse) {
   return {{}, sparse.values().dtype(), sparse.shape(), Geometry::dense(sparse.shape()).strides};
 }
 
+CountedMask<DenseTensor> Ops::count_mask(std::string_view /*op*/, const T& /*x*/, const T& mask) {
+  return {MaskKeys(mask)};
+}
+
 Selection<DenseTensor> Ops::resolve(std::string_view op, const T& x,
-                                    std::span<const AdvancedIndex<T>> entries) {
-  return SelectionBuilder<T>(op, x, entries).finish();
+                                    std::span<const AdvancedIndex<T>> entries,
+                                    const Dims* assigned) {
+  return SelectionBuilder<T>(op, x, entries).finish(assigned);
 }
 
 void Ops::check(const Selection<T>& selection) { keys_of(selection, true); }
@@ -72,17 +91,14 @@ DenseTensor Ops::read(const Selection<T>& selection, Items items) {
   const TraceScope span(selection.op);
   const DenseTensor& table = selection.table;
   check_has_storage(selection.op, table);
-  DenseTensor keys = keys_of(selection);
-  if (items == Items::last_of_each_key) {
-    const KeyGroups groups(from_list(keys));
-    std::vector<std::int64_t> winners(keys.numel(), kNoKey);
-    for (std::size_t i = 0; i < groups.last.size(); ++i) {
-      winners[groups.last[i]] = groups.distinct[i];
-    }
-    keys = to_list(winners, table.device());
-  }
+  const DenseTensor keys = selection.mask ? DenseTensor() : keys_to_read(selection, items);
   DenseTensor result = empty(selection.shape, table.dtype(), table.device());
-  get_rows(permute(result, selection.to_rows), table, selection.key_dims(), keys);
+  const DenseTensor rows = permute(result, selection.to_rows);
+  if (selection.mask) {
+    get_masked(rows, table, selection.counted->keys);
+  } else {
+    get_rows(rows, table, selection.key_dims(), keys);
+  }
   if (selection.leader) DenseAccess::share_lod(result, *selection.leader);
   return result;
 }
@@ -91,14 +107,20 @@ void Ops::write(const Selection<T>& selection, const T& values, bool accumulate)
   const TraceScope span(selection.op);
   const DenseTensor& table = selection.table;
   check_writable(selection.op, table);
-  const DenseTensor rows = rows_of(selection, to(values, table.device()), accumulate);
-  (accumulate ? add_rows : put_rows)(table, selection.key_dims(), keys_of(selection), rows);
+  const DenseTensor rows = cast_rows(selection, to(values, table.device()), accumulate);
+  if (selection.mask) {
+    return put_masked(table,
+                      selection.counted ? selection.counted->keys : MaskKeys(*selection.mask), rows,
+                      accumulate);
+  }
+  (accumulate ? add_rows : put_rows)(table, selection.key_dims(), keys_of(selection),
+                                     for_each_item(selection, rows));
 }
 
 SelectedRows Ops::collect(const Selection<T>& selection, const T& values) {
   const TraceScope span(selection.op);
-  return merge_rows(selection.op, rows_of(selection, values, true), selection.items.ndim(),
-                    from_list(keys_of(selection)), selection.table.size(0),
+  return merge_rows(selection.op, for_each_item(selection, cast_rows(selection, values, true)),
+                    selection.items.ndim(), from_list(keys_of(selection)), selection.table.size(0),
                     selection.table.dtype());
 }
 

@@ -2,8 +2,16 @@
 
 #include <stridemesh/dense/selected_rows.h>
 #include <stridemesh/transform/indexing/keys.h>
+#include <stridemesh/transform/indexing/masks.h>
 
 namespace stridemesh::detail {
+
+template <>
+struct CountedMask<DenseTensor> {
+  MaskKeys keys;
+
+  std::int64_t count() const { return keys.count(); }
+};
 
 template <>
 struct IndexOps<DenseTensor> {
@@ -17,8 +25,11 @@ struct IndexOps<DenseTensor> {
   /// Metadata alone, of the tensor that `sparse` stands for.
   static T stand_in(const SelectedRowsOf<T>& sparse);
 
+  static CountedMask<T> count_mask(std::string_view op, const T& x, const T& mask);
+  /// `assigned` is as for SelectionBuilder::finish().
   static Selection<T> resolve(std::string_view op, const T& x,
-                              std::span<const AdvancedIndex<T>> entries);
+                              std::span<const AdvancedIndex<T>> entries,
+                              const Dims* assigned = nullptr);
   /// Checks the ids, even under UncheckedIndices.
   static void check(const Selection<T>& selection);
   static T read(const Selection<T>& selection, Items items = Items::all);

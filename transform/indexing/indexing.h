@@ -60,7 +60,9 @@ T index_put_(const T& x, const AdvancedIndices<T>& indices, const Values& values
              bool accumulate = false) {
   using Ops = detail::IndexOps<T>;
   constexpr std::string_view kOp = "index_put_";
-  Ops::write(Ops::resolve(kOp, x, indices), Ops::operand(kOp, x, values), accumulate);
+  const T source = Ops::operand(kOp, x, values);
+  const Dims shape = source.shape();
+  Ops::write(Ops::resolve(kOp, x, indices, &shape), source, accumulate);
   return x;
 }
 

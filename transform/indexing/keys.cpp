@@ -1,8 +1,6 @@
 #include <array>
-#include <numeric>
 #include <utility>
 
-#include <stridemesh/dense/int_math.h>
 #include <stridemesh/kernels/index_ops.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/indexing/keys.h>
@@ -14,14 +12,6 @@ using detail::fail;
 using detail::Ids;
 
 thread_local bool checking = true;
-
-void run(std::string_view op, std::initializer_list<DenseTensor> tensors,
-         std::initializer_list<Scalar> attributes = {}) {
-  const DenseTensor& out = *tensors.begin();
-  if (out.numel() > 0) {
-    find_kernel(op, out.device().type, out.dtype()).function(tensors, attributes);
-  }
-}
 
 /// A uint64 beyond int64 turns negative in the cast, and must not then wrap.
 std::int64_t lowest_of(const Ids<DenseTensor>& ids, std::int64_t size) {
@@ -47,30 +37,25 @@ void throw_first_fault(std::string_view op, std::span<const Ids<DenseTensor>> id
 UncheckedIndices::UncheckedIndices() : was_checking_(std::exchange(checking, false)) {}
 UncheckedIndices::~UncheckedIndices() { checking = was_checking_; }
 
-DenseTensor nonzero(const DenseTensor& x) {
-  detail::check_has_storage("nonzero", x);
-  const DenseTensor mask = contiguous(to(x, DType::bool_));
-  const DenseTensor counts =
-      empty({detail::ceil_div(mask.numel(), detail::kMaskTile)}, DType::int64, x.device());
-  run("mask_counts", {counts, mask});
-  std::vector<std::int64_t> starts = detail::from_list(counts);
-  std::int64_t total = 0;
-  for (std::int64_t& start : starts) total += std::exchange(start, total);
-
-  const DenseTensor positions = empty({total}, DType::int64, x.device());
-  run("mask_positions", {positions, mask, detail::to_list(starts, x.device())});
-  if (x.ndim() == 1) return view(positions, {total, 1});
-  const DenseTensor digits = empty({x.ndim(), total}, DType::int64, x.device());
-  const Dims units = detail::Geometry::dense(x.shape()).strides;
-  for (int d = 0; d < x.ndim(); ++d) {
-    run("index_digits", {digits[d], positions}, {units[d], x.shape()[d]});
-  }
-  return contiguous(transpose(digits));
-}
-
 namespace detail {
 
 bool checks_indices() { return checking; }
+
+void run_key_kernel(std::string_view op, std::initializer_list<DenseTensor> tensors,
+                    std::initializer_list<Scalar> attributes) {
+  const DenseTensor& out = *tensors.begin();
+  if (out.numel() > 0) {
+    find_kernel(op, out.device().type, out.dtype()).function(tensors, attributes);
+  }
+}
+
+bool is_assignable(const Dims& target, const Dims& source) {
+  for (int d = 0; d < source.ndim(); ++d) {
+    const int at = d + target.ndim() - source.ndim();
+    if (source[d] != 1 && (at < 0 || source[d] != target[at])) return false;
+  }
+  return true;
+}
 
 Dims joined_dims(std::string_view op, Dims first, const Dims& rest, int from) {
   check_ndim(op, first.size() + rest.size() - from);
@@ -103,8 +88,8 @@ DenseTensor make_keys(std::string_view op, std::span<const Ids<DenseTensor>> ids
   const DenseTensor keys = zeros({count + 1}, DType::int64, device);
   for (std::size_t k = 0; k < ids.size() && count > 0; ++k) {
     const DenseTensor values = to(to(ids[k].values, device), DType::int64);
-    run("index_keys", {keys, contiguous(expand(values, items))},
-        {shape[k], lowest_of(ids[k], shape[k])});
+    run_key_kernel("index_keys", {keys, contiguous(expand(values, items))},
+                   {shape[k], lowest_of(ids[k], shape[k])});
   }
   if (check && item(keys[count]).to<bool>()) throw_first_fault(op, ids, shape);
   return narrow(keys, 0, 0, count);

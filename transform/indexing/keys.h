@@ -29,6 +29,10 @@ namespace detail {
 
 bool checks_indices();
 
+/// Runs a kernel that writes the list of int64 that is its first tensor, unless that is empty.
+void run_key_kernel(std::string_view op, std::initializer_list<DenseTensor> tensors,
+                    std::initializer_list<Scalar> attributes = {});
+
 /// One key for each of `items`, into the first dims of a table of `shape`. They are made on the
 /// host if all the ids are there. With `check`, an id out of range throws IndexError.
 DenseTensor make_keys(std::string_view op, std::span<const Ids<DenseTensor>> ids, const Dims& items,

@@ -2,12 +2,15 @@
 
 // An advanced index in the form that every op works from, for both tensor types.
 
+#include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include <stridemesh/dense/derived_views.h>
+#include <stridemesh/transform/copy.h>
 
 namespace stridemesh::detail {
 
@@ -19,18 +22,35 @@ struct Ids {
   bool wraps = true;
 };
 
-/// The ids broadcast to the shape `items`, and each item picks one row of `table`.
+/// A mask whose true elements have been counted.
+template <class T>
+struct CountedMask;
+
+/// The ids broadcast to the shape `items`, and each item picks one row of `table`. A mask that is
+/// the only tensor of its index stands in for the ids, and its true elements are the items.
 template <class T>
 struct Selection {
   std::string_view op;
-  T table;  ///< A view of the tensor: one dim for each of `ids`, then the dims of a row.
+  T table;  ///< A view of the tensor: the indexed dims, then those of a row.
   std::vector<Ids<T>> ids;
   Dims items;
   Dims shape;               ///< Of the result, in NumPy's order.
   Dims to_rows;             ///< Permutes the result to the dims of the items, then those of a row.
   std::optional<T> leader;  ///< The tensor whose dim 0, and so whose LoD, is the result's.
+  std::optional<T> mask{};
+  /// Null if every item is assigned the same row. `items` is then {1}.
+  std::shared_ptr<const CountedMask<T>> counted{};
 
-  int key_dims() const { return static_cast<int>(ids.size()); }
+  int key_dims() const { return mask ? mask->ndim() : static_cast<int>(ids.size()); }
+
+  /// `values` with the dims of the items, then those of a row. They are 1 where it broadcasts.
+  T as_rows(T values) const {
+    for (int n = check_assignable(op, shape, values.shape()); n > 0; --n) {
+      values = select(values, 0, 0);
+    }
+    while (values.ndim() < shape.ndim()) values = unsqueeze(values, 0);
+    return permute(values, to_rows);
+  }
 };
 
 /// Which items a read serves. The others get zeros.
@@ -42,6 +62,9 @@ struct IndexOps;
 
 /// `first` followed by the dims of `rest` from `from` on.
 Dims joined_dims(std::string_view op, Dims first, const Dims& rest, int from = 0);
+
+/// Whether check_assignable() would pass.
+bool is_assignable(const Dims& target, const Dims& source);
 
 /// Throws IndexError unless the two broadcast.
 Dims broadcast_items(std::string_view op, const Dims& a, const Dims& b);
@@ -56,6 +79,8 @@ class SelectionBuilder {
     for (const AdvancedIndex<T>& entry : entries) {
       ellipses += std::holds_alternative<Ellipsis>(entry) ? 1 : 0;
       skipped_ -= std::visit([](const auto& part) { return dims_taken(part); }, entry);
+      tensors_ +=
+          std::visit([]<class Entry>(const Entry&) { return TensorLike<Entry> ? 1 : 0; }, entry);
     }
     if (ellipses > 1) fail<IndexError>(op, "there are ", ellipses, " ellipses; one is allowed");
     if (skipped_ < 0) {
@@ -67,9 +92,25 @@ class SelectionBuilder {
     }
   }
 
-  Selection<T> finish() const {
-    Dims items;
-    for (const Ids<T>& ids : ids_) items = broadcast_items(op_, items, ids.values.shape());
+  /// `assigned` is the shape of the values, if the selection serves only to write them.
+  Selection<T> finish(const Dims* assigned) const {
+    if (!mask_) {
+      Dims items;
+      for (const Ids<T>& ids : ids_) items = broadcast_items(op_, items, ids.values.shape());
+      return with_items(items);
+    }
+    if (assigned != nullptr) {
+      Selection<T> uncounted = with_items({1});
+      if (is_assignable(uncounted.shape, *assigned)) return uncounted;
+    }
+    const auto counted = std::make_shared<const CountedMask<T>>(count_mask_());
+    Selection<T> selection = with_items({counted->count()});
+    selection.counted = counted;
+    return selection;
+  }
+
+ private:
+  Selection<T> with_items(const Dims& items) const {
     Dims order = indexed_;
     for (int d = 0; d < view_.ndim(); ++d) {
       if (std::count(indexed_.begin(), indexed_.end(), d) == 0) order.push_back(d);
@@ -84,10 +125,9 @@ class SelectionBuilder {
     Dims shape = rows;
     for (int d = 0; d < rows.ndim(); ++d) shape[to_rows[d]] = rows[d];
     check_shape(op_, shape, element_size(table.dtype()));
-    return {op_, table, ids_, items, shape, to_rows, leader(items, first)};
+    return {op_, table, ids_, items, shape, to_rows, leader(items, first), mask_};
   }
 
- private:
   template <class Entry>
   static int dims_taken(const Entry& entry) {
     if constexpr (TensorLike<Entry>) {
@@ -153,7 +193,14 @@ class SelectionBuilder {
                          " of size ", view_.shape()[dim_ + d]);
       }
     }
-    for (const Entry& ids : unbind(nonzero(entry), 1)) add_ids(ids);
+    if (tensors_ > 1) {
+      for (const Entry& ids : unbind(nonzero(entry), 1)) add_ids(ids);
+      return;
+    }
+    mask_ = IndexOps<T>::operand(op_, view_, entry);
+    count_mask_ = [this, entry] { return IndexOps<T>::count_mask(op_, view_, entry); };
+    for (int d = 0; d < entry.ndim(); ++d) indexed_.push_back(dim_++);
+    axis_ += entry.ndim();
   }
 
   template <TensorLike Entry>
@@ -167,7 +214,10 @@ class SelectionBuilder {
   int skipped_;   // The dims that an Ellipsis stands for.
   int dim_ = 0;   // In view_.
   int axis_ = 0;  // In the user's tensor.
+  int tensors_ = 0;
   std::vector<Ids<T>> ids_;
+  std::optional<T> mask_;
+  std::function<CountedMask<T>()> count_mask_;
   Dims indexed_;
   // A group is a run of tensors and integers with nothing between them.
   int groups_ = 0;

@@ -102,6 +102,15 @@ struct Maker {
   }
 };
 
+bool has_lone_mask(const std::vector<Entry>& entries) {
+  int masks = 0;
+  for (const Entry& entry : entries) {
+    if (entry.kind == Entry::kIds) return false;
+    if (entry.kind == Entry::kMask) masks += entry.shape.empty() ? 2 : 1;
+  }
+  return masks == 1;
+}
+
 /// A view of a base, and a random index into it.
 template <class T>
 struct Case {
@@ -116,10 +125,13 @@ struct Case {
   AdvancedIndices<T> index{};
   Picked picked{};  // Positions in x.
 
-  void run() {
+  void run(bool lone_mask) {
     std::string text;
     for (int steps = random.between(0, 2); steps > 0; --steps) text += take_view();
-    const std::vector<Entry> entries = random_index(random, view.shape);
+    std::vector<Entry> entries = random_index(random, view.shape);
+    for (int tries = 0; lone_mask && tries < 100 && !has_lone_mask(entries); ++tries) {
+      entries = random_index(random, view.shape);
+    }
     SCOPED_TRACE(detail::concat(to_string(base), text, "[", detail::join(entries), "]"));
     for (const Entry& entry : entries) index.push_back(make.index<T>(entry));
     picked = picked_by(Picked::whole(view.shape), entries);
@@ -201,7 +213,7 @@ struct Case {
   }
 };
 
-template <class T>
+template <class T, bool kLoneMask = false>
 void check_random_case(const Context& ctx, Random& random) {
   const Ints shape = random_shape(random);
   const Ints values = random.values(product(shape), -99, 99);
@@ -216,7 +228,7 @@ void check_random_case(const Context& ctx, Random& random) {
       return tensor_with(ctx, make.home, shape, values, dtype);
     }
   }();
-  Case<T>{.make = make, .base = base, .base_shape = shape, .base_values = values}.run();
+  Case<T>{.make = make, .base = base, .base_shape = shape, .base_values = values}.run(kLoneMask);
 }
 
 TEST(IndexingProperty, DenseMatchesTheOracle) {
@@ -238,6 +250,17 @@ TEST(IndexingProperty, ShardedMatchesTheOracle) {
 
 TEST(IndexingProperty, ShardedMatchesTheOracleOnADevice) {
   for_each_seed(80, check_random_case<DistTensor>, on_test_device());
+}
+
+TEST(IndexingProperty, LoneMasksMatchTheOracle) {
+  for_each_seed(80, check_random_case<DistTensor, true>, on_test_device());
+}
+
+TEST(IndexingProperty, ShardedMatchesTheOracleOneRowAtATime) {
+  ThreadOptions options = on_test_device();
+  options.context.staging_bytes = 64;
+  for_each_seed(40, check_random_case<DistTensor>, options);
+  for_each_seed(40, check_random_case<DistTensor, true>, options);
 }
 
 /// The elements of `rows` that a rank needs for `result` and does not hold of the table.
@@ -325,6 +348,7 @@ TEST(IndexingProperty, SparseGradientsAddUpToDenseOnes) {
     EXPECT_TRUE(has_value(sparse_add_(table, given, -3), shape, sums));
   };
   for_each_seed(64, check, on_test_device());
+  for_each_seed(24, check, {.context = {.staging_bytes = 64}});
 }
 
 }  // namespace
