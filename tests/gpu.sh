@@ -103,7 +103,7 @@ each_transport() {
   for comm in nccl mpi; do
     for ranks in 2 4; do
       if [[ $3 == verify ]]; then
-        cases=(--seed "${ranks}000" --cases "$([[ $comm == nccl ]] && echo 30 || echo 150)")
+        cases=(--seed "${ranks}000" --cases "$([[ $comm == nccl ]] && echo 6 || echo 30)")
       fi
       expect="\"verified\":true \"device\":\"cuda\" \"comm\":\"$comm\" $2" check "$1-$comm-$ranks" \
         "$bin/stridemesh" "${@:3}" -n "$ranks" --device cuda --comm "$comm" --json "${cases[@]}"

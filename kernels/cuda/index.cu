@@ -18,8 +18,8 @@ class IndexLauncher : public GpuLauncher {
       : GpuLauncher(op, tensors), op_(op), device_(tensors[0].device()) {}
 
   SortedKeys sort(const DenseTensor& keys, const DenseTensor& positions, int bits) const {
-    const SortedKeys sorted{empty({keys.numel()}, DType::int64, device_),
-                            empty({keys.numel()}, DType::int64, device_)};
+    SortedKeys sorted{empty({keys.numel()}, DType::int64, device_),
+                      empty({keys.numel()}, DType::int64, device_)};
     const auto words = [](const DenseTensor& x) {
       return reinterpret_cast<std::uint64_t*>(x.raw_data());
     };

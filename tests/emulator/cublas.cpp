@@ -123,7 +123,7 @@ cublasStatus_t set_workspace(cublasHandle_t handle, void* workspace, size_t /*by
 
 /// The name of a function of cuBLAS, and ours, which must be of the same type.
 #define EXPORT_AS(name, function) \
-  { #name, reinterpret_cast < void*>(static_cast <decltype(&name)>(function)) }
+  { #name, reinterpret_cast < void*>(static_cast <decltype(&(name))>(function)) }
 
 std::map<std::string_view, void*> cublas_symbols{EXPORT_AS(cublasGemmStridedBatchedEx_64, gemm),
                                                  EXPORT_AS(cublasCreate_v2, create_handle),

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <list>
 #include <set>
 #include <utility>
 
@@ -72,17 +73,17 @@ bool Links::has_duplicate_gpu() const {
 
 void Links::run(const std::vector<Transfer>& transfers) {
   // Transfers on one channel go in order.
-  std::vector<std::vector<Progress>> lanes(2 * size);
-  for (auto next = transfers.rbegin(); next != transfers.rend(); ++next) {
-    require(next->peer >= 0 && next->peer < size, "a peer outside the communicator");
+  std::vector<std::list<Progress>> lanes(2 * size);
+  for (const Transfer& next : transfers) {
+    require(next.peer >= 0 && next.peer < size, "a peer outside the communicator");
     Channel& channel =
-        next->is_send ? shared_->channels[rank][next->peer] : shared_->channels[next->peer][rank];
-    lanes[2 * next->peer + (next->is_send ? 1 : 0)].push_back({*next, channel});
+        next.is_send ? shared_->channels[rank][next.peer] : shared_->channels[next.peer][rank];
+    lanes[2 * next.peer + (next.is_send ? 1 : 0)].push_back({next, channel});
   }
   for (std::size_t left = transfers.size(); left > 0;) {
     const std::uint32_t rung = shared_->doorbells[rank];
-    for (std::vector<Progress>& lane : lanes) {
-      for (; !lane.empty() && advance(lane.back()); --left) lane.pop_back();
+    for (std::list<Progress>& lane : lanes) {
+      for (; !lane.empty() && advance(lane.front()); --left) lane.pop_front();
     }
     if (left > 0) syscall(SYS_futex, &shared_->doorbells[rank], FUTEX_WAIT, rung, nullptr);
   }

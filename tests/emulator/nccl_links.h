@@ -23,7 +23,7 @@ class Links {
   enum Step : std::uint8_t { joined, finalized, freed, step_count };
 
   /// `gpu` tells apart the GPUs of all hosts.
-  Links(std::string name, int rank, int size, std::uint64_t gpu);
+  Links(std::string own_name, int own_rank, int members, std::uint64_t gpu);
   Links(const Links&) = delete;
   Links& operator=(const Links&) = delete;
   ~Links();
@@ -47,7 +47,7 @@ class Links {
   struct Shared;
   struct Progress;
 
-  bool advance(Progress& transfer);
+  bool advance(Progress& progress);
   void ring(int member);
 
   Shared* shared_;
