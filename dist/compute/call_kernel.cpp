@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <exception>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include <stridemesh/dense/trace.h>
@@ -47,17 +48,20 @@ class KernelCall {
     });
     // A rank whose kernel throws still goes to the moves below, where its peers would wait for it.
     std::exception_ptr failure;
+    std::string cause;
     try {
       if (alignment.is_present()) run_locally(shards, written, attributes, flag);
       record_outputs(written, attributes);
     } catch (const std::exception& error) {
-      failure = record_exception(written, error.what());
+      cause = error.what();
+      failure = record_exception(written, cause);
     } catch (...) {
-      failure = record_exception(written, "");
+      failure = record_exception(written, cause);
     }
     for_each_moved(written, [&](std::size_t i, DistTensor& stand_in) {
       move_into(kernel_.op, *given_[i], stand_in);
       stand_in = *given_[i];
+      if (failure) record_failure(kernel_.op, stand_in, cause);
     });
     if (failure) std::rethrow_exception(failure);
     return written;

@@ -345,6 +345,22 @@ TEST_F(Histories, AKernelsExceptionReachesTheRanksThatWouldGetItsOutput) {
   }
 }
 
+TEST_F(Histories, AKernelsExceptionReachesTheRanksThatHoldNoneOfAPartialOutput) {
+  register_picky_kernel();
+  const auto errors = errors_of({2, 2}, -1, [](const ProcessMesh& mesh, int /*odd*/) {
+    const DistTensor x = full({1, 2}, -1, mesh, {Shard(0), Replicate()});
+    const DistTensor y = zeros({1, 2}, mesh, {Shard(0), Partial()});
+    const auto call = [&] { call_kernel("picky", {x, y}); };
+    if (y.local().numel() > 0) {
+      EXPECT_THROW(call(), std::runtime_error);
+    } else {
+      call();
+    }
+    gather(y);
+  });
+  EXPECT_THAT(errors, Each(HasSubstr("rank 0 failed in picky: a negative input")));
+}
+
 TEST_F(Histories, AKernelsExceptionExplainsTheStepThatItsRankSkipped) {
   register_picky_kernel();
   const auto errors = errors_of({3}, 1, [](const ProcessMesh& mesh, int odd) {

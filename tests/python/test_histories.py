@@ -1,10 +1,11 @@
 """Ranks that differ, tensors in flight and seeds, as far as the bindings have a part in them."""
 
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pytest
-
 import stridemesh as sm
 
 
@@ -17,8 +18,8 @@ import stridemesh as sm
         lambda x, own: x.copy_(own),
     ],
 )
-def test_arrays_that_differ_by_rank_are_refused_on_every_rank(use):
-    def rank(ctx):
+def test_arrays_that_differ_by_rank_are_refused_on_every_rank(use: Callable[..., Any]) -> None:
+    def rank(ctx: sm.Context) -> None:
         x = sm.ones((4, 2), sm.ProcessMesh(ctx, (2,)), "S0", dtype="int64")
         with pytest.raises(sm.CommError, match="comes from an array, but with other values"):
             use(x, np.array([0, ctx.rank])).numpy()
@@ -26,10 +27,10 @@ def test_arrays_that_differ_by_rank_are_refused_on_every_rank(use):
     sm.run_threads(2, rank)
 
 
-def test_an_export_waits_for_a_move_and_lets_its_peers_run():
+def test_an_export_waits_for_a_move_and_lets_its_peers_run() -> None:
     started = threading.Event()
 
-    def rank(ctx):
+    def rank(ctx: sm.Context) -> Any:
         mesh = sm.ProcessMesh(ctx, (2,))
         source, target = sm.ones((4,), mesh, "S0"), sm.zeros((4,), mesh, "R")
         if ctx.rank == 1:
@@ -45,8 +46,10 @@ def test_an_export_waits_for_a_move_and_lets_its_peers_run():
 
 
 @pytest.mark.parametrize("draw", [sm.rand, sm.randn])
-def test_tensors_without_a_seed_differ_from_each_other_and_agree_across_ranks(draw):
-    def rank(ctx):
+def test_tensors_without_a_seed_differ_from_each_other_and_agree_across_ranks(
+    draw: Callable[..., Any],
+) -> None:
+    def rank(ctx: sm.Context) -> Any:
         mesh = sm.ProcessMesh(ctx, (ctx.world_size,))
         own = []
         if ctx.world_size > 1:
