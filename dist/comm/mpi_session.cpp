@@ -133,7 +133,6 @@ std::vector<int> world_ranks_of(MPI_Comm comm) {
 }
 
 MPI_Comm duplicate(MPI_Comm parent, Seconds timeout) {
-  using Clock = std::chrono::steady_clock;
   int rank = 0;
   check_mpi("init", MPI_Comm_rank(parent, &rank));
   // Each rank watches the next, so one that has left is noticed, and few messages are sent.
@@ -143,16 +142,16 @@ MPI_Comm duplicate(MPI_Comm parent, Seconds timeout) {
   auto copy = std::make_unique<MPI_Comm>(MPI_COMM_NULL);
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi("init", MPI_Comm_idup(parent, copy.get(), &request));
-  const Clock::time_point deadline = deadline_after(timeout);
-  Clock::time_point next_look = deadline_after(kWaitSlice);
+  const auto deadline = deadline_after(timeout);
+  auto next_look = deadline_after(kWaitSlice);
   try {
     for (int done = 0, looks = 0;; std::this_thread::yield()) {
       check_mpi("init", MPI_Test(&request, &done, MPI_STATUS_IGNORE));
       if (done != 0) break;
-      if (Clock::now() < next_look) continue;
+      if (std::chrono::steady_clock::now() < next_look) continue;
       next_look = deadline_after(kWaitSlice);
       poll_interrupt();
-      if (Clock::now() >= deadline) {
+      if (std::chrono::steady_clock::now() >= deadline) {
         fail<CommError>("init", "rank ", rank, " timed out after ", Scalar(timeout.count()),
                         " s of waiting for the other ranks to call init; STRIDEMESH_TIMEOUT sets ",
                         "the limit");
