@@ -45,7 +45,8 @@ class TorchWatcher(Watcher):
         self._storage = tensor.untyped_storage()
         self._shape = tuple(tensor.shape)
         self._offset = tensor.storage_offset()
-        self._begin = self._end = 0
+        # An empty shard in a padded storage is refused with the others, so that no rank goes on.
+        self._begin, self._end = 0, min(self._storage.nbytes(), 1)
         if tensor.numel() > 0:
             reach = sum(
                 (n - 1) * step for n, step in zip(self._shape, tensor.stride(), strict=True)
@@ -71,7 +72,7 @@ class TorchWatcher(Watcher):
 
     def forbid_resizing(self) -> None:
         """As Tensor.numpy() does, which is the only way to it."""
-        if self._end > 0 and self._storage.device.type == "cpu":
+        if 0 not in self._shape and self._storage.device.type == "cpu":
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage).numpy()
 
     def alias(self, x: DenseTensor) -> torch.Tensor:

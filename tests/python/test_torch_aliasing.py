@@ -146,6 +146,12 @@ def dtensors_that_move() -> None:
     with pytest.raises(ValueError, match="has freed" if dist.get_rank() == 2 else "rank 2"):
         smt.from_dtensor(tensor)
 
+    layer = fully_shard(nn.Linear(4, 2), mesh=mesh_of("line"))  # Two ranks have no rows.
+    x = smt.from_dtensor(layer.weight)
+    layer.weight.to_local().untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has freed"):
+        x.reshard("R")
+
     layer = fully_shard(nn.Linear(4, 8), mesh=mesh_of("line"))
     x = smt.from_dtensor(layer.weight)
     layer.to(torch.bfloat16)
