@@ -65,12 +65,15 @@ void refuse_pickle(nb::handle type, const char* remedy) {
 void bind_pickling(const Scopes& in) {
   in.dense.def_with_gil<DenseTensor>("__getstate__", "", state_of);
   nb::borrow<nb::class_<DenseTensor>>(nb::type<DenseTensor>())
-      .def("__setstate__", [](DenseTensor* self, const nb::tuple& state) {
-        OpScope::run(true, [&] {
-          new (self) DenseTensor(from_state(state));
-          return nb::none();
-        });
-      });
+      .def(
+          "__setstate__",
+          [](DenseTensor* self, const nb::tuple& state) {
+            OpScope::run(true, [&] {
+              new (self) DenseTensor(from_state(state));
+              return nb::none();
+            });
+          },
+          nb::sig("def __setstate__(self, state: tuple[Any, ...], /) -> None"));
   pickle_as_call<LoD>(std::array{"offsets"});
   pickle_as_call<SparseRows>(std::array{"rows", "values", "height"});
   pickle_as_call<ArgNeeds>(std::array{"contiguous", "dtype", "device", "layout", "access"});

@@ -44,7 +44,7 @@ class TorchWatcher(Watcher):
         self._owner = owner if owner.is_leaf else owner.detach()
         self._storage = tensor.untyped_storage()
         self._shape = tuple(tensor.shape)
-        self._offset = tensor.storage_offset()
+        self._offset = int(tensor.storage_offset())
         # An empty shard in a padded storage is refused with the others, so that no rank goes on.
         self._begin, self._end = 0, min(self._storage.nbytes(), 1)
         if tensor.numel() > 0:
@@ -97,10 +97,10 @@ def _import_from_gpu(tensor: torch.Tensor) -> DenseTensor:
     share_gpu(index)
     # PyTorch reuses memory once its own stream is done, and exports only from its current GPU.
     if (stream := _bridge.chosen_stream(index)) is not None:
-        cuda = torch.cuda
-        tensor.record_stream(
-            cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index)
-        )
+        if stream == 0:
+            tensor.record_stream(torch.cuda.default_stream(index))
+        else:
+            tensor.record_stream(torch.cuda.get_stream_from_external(stream, index))
     with torch.cuda.device(index):
         x: DenseTensor = _bridge.import_array(tensor)
     return x

@@ -17,7 +17,7 @@ def checksum(tensor: torch.Tensor) -> str:
     # A tensor with one element may have any stride.
     words = flat.as_strided(flat.shape, (1,)).view(_WORDS.get(flat.itemsize, torch.int32))
     weights = _weights(words.device)
-    sums = torch.stack([(part * weights[: len(part)]).sum() for part in words.split(_CHUNK)])
+    sums = torch.stack([(part * weights[: len(part)]).sum() for part in torch.split(words, _CHUNK)])
     return hashlib.sha256(sums.cpu().numpy().tobytes()).hexdigest()
 
 
