@@ -226,7 +226,7 @@ void Scope::add(Kind kind, std::string_view text, const char* doc, const Erased&
   definition.run = [kind, run = erased.run, bytes](const Call& call) {
     const bool declines = kind == Kind::binary_operator && !is_operand(call.objects[1]);
     if (declines) return nb::borrow(Py_NotImplemented);
-    const bool uses_data = kind == Kind::function || kind == Kind::binary_operator;
+    const bool uses_data = kind != Kind::metadata && kind != Kind::property;
     return OpScope::run(uses_data, [&] { return run(bytes.data(), call); });
   };
 
@@ -244,7 +244,7 @@ void Scope::add(Kind kind, std::string_view text, const char* doc, const Erased&
     draft.declaration = declaration(signature, definition, owner);
     const nb::object callable =
         signature.parameters.back().is_variadic ? make_variadic(draft) : make_callable(draft);
-    if (kind == Kind::property) {
+    if (kind == Kind::property || kind == Kind::data_property) {
       nb::setattr(owner, signature.name.c_str(), nb::builtins()["property"](callable));
     }
   }

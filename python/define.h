@@ -156,8 +156,14 @@ class Scope {
     add(Kind::property, text, doc, InvokerOf<KeptGil, Function, Self>::kErased, &function);
   }
 
+  /// A property that may read elements.
+  template <class Self, class Function>
+  void data_property(std::string_view text, const char* doc, Function function) const {
+    add(Kind::data_property, text, doc, InvokerOf<KeptGil, Function, Self>::kErased, &function);
+  }
+
  private:
-  enum class Kind : std::uint8_t { function, metadata, binary_operator, property };
+  enum class Kind : std::uint8_t { function, metadata, binary_operator, property, data_property };
 
   void add(Kind kind, std::string_view text, const char* doc, const Erased& erased,
            const void* function) const;

@@ -54,15 +54,16 @@ void bind_placements(const Scopes& in) {
 
   nb::class_<Partial> partial(
       in.module, "Partial",
-      "The value is the 'sum', 'prod', 'max' or 'min' of what the ranks along the axis hold.");
+      "The value is the 'sum', 'prod', 'max' or 'min' of what the ranks along the axis hold.\n"
+      "from_local() also takes 'avg'.");
   partial.def(
       "__init__",
       [](Partial* self, nb::handle op) {
         new (self) Partial(convert<std::string>("Partial", "op", op));
       },
       nb::sig("def __init__(self, op: str = 'sum') -> None"), "op"_a.none() = "sum");
-  Scope{partial}.property<Partial>("op", "", [](const Partial& p) { return to_string(p.op); });
-  bind_as_value<Partial>([](const Partial& p) { return nb::make_tuple(to_string(p.op).c_str()); });
+  Scope{partial}.property<Partial>("op", "", [](const Partial& p) { return p.name(); });
+  bind_as_value<Partial>([](const Partial& p) { return nb::make_tuple(p.name().c_str()); });
 }
 
 void construct_mesh(ProcessMesh* self, nb::handle context, nb::handle shape, nb::handle names,

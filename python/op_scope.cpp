@@ -6,6 +6,8 @@
 #include <memory>
 #include <utility>
 
+#include <stridemesh/dist/dist_access.h>
+
 #include "gil.h"
 #include "torch_cuda.h"
 
@@ -19,6 +21,8 @@ struct Watch {
   /// Each side's count of writes when the other was last told.
   std::uint64_t own_version;
   std::int64_t torch_version = -1;
+  /// A copy has no watcher, but the storage that it came from, and that one's version as its own.
+  Storage base = {};
 };
 
 thread_local OpScope* current_scope = nullptr;
@@ -52,12 +56,17 @@ void OpScope::finish() const {
   run_deferred();
 }
 
-void declare_use(std::string_view op, const DenseTensor& x) {
-  const Storage& storage = x.storage();
+void declare_use(std::string_view op, const Storage& storage) {
   Watch* watch = watch_of(storage);
   if (watch == nullptr) return;
   OpScope* scope = current_scope;
   if (scope != nullptr && !scope->uses_data_) return;
+  if (watch->base) {
+    declare_use(op, watch->base);
+    if (watch->base.version() == watch->own_version) return;
+    detail::fail<ValueError>(op, "the tensor is a copy in place of a view, and its base has been ",
+                             "written since; take it again, or clone() it before the write");
+  }
 
   report_writes(storage);
   const nb::object found = watch->watcher->attr("before_op")(nb::str(op.data(), op.size()));
@@ -78,7 +87,17 @@ void declare_use(std::string_view op, const DenseTensor& x) {
   scope->uses_torch_memory_ |= !address.is_none();
 }
 
-void declare_use(std::string_view op, const DistTensor& x) { declare_use(op, x.local()); }
+void declare_use(std::string_view op, const DistTensor& x) {
+  declare_use(op, detail::DistAccess::parts(x).local);
+}
+
+void watch_base_of(const DistTensor& copy) {
+  const Storage& storage = detail::DistAccess::parts(copy).local.storage();
+  if (current_scope == nullptr || current_scope->watched_.empty()) return;
+  if (!storage || watch_of(storage) != nullptr) return;
+  const Storage& base = current_scope->watched_.front();
+  storage.block()->binding = std::make_shared<Watch>(Watch{nullptr, base.version(), -1, base});
+}
 
 void watch(const DenseTensor& x, nb::object watcher) {
   detail::check_has_storage("watch", x);
@@ -89,7 +108,7 @@ void watch(const DenseTensor& x, nb::object watcher) {
 
 nb::object watcher_of(const DenseTensor& x) {
   const Watch* watch = watch_of(x.storage());
-  return watch != nullptr ? *watch->watcher : nb::none();
+  return watch != nullptr && watch->watcher ? *watch->watcher : nb::none();
 }
 
 }  // namespace stridemesh::python

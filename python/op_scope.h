@@ -49,7 +49,8 @@ class OpScope {
   ~OpScope();
 
  private:
-  friend void declare_use(std::string_view op, const DenseTensor& x);
+  friend void declare_use(std::string_view op, const Storage& storage);
+  friend void watch_base_of(const DistTensor& copy);
 
   explicit OpScope(bool uses_data);
   void finish() const;
@@ -61,10 +62,14 @@ class OpScope {
   std::list<StreamGuard> streams_;
 };
 
-/// `op` is about to read or write x. Points x and its views to where their memory is now, or
-/// throws.
-void declare_use(std::string_view op, const DenseTensor& x);
+/// `op` is about to read or write a storage. Points it to where its memory is now, or throws.
+void declare_use(std::string_view op, const Storage& storage);
+inline void declare_use(std::string_view op, const DenseTensor& x) { declare_use(op, x.storage()); }
 void declare_use(std::string_view op, const DistTensor& x);
+
+/// `copy` is a result of this op that stands in for a view of its argument. If PyTorch shares that
+/// argument, ops refuse the copy once PyTorch has written to it.
+void watch_base_of(const DistTensor& copy);
 
 /// Gives x's storage its watcher.
 void watch(const DenseTensor& x, nanobind::object watcher);

@@ -2,6 +2,10 @@
 
 #include <complex>
 
+#include <stridemesh/dist/dist_access.h>
+
+#include "op_scope.h"
+
 namespace stridemesh::python {
 
 nb::object to_python(As<std::string>, const std::string& text) {
@@ -34,7 +38,10 @@ nb::object to_python(As<Placement>, const Placement& placement) {
 }
 
 nb::object to_python(As<DenseTensor>, DenseTensor&& x) { return nb::cast(std::move(x)); }
-nb::object to_python(As<DistTensor>, DistTensor&& x) { return nb::cast(std::move(x)); }
+nb::object to_python(As<DistTensor>, DistTensor&& x) {
+  if (detail::DistAccess::parts(x).snapshot_of.history) watch_base_of(x);
+  return nb::cast(std::move(x));
+}
 nb::object to_python(As<AnyTensor>, AnyTensor&& x) {
   return std::visit([](auto& tensor) { return to_python(std::move(tensor)); }, x);
 }

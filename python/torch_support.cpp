@@ -154,6 +154,12 @@ void bind_torch_support(nb::module_& module) {
       "version_of(x)", "Changes with each write to this rank's shard.", [](nb::handle x) {
         return convert<DistTensor>("apply", "x", x).local().storage().version();
       });
+  own.def<std::string, DistTensor, Int>("averaged(op, x, count)", "",
+                                        [](const std::string& op, const DistTensor& x, Int count) {
+                                          DistTensor copy = detail::averaged(op, x, count);
+                                          watch_base_of(copy);
+                                          return copy;
+                                        });
 
   // Not through define.h, whose calls are watched.
   bridge.def("exchange_observer", exchange_observer, nb::arg("observer").none());

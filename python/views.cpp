@@ -101,8 +101,8 @@ void bind_views(const Scopes& in) {
   };
   in.functions.def_with_gil<Tensor>("real(x)", "A view of the real parts.", real_part);
   in.functions.def_with_gil<Tensor>("imag(x)", "A view of the imaginary parts.", imag_part);
-  in.methods.property<Tensor>("real", "A view of the real parts.", real_part);
-  in.methods.property<Tensor>("imag", "A view of the imaginary parts.", imag_part);
+  in.methods.data_property<Tensor>("real", "A view of the real parts.", real_part);
+  in.methods.data_property<Tensor>("imag", "A view of the imaginary parts.", imag_part);
   ops.def_with_gil<Tensor, Dims, Dims, std::optional<Int>>(
       "as_strided(x, shape, strides, offset=None)",
       "Any view of a storage that is not sharded. Strides and the offset count elements.",

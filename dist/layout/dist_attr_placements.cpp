@@ -84,6 +84,10 @@ Distribution Distribution::from(std::string_view op, const ProcessMesh& mesh, co
     if (const auto* shard = std::get_if<Shard>(&placements[axis])) {
       axes_of_dim[wrap_dim(op, shard->dim, shape.ndim())].push_back(axis);
     } else if (const auto* pending = std::get_if<Partial>(&placements[axis])) {
+      if (pending->averages) {
+        fail<ValueError>(op, "'", placements, "' has Partial(\"avg\"), which only from_local() ",
+                         "takes; use Partial(\"sum\") or Replicate");
+      }
       if (!layout.partial.empty() && pending->op != layout.reduce) {
         fail<ValueError>(op, "a tensor has one Partial op, but '", placements, "' has both ",
                          layout.reduce, " and ", pending->op);

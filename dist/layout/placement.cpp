@@ -68,7 +68,7 @@ std::string to_string(const Placement& placement) {
         shard->sizes ? detail::concat("[", detail::join(*shard->sizes, ","), "]") : "");
   }
   if (const auto* partial = std::get_if<Partial>(&placement)) {
-    return partial->op == ReduceOp::sum ? "P" : detail::concat("P", partial->op);
+    return *partial == Partial() ? "P" : detail::concat("P", partial->name());
   }
   return "R";
 }

@@ -31,9 +31,13 @@ struct Replicate {
 /// The value is the reduction of what the ranks along the axis hold.
 struct Partial {
   ReduceOp op;
+  /// Partial("avg"): a sum over the number of ranks. It describes the shards given to from_local().
+  bool averages = false;
 
   explicit Partial(ReduceOp reduce = ReduceOp::sum) : op(reduce) {}
-  explicit Partial(std::string_view name) : op(parse_reduce_op(name)) {}
+  explicit Partial(std::string_view name)
+      : op(name == "avg" ? ReduceOp::sum : parse_reduce_op(name)), averages(name == "avg") {}
+  std::string name() const { return averages ? "avg" : to_string(op); }
   friend bool operator==(const Partial&, const Partial&) = default;
 };
 

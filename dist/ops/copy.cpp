@@ -1,5 +1,8 @@
 #include <algorithm>
 #include <map>
+#include <set>
+#include <tuple>
+#include <utility>
 
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/context_state.h>
@@ -51,6 +54,50 @@ std::vector<detail::Move> assignments(std::string_view name, const std::vector<D
   return moves;
 }
 
+/// Two tensors can wrap one memory, as tied weights do, which only the ranks that hold both can
+/// see. Such a rank receives all but the first into buffers, and then writes those in order.
+class AliasedTargets {
+ public:
+  AliasedTargets(std::vector<detail::Move>& moves, const std::vector<DistTensor>& targets) {
+    for (const std::size_t i : later_aliases(targets)) {
+      const DenseTensor shard = moves[i].target;
+      moves[i].target = empty(shard.shape(), shard.dtype(), shard.device());
+      writes_.emplace_back(shard, moves[i].target);
+    }
+  }
+
+  bool any() const { return !writes_.empty(); }
+  void write() const {
+    for (const auto& [shard, buffer] : writes_) detail::copy_disjoint(shard, buffer);
+  }
+
+ private:
+  static std::set<std::size_t> later_aliases(const std::vector<DistTensor>& targets) {
+    std::vector<std::tuple<std::int64_t, std::int64_t, std::size_t>> ranges;
+    for (std::size_t i = 0; i < targets.size(); ++i) {
+      if (!targets[i].has_local() || targets[i].local().numel() == 0) continue;
+      const auto [begin, end] = detail::address_range(targets[i].local());
+      ranges.emplace_back(begin, end, i);
+    }
+    std::ranges::sort(ranges);
+    std::set<std::size_t> later;
+    for (auto range = ranges.begin(); range != ranges.end();) {
+      std::set<std::size_t> group;
+      std::set<std::uint64_t> bases;  // Waves already order the views of one.
+      std::int64_t end = std::get<1>(*range);
+      for (; range != ranges.end() && std::get<0>(*range) < end; ++range) {
+        end = std::max(end, std::get<1>(*range));
+        group.insert(std::get<2>(*range));
+        bases.insert(DistAccess::parts(targets[std::get<2>(*range)]).base);
+      }
+      if (bases.size() > 1) later.insert(std::next(group.begin()), group.end());
+    }
+    return later;
+  }
+
+  std::vector<std::pair<DenseTensor, DenseTensor>> writes_;
+};
+
 DistTensor copy_shards(std::string_view op, const DistTensor& x, Device device,
                        MemoryLayout order) {
   const detail::TraceScope span(op);
@@ -88,15 +135,25 @@ DistTensor copy_(const DistTensor& target, const DenseTensor& source) {
 }
 
 void copy_many_(const std::vector<DistTensor>& targets, const std::vector<DistTensor>& sources) {
-  const std::vector<detail::Move> moves = assignments("copy_many_", targets, sources);
-  if (!moves.empty()) detail::run_moves("copy_many_", targets.front().context(), moves);
+  std::vector<detail::Move> moves = assignments("copy_many_", targets, sources);
+  if (moves.empty()) return;
+  const AliasedTargets aliased(moves, targets);
+  detail::run_moves("copy_many_", targets.front().context(), moves);
+  aliased.write();
 }
 
 CopyHandle copy_many_async_(const std::vector<DistTensor>& targets,
                             const std::vector<DistTensor>& sources) {
   constexpr std::string_view kOp = "copy_many_async_";
-  const std::vector<detail::Move> moves = assignments(kOp, targets, sources);
-  return moves.empty() ? CopyHandle() : detail::start_moves(kOp, targets.front().context(), moves);
+  std::vector<detail::Move> moves = assignments(kOp, targets, sources);
+  if (moves.empty()) return {};
+  const AliasedTargets aliased(moves, targets);
+  CopyHandle handle = detail::start_moves(kOp, targets.front().context(), moves);
+  if (aliased.any()) {
+    handle.wait();
+    aliased.write();
+  }
+  return handle;
 }
 
 DistTensor fill_(const DistTensor& target, const Scalar& value) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include <stridemesh/dense/int_math.h>
 #include <stridemesh/dist/context_state.h>
@@ -8,6 +9,7 @@
 #include <stridemesh/dist/ops/distribute.h>
 #include <stridemesh/dist/ops/from_shards.h>
 #include <stridemesh/dist/ops/tensor_report.h>
+#include <stridemesh/transform/compute/elementwise.h>
 
 namespace stridemesh {
 namespace {
@@ -185,9 +187,25 @@ DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
     shards.push_back(by_rank[rank]);
     check_agrees(kFromLocal, shards.front(), shards.back());
   }
-  DistTensor result = assemble(kFromLocal, shard, layout_of(shards, mesh, placements), shards);
+  Placements summed = placements;
+  std::int64_t count = 1;
+  for (int axis = 0; axis < mesh.ndim() && axis < std::ssize(summed); ++axis) {
+    auto* partial = std::get_if<Partial>(&summed[axis]);
+    if (partial != nullptr && std::exchange(partial->averages, false)) count *= mesh.shape()[axis];
+  }
+  DistTensor result = assemble(kFromLocal, shard, layout_of(shards, mesh, summed), shards);
   detail::record_collective(kFromLocal, result);
-  return result;
+  return summed == placements ? result : detail::averaged(kFromLocal, result, count);
+}
+
+DistTensor detail::averaged(std::string_view op, const DistTensor& sum, std::int64_t count) {
+  const DType dtype = sum.dtype();
+  if (!is_complex(dtype) && (!is_floating_point(dtype) || element_size(dtype) < 2)) {
+    fail<TypeError>(op, "Partial(\"avg\") needs floats of 16 bits or more, not ", dtype);
+  }
+  const DistTensor result = allocate_like(op, sum, dtype);
+  if (sum.has_local()) div_out(result.local(), sum.local(), count);
+  return recorded(op, result, sum, Scalar(count)).as_read_only();
 }
 
 DistTensor detail::from_shards(std::string_view op, const DenseTensor& shard,

@@ -10,4 +10,8 @@ namespace stridemesh::detail {
 /// ranks call it.
 DistTensor from_shards(std::string_view op, const DenseTensor& shard, const Distribution& layout);
 
+/// The tensor whose shards were given as Partial("avg") over `count` ranks, and taken for `sum`: a
+/// read-only copy with each shard divided by `count`. It does not communicate.
+DistTensor averaged(std::string_view op, const DistTensor& sum, std::int64_t count);
+
 }  // namespace stridemesh::detail

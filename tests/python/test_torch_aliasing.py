@@ -51,6 +51,7 @@ def test_freed_memory_is_refused_until_it_is_back() -> None:
     for use in [
         lambda: x + 1,
         lambda: x.fill_(0),
+        lambda: x.real,
         lambda: sm.cat([sm.zeros(1), x]),
         lambda: sm.from_dlpack(flat),
         lambda: sm.add(flat, 1),
@@ -122,6 +123,19 @@ def test_a_copy_of_pytorchs_memory_is_over_before_pytorch_can_free_it() -> None:
         return [received, handle.wait().sum().item()]
 
     assert sm.run_threads(2, body) == [[4 << 16, 3 << 16]] * 2
+
+
+def test_a_copy_in_place_of_a_view_is_refused_after_pytorchs_write() -> None:
+    def body(ctx: sm.Context) -> None:
+        shard = torch.ones(3 - ctx.rank, 3)
+        copied = sm.from_local(shard, sm.ProcessMesh(ctx, 2), "S0").reshape(3, 5)
+        assert copied.is_read_only and copied.sum().item() == 15
+        shard += 1
+        assert copied.shape == (3, 5)
+        with pytest.raises(ValueError, match="written since"):
+            copied[1:].sum()
+
+    sm.run_threads(2, body)
 
 
 def rows(whole: torch.Tensor) -> DTensor:

@@ -138,6 +138,7 @@ def refusals() -> None:
     line, x = mesh_of("line"), smt.from_dtensor(tensor_of(numbers(8), "line", "S0"))
     ragged = DTensor.from_local(torch.ones(dist.get_rank() + 1), line, [Shard(0)])
     mean = DTensor.from_local(torch.ones(2), line, [Partial("avg")])
+    bits = DTensor.from_local(torch.ones(2, dtype=torch.int8), line, [Partial("bor")])
     odd = DTensor.from_local(torch.ones(2, dtype=torch.float8_e4m3fnuz), line, [Replicate()])
     meta = DTensor.from_local(torch.ones(2, device="meta"), line, [Replicate()])
     striped = spread(numbers(9), line, [_StridedShard(0, split_factor=2)])
@@ -150,7 +151,7 @@ def refusals() -> None:
         (TypeError, "float8_e4m3fnuz", lambda: smt.from_dtensor(odd)),
         (TypeError, "meta", lambda: smt.from_dtensor(meta)),
         (ValueError, "has a shard of shape", lambda: smt.from_dtensor(ragged)),
-        (ValueError, "avg", lambda: smt.from_dtensor(mean)),
+        (ValueError, "no counterpart", lambda: smt.from_dtensor(bits)),
         (ValueError, "no counterpart", lambda: smt.from_dtensor(striped)),
         (ValueError, "is not the one", lambda: smt.to_dtensor(alone)),
         (ValueError, "not on", lambda: smt.to_dtensor(x, mesh_of("square"))),
@@ -217,6 +218,41 @@ def test_a_state_dict_reaches_other_ranks_in_the_fewest_bytes() -> None:
 
 def test_the_checks_for_nccl_hold_on_gloo() -> None:
     job().run(torch_sync.check_sync, "cpu")
+
+
+def averages() -> None:
+    mean = tensor_of(numbers(4, 6), "square", "S0,S1").mean(0)
+    assert mean.placements[0] == Partial("avg")
+    x, wanted = smt.from_dtensor(mean), numbers(4, 6).mean(0)
+    assert x.is_read_only and x.tolist() == wanted.tolist()
+    assert_holds(smt.to_dtensor(x), wanted)
+    out = torch.zeros(6)
+    smt.copy_state_dict_({"m": out}, {"m": mean})
+    assert torch.equal(out, wanted)
+    smt.copy_state_dict_({"m": mean}, {"m": numbers(6)})
+    assert torch.equal(mean.full_tensor(), numbers(6))
+    with pytest.raises(ValueError, match="written since"):
+        x.tolist()
+
+
+def test_partial_avg() -> None:
+    job().run(averages)
+
+
+def tied_targets() -> None:
+    weight = tensor_of(torch.zeros(4, 4), "line", "S0")
+    for first, last in itertools.permutations(["S0", "S1"]):
+        source = {"a": tensor_of(-numbers(4, 4), "line", first)}
+        source["b"] = tensor_of(numbers(4, 4), "line", last)
+        smt.copy_state_dict_({"a": weight.detach(), "b": weight.detach().zero_()}, source)
+        assert_holds(weight, numbers(4, 4))
+    tall = tensor_of(torch.zeros(8, 4), "line", "S0")
+    smt.copy_state_dict_({"a": tall.t(), "b": tall}, {"a": -numbers(4, 8), "b": numbers(8, 4)})
+    assert_holds(tall, numbers(8, 4))
+
+
+def test_the_last_of_two_tied_targets_wins() -> None:
+    job().run(tied_targets)
 
 
 def copies_that_differ() -> None:

@@ -18,7 +18,7 @@ _OP = "apply"
 
 
 def _without_foreign_partials(tensor: DTensor) -> DTensor:
-    """Reduces what stridemesh has no Partial for, such as the result of DTensor's mean()."""
+    """Reduces what stridemesh has no Partial for, such as the result of DTensor's norm()."""
     kept = [
         Replicate() if p.is_partial() and not is_known_partial(p) else p for p in tensor.placements
     ]

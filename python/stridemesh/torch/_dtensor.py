@@ -13,7 +13,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from .._core import DenseTensor, DistAttr, DistTensor, DType, _bridge
 from .._torch_memory import share, to_torch
 from ._jobs import Job, job_of_context, job_of_group
-from ._layouts import layout_of, nearest_placements
+from ._layouts import Layout, layout_of, nearest_placements
 
 
 def own_dtype(op: str, dtype: torch.dtype) -> DType:
@@ -67,10 +67,15 @@ def _from_shards(op: str, tensor: DTensor, attr: DistAttr) -> DistTensor:
 
 
 def share_dtensor(op: str, job: Job, tensor: DTensor) -> DistTensor:
+    layout = layout_of(op, tensor)
+    return layout.averaged(op, _share_shards(op, job, tensor, layout))
+
+
+def _share_shards(op: str, job: Job, tensor: DTensor, layout: Layout) -> DistTensor:
     dtype = own_dtype(op, tensor.dtype)
     local_of(op, tensor)
     mesh = job.process_mesh(op, tensor.device_mesh)
-    attr = layout_of(op, tensor).on(mesh)
+    attr = layout.on(mesh)
     # Strides decide how data travels, and a rank outside the mesh is not told any.
     must_be_contiguous = leaves_ranks_out(job, tensor.device_mesh)
     if not must_be_contiguous or tensor.is_contiguous():

@@ -13,7 +13,7 @@ from .._core import DistAttr, DistTensor, ProcessMesh, _bridge
 from .._torch_memory import is_torch_memory
 from ._version import TORCH_VERSION
 
-_OWN_OPS = {"sum": "sum", "product": "prod", "max": "max", "min": "min"}
+_OWN_OPS = {"sum": "sum", "product": "prod", "max": "max", "min": "min", "avg": "avg"}
 _TORCH_OPS = {own: theirs for theirs, own in _OWN_OPS.items()}
 
 
@@ -29,9 +29,21 @@ class Layout:
     partial: tuple[str | None, ...]
 
     def on(self, mesh: ProcessMesh) -> DistAttr:
-        others = [_core.Partial(op) if op else _core.Replicate() for op in self.partial]
+        """An average is taken for a sum, which averaged() then divides."""
+        ops = ["sum" if op == "avg" else op for op in self.partial]
+        others = [_core.Partial(op) if op else _core.Replicate() for op in ops]
         attr: DistAttr = _bridge.attr_of(mesh, self.shape, self.splits, others)
         return attr
+
+    def averaged(self, op: str, x: DistTensor) -> DistTensor:
+        """What x's shards stand for: x, or a read-only copy if they are to be averaged."""
+        sizes = [n for n, kind in zip(x.mesh.shape, self.partial, strict=True) if kind == "avg"]
+        result: DistTensor = _bridge.averaged(op, x, math.prod(sizes)) if sizes else x
+        return result
+
+    def as_target(self) -> "Layout":
+        """An average has a value once every rank has it."""
+        return replace(self, partial=tuple(None if op == "avg" else op for op in self.partial))
 
     def reduced(self) -> "Layout":
         return replace(self, partial=(None,) * len(self.partial))
@@ -99,7 +111,8 @@ def layout_of(op: str, tensor: DTensor) -> Layout:
     if layout is None or _has_own_shard_order(tensor._spec):
         raise ValueError(
             f"[{op}] the placements {tensor.placements} of shape {tuple(tensor.shape)} have no "
-            "counterpart; redistribute() to Shard, Replicate or a Partial sum, product, max or min"
+            "counterpart; redistribute() to Shard, Replicate or a Partial sum, avg, product, max "
+            "or min"
         )
     return layout
 

@@ -195,15 +195,16 @@ class _Side:
         self.stand_ins.append((local, stand_in))
         return shard_of(_OP, stand_in, shape)
 
-    def tensor(self, name: str, entry: _Entry, holders: list[int]) -> DistTensor:
+    def tensor(self, name: str, entry: _Entry, holders: list[int], layout: Layout) -> DistTensor:
         key = (entry.mesh_shape or (len(holders),), entry.mesh_ranks or tuple(holders))
         if key not in self._meshes:
             self._meshes[key] = ProcessMesh(self._ctx, key[0], ranks=key[1])
         mesh, shard = self._meshes[key], None
-        attr = entry.layout.on(mesh)
+        attr = layout.on(mesh)
         if mesh.coordinate is not None:
             shard = self._shard(self._tensors[name], attr.local_shape(self._ctx.rank))
-        return from_contiguous_shards(shard, attr, DType[entry.dtype], entry.device)
+        x = from_contiguous_shards(shard, attr, DType[entry.dtype], entry.device)
+        return layout.averaged(_OP, x)
 
 
 def _agree_on_catalogs(
@@ -251,12 +252,16 @@ def copy_state_dict_(
         names = [name for name in targets if name in sources]
         pairs = []
         for name in names:
-            givers = [reading.tensor(name, *version) for version in sources[name].items()]
+            givers = [
+                reading.tensor(name, e, ranks, e.layout) for e, ranks in sources[name].items()
+            ]
             for turn, (entry, holders) in enumerate(targets[name].items()):
                 # The source that shares the most ranks; among equals, they take turns.
                 rotated = givers[turn % len(givers) :] + givers[: turn % len(givers)]
                 giver = max(rotated, key=lambda x: len(set(holders).intersection(x.mesh.ranks)))
-                pairs.append((writing.tensor(name, entry, holders), giver))
+                pairs.append(
+                    (writing.tensor(name, entry, holders, entry.layout.as_target()), giver)
+                )
         _core.copy_many_([pair[0] for pair in pairs], [pair[1] for pair in pairs])
         for shard, stand_in in writing.stand_ins:
             shard.copy_(stand_in)
