@@ -69,9 +69,9 @@ HWY_INLINE void store_floats(hn::Vec<Floats> values, Small* to) {
     // Adding a float whose last place is the smallest subnormal leaves the rounding to the FPU.
     const auto anchor = hn::Set(d, (F::kRebias + 1 + F::kDropped) << 23);
     const auto sum = hn::Add(hn::BitCast(floats, magnitude), hn::BitCast(floats, anchor));
-    value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, (F::kRebias + 1) << 23)),
-                           hn::Sub(hn::BitCast(d, sum), anchor),
-                           hn::Min(value, hn::Set(d, F::kLimit)));
+    value =
+        hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, (F::kRebias + 1) << 23)),
+                       hn::Sub(hn::BitCast(d, sum), anchor), hn::Min(value, hn::Set(d, F::kLimit)));
   }
   value = hn::IfThenElse(hn::Gt(magnitude, hn::Set(d, kFloatInfinity)), hn::Set(d, F::kNan), value);
   const auto sign = hn::And(hn::ShiftRight<32 - F::kWidth>(bits), hn::Set(d, F::kSign));
