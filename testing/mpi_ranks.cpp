@@ -20,8 +20,8 @@
 #include <stridemesh/dist/comm/mpi_world.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/launch/mpi_init.h>
-#include <stridemesh/testing/job_listener.h>
 #include <stridemesh/testing/mpi_comm.h>
+#include <stridemesh/testing/mpi_listener.h>
 #include <stridemesh/testing/ranks.h>
 
 namespace stridemesh::test {

@@ -4,7 +4,7 @@
 if(NOT TARGET stridemesh::testing)
   add_library(
     stridemesh_testing STATIC EXCLUDE_FROM_ALL
-    ${CMAKE_CURRENT_LIST_DIR}/job_listener.cpp ${CMAKE_CURRENT_LIST_DIR}/main.cpp
+    ${CMAKE_CURRENT_LIST_DIR}/mpi_listener.cpp ${CMAKE_CURRENT_LIST_DIR}/main.cpp
     ${CMAKE_CURRENT_LIST_DIR}/matchers.cpp ${CMAKE_CURRENT_LIST_DIR}/mpi_ranks.cpp)
   add_library(stridemesh::testing ALIAS stridemesh_testing)
   target_link_libraries(stridemesh_testing PUBLIC stridemesh::stridemesh GTest::gmock)

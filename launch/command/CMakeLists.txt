@@ -8,7 +8,7 @@ add_library(
   boost_json.cpp
   inspect.cpp
   job.cpp
-  launch.cpp
+  mpi_exec.cpp
   picture.cpp
   plan.cpp
   progress_line.cpp
@@ -24,7 +24,7 @@ add_library(
 add_subdirectory(verify)
 target_link_libraries(stridemesh_subcommands PUBLIC stridemesh_launch)
 set_source_files_properties(
-  launch.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_DEFINITIONS
+  mpi_exec.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_DEFINITIONS
                         "STRIDEMESH_MPIRUN=\"${MPIEXEC_EXECUTABLE}\";${STRIDEMESH_MPI_DEFINITIONS}")
 
 add_executable(stridemesh_command main.cpp)

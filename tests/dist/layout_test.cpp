@@ -44,7 +44,8 @@ TEST(Layout, ParsesAndPrintsPlacements) {
   for (const char* bad : {"", "S", "S0,", "S0[1", "X", "R R"}) {
     EXPECT_REFUSED(ValueError, "cannot read", parse_placements(bad));
   }
-  EXPECT_REFUSED(ValueError, "unknown reduce op 'avg'", parse_placements("Pavg"));
+  EXPECT_EQ(parse_placements("Pavg"), Placements{Partial("avg")});
+  EXPECT_REFUSED(ValueError, "unknown reduce op 'mean'", parse_placements("Pmean"));
 }
 
 TEST(Layout, PrintsWhoHoldsWhatOnOneLine) {

@@ -11,7 +11,7 @@
 #include <stridemesh/dist/comm/mpi_session.h>
 #include <stridemesh/dist/comm/mpi_world.h>
 #include <stridemesh/dist/context.h>
-#include <stridemesh/testing/job_listener.h>
+#include <stridemesh/testing/mpi_listener.h>
 
 namespace stridemesh::detail {
 namespace {
