@@ -64,7 +64,7 @@ check() {
   fi
 }
 
-check_gtest() { expect=$some_passed check "$@" --gtest_brief=1; }
+check_gtest() { expect=$some_passed check "$@" --gtest_brief=1 --gtest_color=no; }
 
 stop() {
   note "FAILED ${running:-the run}: it was stopped"
