@@ -9,7 +9,6 @@ import textwrap
 
 import numpy as np
 import pytest
-
 import stridemesh as sm
 from stridemesh import _core
 

@@ -124,8 +124,11 @@ TEST(Verify, TakesNoMoreMemoryAsCasesGoBy) {
     // The first round fills the context's caches.
     for (const std::uint64_t seed : {10000, 20000}) {
       EXPECT_FALSE(cases::run_cases(ctx, seed, 200).failure);
+      // Both rounds end alike, so that the cache of recent plans holds the same ones.
+      EXPECT_FALSE(cases::run_cases(ctx, 30000, 60).failure);
       ctx.barrier();
       if (ctx.rank() == 0) {
+        release_cached_memory(Device::cpu());
         heap.push_back(static_cast<double>(mallinfo2().uordblks + mallinfo2().hblkhd));
       }
       ctx.barrier();
