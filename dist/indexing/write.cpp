@@ -182,7 +182,7 @@ DenseTensor own_part(std::string_view op, const DistTensor& given, const Distrib
     const bool repeats = split.dim >= 0 && given.shape()[split.dim] != layout.shape[split.dim];
     if (!repeats) moved.splits.push_back(split);
   }
-  const DenseTensor part = aligned(op, given, moved, dtype).local();
+  DenseTensor part = aligned(op, given, moved, dtype).local();
   if (!part.has_storage()) return part;
   return expand(to(part, device), layout.local_shape(layout.mesh.position()));
 }

@@ -293,7 +293,7 @@ TEST(History, ComparesATensorOnlyWithinItsMesh) {
     const ProcessMesh all(ctx, {4});
     const auto made_by_members = [](const ProcessMesh& mesh) {
       if (mesh.position() < 0) return empty({4}, mesh, {Shard(0)}, DType::int64);
-      const DistTensor x = distribute(counting({4}), mesh, {Shard(0)}) + 1;
+      DistTensor x = distribute(counting({4}), mesh, {Shard(0)}) + 1;
       x[0] = 9;
       return x;
     };

@@ -76,7 +76,7 @@ fs::path loaded_file(const fs::path& name) {
   if (handle == nullptr) return {};
   const link_map* map = nullptr;
   dlinfo(handle, RTLD_DI_LINKMAP, &map);
-  const fs::path file = map->l_name;
+  fs::path file = map->l_name;
   dlclose(handle);
   return file;
 }
@@ -89,7 +89,7 @@ fs::path find_system_openblas() {
   std::vector<Dl_serinfo> space(sizes.dls_size / sizeof sizes + 1, sizes);
   dlinfo(program, RTLD_DI_SERINFO, space.data());
   for (const Dl_serpath& folder : std::span(&space[0].dls_serpath[0], sizes.dls_cnt)) {
-    const fs::path file = fs::path(folder.dls_name) / kSystemOpenblas;
+    fs::path file = fs::path(folder.dls_name) / kSystemOpenblas;
     if (access(file.c_str(), R_OK) == 0) return file;
   }
   cannot_load("there is no ", kSystemOpenblas, " in the system's folders or LD_LIBRARY_PATH");
@@ -130,7 +130,7 @@ class LibraryImage {
   fs::path write_to_memory() const {
     const int descriptor = memfd_create(kSystemOpenblas, MFD_CLOEXEC);
     if (descriptor < 0) cannot_load("memfd_create: ", std::strerror(errno));
-    const fs::path path = "/proc/self/fd/" + std::to_string(descriptor);
+    fs::path path = "/proc/self/fd/" + std::to_string(descriptor);
     if (!std::ofstream(path, std::ios::binary).write(bytes_.data(), std::ssize(bytes_)).flush()) {
       const int error = errno;
       close(descriptor);

@@ -85,6 +85,7 @@ bool Case::fits(const Variable& x, const Wish& wish) const {
 Variable Case::operand(const Wish& wish) {
   const std::uint64_t salt = random.bits();
   if (wish.range || random.one_in(8)) return fresh(wish);
+  // NOLINTNEXTLINE(modernize-loop-convert): clang 14 cannot compile std::views::reverse.
   for (auto x = variables_.rbegin(); x != variables_.rend(); ++x) {
     // Each tensor has its own coin, so the choice stands when others are left out. Views and
     // reductions end in single elements, which must not take over the program.
