@@ -206,6 +206,7 @@ step_torch() {
 
 step_nfs() { "$root/tests/io/nfs.sh"; }
 
+if [[ ${1:-} == --help ]]; then exec sed -n '2,7s/^# \?//p' "$0"; fi
 if [[ ${1:-} == --input ]]; then
   [[ -f ${2:-} ]] || { say "--input needs an npy file, not '${2:-}'" && exit 2; }
   input=$(realpath "$2")

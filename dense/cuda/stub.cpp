@@ -11,7 +11,7 @@ class MissingCuda final : public DeviceBackend {
   std::string name() override { return "cuda"; }
   int device_count() override { return 0; }
   std::string why_unavailable() override {
-    return "this build has no CUDA; configure with -DSTRIDEMESH_CUDA=ON on a machine with a GPU";
+    return "this build has no CUDA; configure with -DSTRIDEMESH_CUDA=ON where the CUDA toolkit is";
   }
   Handle allocate(int /*index*/, std::size_t /*bytes*/) override { refuse(); }
   Handle allocate_pinned(std::size_t /*bytes*/) override { refuse(); }

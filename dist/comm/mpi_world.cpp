@@ -99,11 +99,14 @@ std::string mpi_name() {
 [[noreturn]] void refuse_launcher(const Launcher& launcher) {
   constexpr std::array kNames{"Open MPI's mpirun", "MPICH's mpiexec", "srun", "a PMI launcher",
                               "torchrun or its like"};
-  std::string remedy = "start it with `stridemesh launch`, or with that MPI's own mpiexec";
+  std::string remedy = concat(
+      "start it with the mpiexec of that very MPI and version (Debian's is mpiexec.",
+      kIsOpenMpi ? "openmpi" : "mpich", "), or with the `stridemesh launch` of the same build");
   if (launcher.kind == Launcher::Kind::slurm) {
     remedy = concat("use `srun --mpi=", kIsOpenMpi ? "pmix" : "pmi2", "`, or ", remedy);
   } else if (launcher.kind == Launcher::Kind::torchrun) {
-    remedy = concat("use stridemesh.torch.context(), which joins PyTorch's job, or ", remedy);
+    remedy =
+        concat("in Python use stridemesh.torch.context(), which joins PyTorch's job, or ", remedy);
   }
   fail<CommError>("init", kNames.at(static_cast<std::size_t>(launcher.kind)), " started ",
                   launcher.size, " processes, which cannot find each other through this program's ",

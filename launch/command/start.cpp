@@ -1,7 +1,9 @@
+#include <cstdlib>
 #include <iostream>
 #include <set>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dist/comm/mpi_launcher.h>
 #include <stridemesh/dist/comm/mpi_world.h>
 #include <stridemesh/dist/context_state.h>
 #include <stridemesh/launch/command/start.h>
@@ -9,7 +11,14 @@
 
 namespace stridemesh::command {
 
-bool StartOptions::needs_launch() const { return ranks && !detail::in_mpi_job(); }
+bool StartOptions::needs_launch() const {
+  if (!ranks) return false;
+  // A container may set RANK and WORLD_SIZE for PyTorch's sake, with no torchrun around us.
+  const std::optional<detail::Launcher> launcher = detail::find_launcher();
+  const bool only_has_variables = launcher && launcher->kind == detail::Launcher::Kind::torchrun &&
+                                  std::getenv("TORCHELASTIC_RUN_ID") == nullptr;
+  return only_has_variables || !detail::in_mpi_job();
+}
 
 Context join_job(std::string_view command, const StartOptions& options) {
   const detail::Startup startup = detail::start({options.device, options.comm});

@@ -34,7 +34,12 @@ class JoiningTest(ScenarioTest):
                 self.assertEqual((finished.returncode, finished.stdout), (1, ""))
                 self.assertRegex(finished.stderr, cause + ".*STRIDEMESH_ALONE=1")
 
-    def test_so_it_is_where_the_program_has_started_mpi(self) -> None:
+    def test_the_command_starts_its_own_ranks_in_a_container_that_is_set_up_for_pytorch(self):
+        finished = self.call(COMMAND, "run", "-n", 2, "--device", "cpu", **PYTORCH)
+        self.assertEqual(finished.returncode, 0, finished.stderr)
+        self.assertIn("2 ranks on cpu, over mpi", finished.stdout)
+
+    def test_a_foreign_launcher_is_refused_where_the_program_has_started_mpi(self) -> None:
         finished = self.collect(self.call(SCENARIOS, "lent_world", **TORCHRUN))
         self.assertIn("started 4 processes", finished.stderr)
 

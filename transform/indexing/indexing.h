@@ -61,7 +61,7 @@ T index_put_(const T& x, const AdvancedIndices<T>& indices, const Values& values
   using Ops = detail::IndexOps<T>;
   constexpr std::string_view kOp = "index_put_";
   const T source = Ops::operand(kOp, x, values);
-  const Dims shape = source.shape();
+  const Dims& shape = source.shape();
   Ops::write(Ops::resolve(kOp, x, indices, &shape), source, accumulate);
   return x;
 }

@@ -49,7 +49,7 @@ class CountingAllocator {
   Allocator before_;
 };
 
-constexpr auto peak_of = CountingAllocator::peak_of;
+const auto peak_of = CountingAllocator::peak_of;
 constexpr std::int64_t kRows = 600;
 constexpr std::int64_t kColumns = 500;
 constexpr std::int64_t kElements = kRows * kColumns;
