@@ -102,7 +102,8 @@ fi
 [[ -d $debian ]] || unpack_packages
 make_guest "${1:-$root/build/tests/io/nfs_check}"
 
-timeout --foreground 1800 qemu-system-x86_64 -accel tcg -cpu max -smp 1 -m 512 -nodefaults -nic none \
+# The memory also holds NCCL, in a CUDA build.
+timeout --foreground 1800 qemu-system-x86_64 -accel tcg -cpu max -smp 1 -m 2048 -nodefaults -nic none \
   -display none -serial stdio -no-reboot -kernel "$(unpacked '/boot/vmlinuz-*')" -initrd "$work/initramfs" \
   -append 'console=ttyS0 quiet panic=-1' </dev/null | tee "$work/log"
 grep -q '^NFS checks passed' "$work/log"
