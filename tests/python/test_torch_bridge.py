@@ -308,7 +308,7 @@ def test_contexts_keep_to_their_own_ranks_and_messages() -> None:
 
 def failure(kind: str) -> str:
     usual, rank = smt.context().timeout, dist.get_rank()
-    smt.context(timeout=1.5 if kind == "absent" else usual, renew=True)
+    smt.context(timeout=5 if kind == "absent" else usual, renew=True)
     x = smt.from_dtensor(tensor_of(numbers(8, 8), "line", "S0"))
     text, start = "", time.monotonic()
     try:

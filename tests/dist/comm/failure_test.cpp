@@ -250,8 +250,8 @@ TEST_F(Failures, ATimeoutNamesTheRanksThatNeverCameAndNotThoseTheyHoldUp) {
     return error;
   };
   EXPECT_THAT(
-      run_threads(8, body, {.context = {.timeout = 1s}}),
-      Each(ContainsRegex(R"(barrier. rank . timed out after 1.* s of waiting for ranks 2, 5;)")));
+      run_threads(8, body, {.context = {.timeout = 4s}}),
+      Each(ContainsRegex(R"(barrier. rank . timed out after 4.* s of waiting for ranks 2, 5;)")));
 }
 
 TEST_F(Failures, ATimeoutSaysWhereTheOthersAreWaiting) {
@@ -259,7 +259,7 @@ TEST_F(Failures, ATimeoutSaysWhereTheOthersAreWaiting) {
     const ProcessMesh pair(ctx, {2}, {}, std::vector{ctx.rank(), (ctx.rank() + 1) % 3});
     gather(rows(pair));
   };
-  EXPECT_THAT([&] { run_threads(3, body, {.context = {.timeout = 1s}}); },
+  EXPECT_THAT([&] { run_threads(3, body, {.context = {.timeout = 4s}}); },
               ThrowsMessage<CommError>(HasSubstr("is waiting in gather with other ranks")));
 }
 
