@@ -32,7 +32,7 @@ target_link_libraries(stridemesh INTERFACE stridemesh_launch)
 
 # The tests start their ranks with the command.
 if(STRIDEMESH_BUILD_COMMAND OR STRIDEMESH_BUILD_TESTS)
-  add_subdirectory(launch/command)
+  add_subdirectory(tools/command)
 endif()
 if(STRIDEMESH_BUILD_PYTHON)
   add_subdirectory(python)

@@ -11,8 +11,8 @@
 #include <string>
 #include <vector>
 
-#include <stridemesh/dist/compute/compute.h>
-#include <stridemesh/dist/dry_run.h>
+#include <stridemesh/dist/execute/dry_run.h>
+#include <stridemesh/dist/ops/compute.h>
 #include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/dist/ops/views.h>
 

@@ -18,7 +18,6 @@ install(EXPORT stridemesh NAMESPACE stridemesh:: FILE stridemesh-targets.cmake
 install(FILES stridemesh.h DESTINATION ${header_dir})
 install(DIRECTORY ${STRIDEMESH_LAYERS} DESTINATION ${header_dir}
         FILES_MATCHING PATTERN *.h
-        PATTERN command EXCLUDE
         PATTERN cpu EXCLUDE
         PATTERN cuda EXCLUDE)
 install(DIRECTORY testing DESTINATION ${header_dir} FILES_MATCHING PATTERN *.h)

@@ -1,10 +1,10 @@
 # From the bottom up. A layer may include only itself and the ones before it.
-set(STRIDEMESH_LAYERS dense kernels transform dist launch)
+set(STRIDEMESH_LAYERS dense kernels transform dist io launch)
 
 # Links give the headers their installed spelling, <stridemesh/dense/...>, in the build tree.
 set(STRIDEMESH_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${STRIDEMESH_INCLUDE_DIR}/stridemesh)
-foreach(entry IN LISTS STRIDEMESH_LAYERS ITEMS testing stridemesh.h)
+foreach(entry IN LISTS STRIDEMESH_LAYERS ITEMS testing tools stridemesh.h)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${entry} ${STRIDEMESH_INCLUDE_DIR}/stridemesh/${entry}
        SYMBOLIC)
 endforeach()

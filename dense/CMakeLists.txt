@@ -14,9 +14,10 @@ stridemesh_add_layer(
   lod.cpp
   scalar.cpp
   storage.cpp
+  text.cpp
   trace.cpp
+  trace_file.cpp
   views.cpp)
 target_link_libraries(stridemesh_dense PUBLIC Boost::headers PRIVATE Threads::Threads)
 
 add_subdirectory(cuda)
-add_subdirectory(format)

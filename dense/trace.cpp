@@ -9,11 +9,10 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dense/format/json.h>
-#include <stridemesh/dense/format/text.h>
-#include <stridemesh/dense/format/trace_file.h>
 #include <stridemesh/dense/profiler.h>
+#include <stridemesh/dense/text.h>
 #include <stridemesh/dense/trace.h>
+#include <stridemesh/dense/trace_file.h>
 
 namespace stridemesh::detail {
 namespace {

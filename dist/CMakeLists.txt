@@ -1,52 +1,7 @@
-stridemesh_add_layer(
-  dist
-  context.cpp
-  context_state.cpp
-  dist_tensor.cpp
-  dry_run.cpp
-  history.cpp
-  history_check.cpp
-  layout/cuts.cpp
-  layout/dist_attr.cpp
-  layout/dist_attr_placements.cpp
-  layout/index_set.cpp
-  layout/layout_reshape.cpp
-  layout/layout_views.cpp
-  layout/placement.cpp
-  layout/process_mesh.cpp
-  layout/shard_strides.cpp
-  layout/split.cpp
-  lockstep.cpp
-  move/background.cpp
-  move/move.cpp
-  move/move_subject.cpp
-  move/rounds.cpp
-  move/task.cpp
-  ops/cat.cpp
-  ops/copy.cpp
-  ops/creation.cpp
-  ops/distribute.cpp
-  ops/from_local.cpp
-  ops/grads.cpp
-  ops/reshape.cpp
-  ops/retype.cpp
-  ops/tensor_report.cpp
-  ops/unfold.cpp
-  ops/views.cpp
-  plan/collective_pattern.cpp
-  plan/common_runs.cpp
-  plan/move_spec.cpp
-  plan/piece.cpp
-  plan/plan.cpp
-  plan/plan_cache.cpp
-  plan/router.cpp
-  plan/traffic.cpp
-  prepare_data.cpp
-  reshard.cpp)
-target_link_libraries(stridemesh_dist PUBLIC stridemesh_transform PRIVATE Threads::Threads)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/nccl_[a-z_]+\\.cpp$")
+stridemesh_add_layer(dist ${sources})
+target_link_libraries(stridemesh_dist PUBLIC stridemesh_transform PRIVATE MPI::MPI_CXX Threads::Threads)
+target_compile_definitions(stridemesh_dist PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
 
-add_subdirectory(comm)
-add_subdirectory(compute)
-add_subdirectory(io)
-add_subdirectory(indexing)
-add_subdirectory(check)
+add_subdirectory(transport)

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include <stridemesh/dist/context.h>
+#include <stridemesh/dist/execute/context.h>
 
 namespace stridemesh {
 

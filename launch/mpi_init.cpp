@@ -1,5 +1,5 @@
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dist/comm/mpi_communicator.h>
+#include <stridemesh/dist/transport/mpi_communicator.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/launch/startup.h>
 

@@ -9,10 +9,10 @@
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/trace.h>
-#include <stridemesh/dist/comm/host_staged.h>
-#include <stridemesh/dist/comm/interrupt.h>
-#include <stridemesh/dist/comm/thread_communicator.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/transport/host_staged.h>
+#include <stridemesh/dist/transport/interrupt.h>
+#include <stridemesh/dist/transport/thread_communicator.h>
 #include <stridemesh/launch/run_threads.h>
 
 namespace stridemesh::detail {

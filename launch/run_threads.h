@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <vector>
 
-#include <stridemesh/dist/context.h>
+#include <stridemesh/dist/execute/context.h>
 
 namespace stridemesh {
 

@@ -6,13 +6,13 @@
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/scalar.h>
 #include <stridemesh/dense/trace.h>
-#include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/comm/host_staged.h>
-#include <stridemesh/dist/comm/mpi_launcher.h>
-#include <stridemesh/dist/comm/mpi_world.h>
-#include <stridemesh/dist/comm/nccl_communicator.h>
-#include <stridemesh/dist/comm/thread_communicator.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/sync/control.h>
+#include <stridemesh/dist/transport/host_staged.h>
+#include <stridemesh/dist/transport/mpi_launcher.h>
+#include <stridemesh/dist/transport/mpi_world.h>
+#include <stridemesh/dist/transport/nccl_communicator.h>
+#include <stridemesh/dist/transport/thread_communicator.h>
 #include <stridemesh/launch/startup.h>
 
 namespace stridemesh {

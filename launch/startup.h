@@ -7,8 +7,8 @@
 #include <span>
 #include <string>
 
-#include <stridemesh/dist/comm/communicator.h>
-#include <stridemesh/dist/comm/deadline.h>
+#include <stridemesh/dist/transport/communicator.h>
+#include <stridemesh/dist/transport/deadline.h>
 #include <stridemesh/launch/init.h>
 
 struct ncclComm;  // NOLINT(readability-identifier-naming): what ncclComm_t points to.

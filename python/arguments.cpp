@@ -4,7 +4,7 @@
 #include <complex>
 #include <limits>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 #include "arrays.h"
 #include "dlpack.h"

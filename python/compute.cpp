@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include <stridemesh/dist/compute/compute.h>
+#include <stridemesh/dist/ops/compute.h>
 
 #include "families.h"
 

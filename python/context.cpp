@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include <stridemesh/dist/context.h>
+#include <stridemesh/dist/execute/context.h>
 #include <stridemesh/transform/indexing/keys.h>
 
 #include "families.h"

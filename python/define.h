@@ -75,7 +75,7 @@ struct Invoker<Gil, Function, std::index_sequence<I...>, P...> {
 
   template <class T>
   using Result = std::decay_t<decltype(std::declval<const Function&>()(
-      std::declval<Home>().fit(As<T>(), std::declval<P&>())...))>;
+      std::declval<OperandFitter>().fit(As<T>(), std::declval<P&>())...))>;
 
   template <class T, class... Fitted>
   static Result<T> call_with(const Function& function, Fitted&&... arguments) {
@@ -84,14 +84,15 @@ struct Invoker<Gil, Function, std::index_sequence<I...>, P...> {
   }
 
   template <class T, class... Read>
-  static nb::object run_as(const Function& function, const Home& home, Read&... arguments) {
+  static nb::object run_as(const Function& function, const OperandFitter& fitter,
+                           Read&... arguments) {
     if constexpr (std::is_void_v<Result<T>>) {
-      call_with<T>(function, home.fit(As<T>(), arguments)...);
+      call_with<T>(function, fitter.fit(As<T>(), arguments)...);
       return nb::none();
     } else {
-      Result<T> result = call_with<T>(function, home.fit(As<T>(), arguments)...);
+      Result<T> result = call_with<T>(function, fitter.fit(As<T>(), arguments)...);
       if constexpr ((kIsTarget<P> || ...)) {
-        if (home.target()) return nb::borrow(home.target());
+        if (fitter.target()) return nb::borrow(fitter.target());
       }
       return to_python(As<Result<T>>(), std::move(result));
     }
@@ -99,12 +100,12 @@ struct Invoker<Gil, Function, std::index_sequence<I...>, P...> {
 
   template <class... Read>
   static nb::object choose(const Function& function, std::string_view op, Read&&... arguments) {
-    Home home(op);
+    OperandFitter fitter(op);
     if constexpr ((kHoldsTensors<P> || ...)) {
-      (home.consider(arguments), ...);
-      if (home.is_sharded()) return run_as<DistTensor>(function, home, arguments...);
+      (fitter.consider(arguments), ...);
+      if (fitter.is_sharded()) return run_as<DistTensor>(function, fitter, arguments...);
     }
-    return run_as<DenseTensor>(function, home, arguments...);
+    return run_as<DenseTensor>(function, fitter, arguments...);
   }
 
   static nb::object run(const void* function, const Call& call) {

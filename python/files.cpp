@@ -1,8 +1,8 @@
 #include <exception>
 #include <functional>
 
-#include <stridemesh/dist/io/npy.h>
-#include <stridemesh/dist/io/safetensors.h>
+#include <stridemesh/io/npy.h>
+#include <stridemesh/io/safetensors.h>
 
 #include "families.h"
 
@@ -94,8 +94,8 @@ AnyTensor load_array(const Path& path, const MaybeMesh& mesh,
 void save_tensors(const Path& path, nb::handle named, const std::optional<Metadata>& metadata,
                   std::optional<Int> max_file_bytes, nb::handle progress) {
   auto tensors = convert<std::map<std::string, Tensor>>("save", "tensors", named);
-  Home home("save");
-  home.consider(tensors);
+  OperandFitter fitter("save");
+  fitter.consider(tensors);
   FileCall call("save", progress);
   const auto write_with = [&](const auto& write) {
     const WithoutGil released;
@@ -103,15 +103,15 @@ void save_tensors(const Path& path, nb::handle named, const std::optional<Metada
       write({metadata.value_or(Metadata()), max_file_bytes, listener});
     });
   };
-  if (!home.is_sharded()) {
-    const DenseTensorMap dense = home.fit(As<DenseTensor>(), tensors);
+  if (!fitter.is_sharded()) {
+    const DenseTensorMap dense = fitter.fit(As<DenseTensor>(), tensors);
     return write_with([&](const SaveOptions& options) { save(path, dense, options); });
   }
   DenseTensorMap plain;
   for (const auto& [name, x] : tensors) {
     if (x.dist == nullptr) plain.emplace(name, *x.dense);
   }
-  const DistTensorMap all = home.fit(As<DistTensor>(), tensors);
+  const DistTensorMap all = fitter.fit(As<DistTensor>(), tensors);
   write_with(
       [&](const SaveOptions& options) { detail::save_with_plain(path, all, plain, options); });
 }

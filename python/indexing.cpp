@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <stridemesh/dist/indexing/indexing.h>
+#include <stridemesh/dist/ops/indexing/indexing.h>
 
 #include "families.h"
 

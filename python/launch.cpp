@@ -6,8 +6,8 @@
 
 #include <unistd.h>
 
-#include <stridemesh/dist/comm/interrupt.h>
-#include <stridemesh/dist/comm/mpi_launcher.h>
+#include <stridemesh/dist/transport/interrupt.h>
+#include <stridemesh/dist/transport/mpi_launcher.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/launch/run_threads.h>
 #include <stridemesh/transform/generate.h>

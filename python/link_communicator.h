@@ -4,8 +4,8 @@
 
 #include <nanobind/nanobind.h>
 
-#include <stridemesh/dist/comm/communicator.h>
-#include <stridemesh/dist/comm/deadline.h>
+#include <stridemesh/dist/transport/communicator.h>
+#include <stridemesh/dist/transport/deadline.h>
 
 namespace stridemesh::python {
 

@@ -5,7 +5,7 @@
 
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/distribute.h>
-#include <stridemesh/dist/reshard.h>
+#include <stridemesh/dist/ops/reshard.h>
 
 #include "families.h"
 #include "op_scope.h"

@@ -6,7 +6,7 @@
 #include <memory>
 #include <utility>
 
-#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/tensor/dist_access.h>
 
 #include "gil.h"
 #include "torch_cuda.h"

@@ -19,7 +19,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 namespace stridemesh::python {
 

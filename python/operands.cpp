@@ -173,32 +173,32 @@ DistTensor& read(As<DistTensor>, const Site& site, nb::handle object) {
   return *x;
 }
 
-void Home::note(const Tensor& x) {
+void OperandFitter::note(const Tensor& x) {
   if (dist_ == nullptr) dist_ = x.dist;
   if (x.dense != nullptr && device_.is_cpu()) device_ = x.dense->device();
 }
 
-void Home::note(const Target& x) {
+void OperandFitter::note(const Target& x) {
   note(static_cast<const Tensor&>(x));
   target_ = x.owner;
 }
 
-void Home::note(const Key& key) {
+void OperandFitter::note(const Key& key) {
   for (const auto& array : key.arrays) note(array.second);
 }
 
 // Beside a DistTensor an array stays on the host, where the ranks can compare it.
-void Home::follow(Tensor& x) const {
+void OperandFitter::follow(Tensor& x) const {
   if (dist_ != nullptr || device_.is_cpu()) return;
   if (x.is_foreign && x.dense->device().is_cpu()) hold(x, to(*x.dense, device_));
 }
 
-const DenseTensor& Home::fit(As<DenseTensor>, Tensor& x) const {
+const DenseTensor& OperandFitter::fit(As<DenseTensor>, Tensor& x) const {
   follow(x);
   return *x.dense;
 }
 
-const DistTensor& Home::fit(As<DistTensor>, Tensor& x) const {
+const DistTensor& OperandFitter::fit(As<DistTensor>, Tensor& x) const {
   if (x.dist != nullptr) return *x.dist;
   x.owner = nb::cast([&] {
     const WithoutGil released;
@@ -211,7 +211,7 @@ const DistTensor& Home::fit(As<DistTensor>, Tensor& x) const {
   return *x.dist;
 }
 
-const DistTensor& Home::fit(As<DistTensor>, Target& x) const {
+const DistTensor& OperandFitter::fit(As<DistTensor>, Target& x) const {
   if (x.dist == nullptr) {
     fail<TypeError>(op_,
                     "the target is dense, but an operand is a DistTensor; gather() that first");

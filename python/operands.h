@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 #include "arguments.h"
 
@@ -116,9 +116,9 @@ template <class P>
 inline constexpr bool kIsTarget = std::same_as<P, Target> || std::same_as<P, std::optional<Target>>;
 
 /// Where a call runs, as its arguments decide.
-class Home {
+class OperandFitter {
  public:
-  explicit Home(std::string_view op) : op_(op) {}
+  explicit OperandFitter(std::string_view op) : op_(op) {}
 
   template <class P>
   void consider(const P& argument) {

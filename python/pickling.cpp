@@ -3,7 +3,7 @@
 #include <array>
 
 #include <stridemesh/dense/lod.h>
-#include <stridemesh/dist/prepare_data.h>
+#include <stridemesh/dist/ops/prepare_data.h>
 #include <stridemesh/transform/copy.h>
 
 #include "families.h"

@@ -2,7 +2,7 @@
 
 #include <complex>
 
-#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/tensor/dist_access.h>
 
 #include "op_scope.h"
 

@@ -12,7 +12,7 @@
 #include <variant>
 #include <vector>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 #include "arguments.h"
 

@@ -1,7 +1,7 @@
 // LoD and SelectedRows.
 
 #include <stridemesh/dense/lod.h>
-#include <stridemesh/dist/indexing/indexing.h>
+#include <stridemesh/dist/ops/indexing/indexing.h>
 
 #include "families.h"
 #include "op_scope.h"
@@ -60,14 +60,14 @@ void construct_rows(SparseRows* self, nb::handle rows, nb::handle values, nb::ha
   auto ids = convert<Ids>(kOp, "rows", rows);
   auto data = convert<Tensor>(kOp, "values", values);
   const Int count = convert<Int>(kOp, "height", height);
-  Home home(kOp);
-  home.consider(data);
-  home.consider(ids);
+  OperandFitter fitter(kOp);
+  fitter.consider(data);
+  fitter.consider(ids);
   const auto make = [&]<class T>(As<T> type) {
-    new (self) SparseRows{
-        SelectedRowsOf<T>(home.fit(type, static_cast<Tensor&>(ids)), home.fit(type, data), count)};
+    new (self) SparseRows{SelectedRowsOf<T>(fitter.fit(type, static_cast<Tensor&>(ids)),
+                                            fitter.fit(type, data), count)};
   };
-  home.is_sharded() ? make(As<DistTensor>()) : make(As<DenseTensor>());
+  fitter.is_sharded() ? make(As<DistTensor>()) : make(As<DenseTensor>());
 }
 
 /// A function of the dense or sharded rows, as one of SparseRows.

@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/context_state.h>
-#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/ops/from_shards.h>
-#include <stridemesh/dist/reshard.h>
+#include <stridemesh/dist/ops/reshard.h>
+#include <stridemesh/dist/sync/control.h>
+#include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/launch/startup.h>
 
 #include "define.h"
@@ -92,7 +92,7 @@ std::pair<SplitList, Placements> splits_of(const DistTensor& x) {
   const Distribution& layout = DistAccess::layout(x);
   SplitList splits;
   for (const Split& split : layout.splits) {
-    if (split.dim == Split::kPinned) continue;
+    if (split.dim == Split::kHeldByOne) continue;
     Dims& entry = splits.emplace_back(Dims{split.dim, split.period});
     entry.insert(entry.end(), split.axes.begin(), split.axes.end());
   }

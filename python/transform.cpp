@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include <stridemesh/dist/indexing/indexing.h>
-#include <stridemesh/dist/prepare_data.h>
+#include <stridemesh/dist/ops/indexing/indexing.h>
+#include <stridemesh/dist/ops/prepare_data.h>
 
 #include "families.h"
 

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <complex>
 
-#include <stridemesh/dist/check/differences.h>
+#include <stridemesh/dist/ops/differences.h>
 #include <stridemesh/testing/matchers.h>
 
 namespace stridemesh::test {

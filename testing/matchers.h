@@ -14,7 +14,7 @@
 
 #include <gmock/gmock.h>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 namespace stridemesh {
 

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/comm/mpi_session.h>
-#include <stridemesh/dist/comm/mpi_world.h>
-#include <stridemesh/dist/context.h>
+#include <stridemesh/dist/execute/context.h>
+#include <stridemesh/dist/sync/control.h>
+#include <stridemesh/dist/transport/mpi_session.h>
+#include <stridemesh/dist/transport/mpi_world.h>
 #include <stridemesh/testing/mpi_listener.h>
 
 namespace stridemesh::detail {

@@ -9,7 +9,7 @@
 #include <gtest/gtest.h>
 #include <mpi.h>
 
-#include <stridemesh/dist/comm/communicator.h>
+#include <stridemesh/dist/transport/communicator.h>
 
 namespace stridemesh::detail {
 

@@ -13,12 +13,12 @@
 #include <gtest/gtest.h>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/comm/host_staged.h>
-#include <stridemesh/dist/comm/mpi_communicator.h>
-#include <stridemesh/dist/comm/mpi_session.h>
-#include <stridemesh/dist/comm/mpi_world.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/sync/control.h>
+#include <stridemesh/dist/transport/host_staged.h>
+#include <stridemesh/dist/transport/mpi_communicator.h>
+#include <stridemesh/dist/transport/mpi_session.h>
+#include <stridemesh/dist/transport/mpi_world.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/testing/mpi_comm.h>
 #include <stridemesh/testing/mpi_listener.h>

@@ -6,13 +6,13 @@ from pathlib import PurePath
 
 from harness import SOURCE_DIR
 
-LAYERS = ["dense", "kernels", "transform", "dist", "launch", "testing"]
+LAYERS = ["dense", "kernels", "transform", "dist", "io", "launch", "testing", "tools"]
 
 # The headers of each back end, and the files that may reach them, directly or not.
 BACK_ENDS = [
     (r"mpi(-ext)?\.h", r".*/mpi_\w+\.\w+"),
-    (r"nccl\.h", r"dist/comm/nccl\w+\.\w+"),
-    (r"cuda\w*\.h|cu(b|da)/.*|cublas\w*\.h|thrust/.*", r".*/cuda/.*|dist/comm/nccl\w+\.\w+"),
+    (r"nccl\.h", r"dist/transport/nccl\w+\.\w+"),
+    (r"cuda\w*\.h|cu(b|da)/.*|cublas\w*\.h|thrust/.*", r".*/cuda/.*|dist/transport/nccl\w+\.\w+"),
     (r"hwy/.*", r"kernels/cpu/.*"),
 ]
 
@@ -72,8 +72,8 @@ class LayersTest(unittest.TestCase):
             "dense/a.h": "#include <stridemesh/kernels/registry.h>",
             "dense/b.h": '#include "../dist/context.h"',
             "dense/c.h": "#include <cuda_runtime.h>",
-            "dist/comm/mpi_link.h": "#include <mpi.h>\n#include <stridemesh/transform/copy.h>",
-            "dist/d.cpp": "#include <stridemesh/dist/comm/mpi_link.h>",
+            "dist/transport/mpi_link.h": "#include <mpi.h>\n#include <stridemesh/transform/copy.h>",
+            "dist/d.cpp": "#include <stridemesh/dist/transport/mpi_link.h>",
             "launch/e.cpp": "#include <stridemesh/stridemesh.h>",
         }
         self.assertEqual(

@@ -1,7 +1,4 @@
-stridemesh_add_layer(transform accumulate.cpp call_kernel.cpp cat.cpp copy.cpp creation.cpp
-                     footprint.cpp generate.cpp overlap_grads.cpp prepare_data.cpp)
+# An op needs only its source file.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+stridemesh_add_layer(transform ${sources})
 target_link_libraries(stridemesh_transform PUBLIC stridemesh_kernels)
-
-add_subdirectory(compute)
-add_subdirectory(io)
-add_subdirectory(indexing)

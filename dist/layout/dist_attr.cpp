@@ -18,7 +18,7 @@ std::string axis_names(const ProcessMesh& mesh, const Axes& axes) {
 
 std::string describe(const Distribution& layout, const Split& split) {
   const std::string axes = axis_names(layout.mesh, split.axes);
-  if (split.dim == Split::kPinned) return concat("only at ", axes, "=", split.owner(0));
+  if (split.dim == Split::kHeldByOne) return concat("only at ", axes, "=", split.owner(0));
   const std::int64_t period = split.period / std::abs(split.step);
   const auto part_text = [&](int part) {
     IndexSet set({0, period > 0 ? period : layout.shape[split.dim]});
@@ -26,7 +26,7 @@ std::string describe(const Distribution& layout, const Split& split) {
     return set.empty() ? "-" : to_string(set);
   };
   constexpr int kShown = 8;
-  const int parts = split.cuts.parts();
+  const int parts = split.shard_bounds.parts();
   std::vector<std::string> texts;
   texts.reserve(kShown);
   for (int part = 0; part < (parts > kShown ? 2 : parts); ++part) texts.push_back(part_text(part));
@@ -57,7 +57,7 @@ Distribution without_single_ranks(Distribution layout) {
 bool Distribution::is_present(int position) const {
   if (position < 0) return false;
   for (const Split& split : splits) {
-    if (split.dim == Split::kPinned && split.owner(0) != split.axes.index_at(mesh, position)) {
+    if (split.dim == Split::kHeldByOne && split.owner(0) != split.axes.index_at(mesh, position)) {
       return false;
     }
   }
@@ -76,7 +76,7 @@ Dims Distribution::local_shape(int position) const {
   Dims local = shape;
   std::bitset<kMaxDims> done;
   for (const Split& split : splits) {
-    if (split.dim == Split::kPinned || done[split.dim]) continue;
+    if (split.dim == Split::kHeldByOne || done[split.dim]) continue;
     done[split.dim] = true;
     local[split.dim] = held(position, split.dim).size();
   }
@@ -85,7 +85,7 @@ Dims Distribution::local_shape(int position) const {
 
 bool Distribution::is_cut(int dim) const {
   for (const Split& split : splits) {
-    if (split.dim == dim && split.cuts.alignment() != 0) return true;
+    if (split.dim == dim && split.shard_bounds.alignment() != 0) return true;
   }
   return false;
 }
@@ -95,7 +95,7 @@ std::int64_t Distribution::grain(int dim, bool exact) const {
   if (shape[dim] == 1) return 0;               // A shard that has any elements has all of it.
   std::int64_t bits = 0;
   for (const Split& split : splits) {
-    if (split.dim != dim || split.cuts.alignment() == 0) continue;
+    if (split.dim != dim || split.shard_bounds.alignment() == 0) continue;
     const bool tabulates = exact && (split.offset != 0 || split.step != 1);
     bits |= shape[dim] | kWidestElement |
             (tabulates ? split.tabulated(shape[dim]).boundary_bits() : split.boundary_bits());
@@ -137,7 +137,7 @@ std::size_t hash_value(const Distribution& distribution) {
     for (const std::int64_t number : {std::int64_t{split.dim}, split.offset, split.step}) {
       boost::hash_combine(hash, number);
     }
-    boost::hash_combine(hash, split.cuts.hash());
+    boost::hash_combine(hash, split.shard_bounds.hash());
   }
   return hash;
 }
@@ -196,7 +196,7 @@ bool operator==(const DistAttr& a, const DistAttr& b) {
   const detail::Distribution left = detail::without_single_ranks(a.formula_);
   const detail::Distribution right = detail::without_single_ranks(b.formula_);
   const auto same = [&](const detail::Split& x, const detail::Split& y) {
-    return same_owners(x, y, x.dim == detail::Split::kPinned ? 1 : a.shape()[x.dim]);
+    return same_owners(x, y, x.dim == detail::Split::kHeldByOne ? 1 : a.shape()[x.dim]);
   };
   return std::is_permutation(left.partial.begin(), left.partial.end(), right.partial.begin(),
                              right.partial.end()) &&

@@ -47,8 +47,10 @@ Sizes cut_again(std::string_view op, const Sizes& parts, bool parts_were_given, 
       check_sizes_add_up(op, shard, sizes, parts[part]);
       smaller.insert(smaller.end(), sizes.begin(), sizes.end());
     } else {
-      const Cuts cuts = Cuts::even(parts[part], {static_cast<std::int64_t>(ranks)});
-      for (int k = 0; k < cuts.parts(); ++k) smaller.push_back(cuts.range_of(k).size());
+      const ShardBounds shard_bounds =
+          ShardBounds::even(parts[part], {static_cast<std::int64_t>(ranks)});
+      for (int k = 0; k < shard_bounds.parts(); ++k)
+        smaller.push_back(shard_bounds.range_of(k).size());
     }
   }
   return smaller;
@@ -66,7 +68,7 @@ Split split_of(std::string_view op, const Distribution& layout, const Placements
     parts = cut_again(op, parts, given, shard_on(axis), layout.mesh.shape()[axis]);
     given = given || shard_on(axis).sizes;
   }
-  return {axes, dim, Cuts::ragged(parts)};
+  return {axes, dim, ShardBounds::ragged(parts)};
 }
 
 }  // namespace
@@ -111,8 +113,8 @@ std::optional<Placements> DistAttr::placements() const {
   for (const int axis : formula_.partial) result[axis] = Partial(formula_.reduce);
   std::bitset<kMaxDims> is_sharded;
   for (const Split& split : formula_.splits) {
-    if (split.dim == Split::kPinned) continue;
-    const bool has_one_rank = split.cuts.parts() == 1;
+    if (split.dim == Split::kHeldByOne) continue;
+    const bool has_one_rank = split.shard_bounds.parts() == 1;
     if (!has_one_rank && (split.period > 0 || is_sharded[split.dim])) return std::nullopt;
     if (has_one_rank && formula_.is_cut(split.dim)) continue;
     is_sharded[split.dim] = is_sharded[split.dim] || !has_one_rank;

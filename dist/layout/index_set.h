@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string>
 
-#include <stridemesh/dist/layout/cuts.h>
 #include <stridemesh/dist/layout/process_mesh.h>
+#include <stridemesh/dist/layout/shard_bounds.h>
 
 namespace stridemesh {
 namespace detail {

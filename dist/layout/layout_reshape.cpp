@@ -19,14 +19,14 @@ namespace stridemesh::detail {
 namespace {
 
 bool cuts_divide_by(const Split& split, std::int64_t positions) {
-  return split.cuts.alignment() * split.unit % positions == 0;
+  return split.shard_bounds.alignment() * split.unit % positions == 0;
 }
 
 /// Turns each index of a dim of `length` into `inner` indices.
 void stretch(Split& split, std::int64_t length, std::int64_t inner) {
   if (inner == 1) return;
   // An index takes over all positions up to the next one, so the dim must not end between the two.
-  const bool ends_on_a_step = split.cuts.length() * split.unit % split.step == 0;
+  const bool ends_on_a_step = split.shard_bounds.length() * split.unit % split.step == 0;
   if (!ends_on_a_step || !cuts_divide_by(split, std::abs(split.step))) {
     split = split.tabulated(length);
   }
@@ -57,23 +57,23 @@ bool rows_in_phase(const Split& split, std::int64_t row) {
 }
 
 bool rows_have_one_owner(const Split& split, std::int64_t row) {
-  return row == 1 || split.cuts.alignment() == 0 ||
+  return row == 1 || split.shard_bounds.alignment() == 0 ||
          (rows_in_phase(split, row) && cuts_divide_by(split, std::abs(split.step) * row));
 }
 
 /// Gives each row to the part that holds most of it.
-Cuts rounded_to_rows(const Cuts& cuts, std::int64_t row) {
-  std::vector<std::int64_t> sizes(cuts.parts());
-  for (int part = 0; part < cuts.parts(); ++part) {
-    const Range range = cuts.range_of(part);
+ShardBounds rounded_to_rows(const ShardBounds& shard_bounds, std::int64_t row) {
+  std::vector<std::int64_t> sizes(shard_bounds.parts());
+  for (int part = 0; part < shard_bounds.parts(); ++part) {
+    const Range range = shard_bounds.range_of(part);
     sizes[part] += std::max<std::int64_t>(range.end / row - ceil_div(range.begin, row), 0) * row;
     // A row that several parts share is settled by the first of them.
     const Range shared{range.end / row * row, range.end / row * row + row};
     if (range.end % row == 0 || range.begin > shared.begin) continue;
     int winner = part;
     std::int64_t most = 0;
-    for (int other = part; other <= cuts.part_of(shared.end - 1); ++other) {
-      const Range own = cuts.range_of(other);
+    for (int other = part; other <= shard_bounds.part_of(shared.end - 1); ++other) {
+      const Range own = shard_bounds.range_of(other);
       const std::int64_t share = std::min(own.end, shared.end) - std::max(own.begin, shared.begin);
       if (share > most) {
         most = share;
@@ -82,7 +82,7 @@ Cuts rounded_to_rows(const Cuts& cuts, std::int64_t row) {
     }
     sizes[winner] += row;
   }
-  return Cuts::ragged(sizes);
+  return ShardBounds::ragged(sizes);
 }
 
 bool merge_group(Split& split, const Dims& shape, const ReshapeGroup& group) {
@@ -106,10 +106,10 @@ bool peel_group(Split& split, const Dims& shape, const ReshapeGroup& group, bool
     if (!fits) split = split.tabulated(length);
     if (!fits && !rows_have_one_owner(split, row)) {
       if (!may_round || !rows_in_phase(split, row)) return false;
-      const Cuts rounded = rounded_to_rows(split.cuts, row);
+      const ShardBounds rounded = rounded_to_rows(split.shard_bounds, row);
       // A few long rows would pile the tensor up on as few ranks.
-      if (rounded.largest_part() > 2 * split.cuts.largest_part()) return false;
-      split.cuts = rounded;
+      if (rounded.largest_part() > 2 * split.shard_bounds.largest_part()) return false;
+      split.shard_bounds = rounded;
     }
     split.dim = static_cast<int>(d);
     split.slice({0, shape[d], row});
@@ -121,7 +121,7 @@ bool peel_group(Split& split, const Dims& shape, const ReshapeGroup& group, bool
 bool reshape_splits(Distribution& layout, const Dims& shape, bool may_round) {
   if (shape == layout.shape) return true;
   if (shape.product() == 0) {
-    const auto has_dim = [](const Split& split) { return split.dim != Split::kPinned; };
+    const auto has_dim = [](const Split& split) { return split.dim != Split::kHeldByOne; };
     layout.splits.erase(std::remove_if(layout.splits.begin(), layout.splits.end(), has_dim),
                         layout.splits.end());
     layout.shape = shape;
@@ -132,7 +132,7 @@ bool reshape_splits(Distribution& layout, const Dims& shape, bool may_round) {
   }
   const ReshapeGroups groups = reshape_groups(layout.shape, shape);
   for (Split& split : layout.splits) {
-    if (split.dim == Split::kPinned) continue;
+    if (split.dim == Split::kHeldByOne) continue;
     std::size_t own = 0;
     while (groups[own].from.back() < split.dim) ++own;
     const ReshapeGroup& group = groups[own];
@@ -143,7 +143,7 @@ bool reshape_splits(Distribution& layout, const Dims& shape, bool may_round) {
     // No cut keeps much in place, so take a balanced one: on the innermost dim that is long enough.
     std::int64_t best = group.to.front();
     for (const std::int64_t d : group.to) {
-      if (shape[d] >= std::min<std::int64_t>(shape[best], split.cuts.parts())) best = d;
+      if (shape[d] >= std::min<std::int64_t>(shape[best], split.shard_bounds.parts())) best = d;
     }
     split = Split::even(layout.mesh, split.axes, static_cast<int>(best), shape[best]);
   }

@@ -7,7 +7,7 @@ namespace {
 
 void pin(Split& split, std::int64_t index) {
   split.slice({index, 1});
-  split.dim = Split::kPinned;
+  split.dim = Split::kHeldByOne;
 }
 
 void erase_dim(Distribution& layout, int dim) {
@@ -55,7 +55,7 @@ void permute_dims(Distribution& layout, const Dims& order) {
   const Dims before = layout.shape;
   for (int d = 0; d < order.ndim(); ++d) layout.shape[d] = before[order[d]];
   for (Split& split : layout.splits) {
-    if (split.dim == Split::kPinned) continue;
+    if (split.dim == Split::kHeldByOne) continue;
     split.dim = static_cast<int>(std::find(order.begin(), order.end(), split.dim) - order.begin());
   }
 }

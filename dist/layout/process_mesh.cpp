@@ -3,7 +3,7 @@
 
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/geometry.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/layout/process_mesh.h>
 
 namespace stridemesh {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <stridemesh/dense/dims.h>
-#include <stridemesh/dist/context.h>
+#include <stridemesh/dist/execute/context.h>
 
 namespace stridemesh {
 

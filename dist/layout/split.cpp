@@ -10,7 +10,7 @@ namespace {
 
 /// The indices, of either sign, whose unwrapped position lies in `part`.
 Range preimage(const Split& split, int part) {
-  const Range cut = split.cuts.range_of(part);
+  const Range cut = split.shard_bounds.range_of(part);
   Range positions{cut.begin * split.unit, cut.end * split.unit};
   if (split.period > 0) {
     positions = {std::min(positions.begin, split.period), std::min(positions.end, split.period)};
@@ -28,17 +28,17 @@ Range preimage(const Split& split, int part) {
 Split Split::even(const ProcessMesh& mesh, const Axes& axes, int dim, std::int64_t length) {
   Dims factors;
   for (const int axis : axes) factors.push_back(mesh.shape()[axis]);
-  return {axes, dim, Cuts::even(length, factors)};
+  return {axes, dim, ShardBounds::even(length, factors)};
 }
 
 int Split::owner(std::int64_t index) const {
   const std::int64_t position = offset + step * index;
-  return cuts.part_of(floor_div(period > 0 ? floor_mod(position, period) : position, unit));
+  return shard_bounds.part_of(floor_div(period > 0 ? floor_mod(position, period) : position, unit));
 }
 
 void Split::keep_owned(int part, IndexSet& set) const {
-  if (cuts.alignment() == 0) {
-    if (part != cuts.part_of(0)) set = {};
+  if (shard_bounds.alignment() == 0) {
+    if (part != shard_bounds.part_of(0)) set = {};
   } else if (const Range indices = preimage(*this, part); period == 0) {
     set.intersect(indices);
   } else {
@@ -55,7 +55,7 @@ std::vector<int> Split::owners(Range indices) const {
   if (first > last) std::swap(first, last);
   if (within.period > 0) {
     first = 0;
-    last = cuts.part_of(floor_div(within.period - 1, within.unit));
+    last = shard_bounds.part_of(floor_div(within.period - 1, within.unit));
   }
   std::vector<int> parts(last - first + 1);
   std::iota(parts.begin(), parts.end(), first);
@@ -67,7 +67,7 @@ bool Split::has_one_owner(std::int64_t length) const {
 }
 
 std::int64_t Split::boundary_bits() const {
-  const std::int64_t spacing = cuts.alignment() * unit;
+  const std::int64_t spacing = shard_bounds.alignment() * unit;
   const std::int64_t cell = std::abs(step);
   if (spacing == 0) return 0;
   if (cell == 1) return spacing | period | (offset + (step < 0 ? 1 : 0));
@@ -76,14 +76,14 @@ std::int64_t Split::boundary_bits() const {
 }
 
 std::int64_t Split::most_owned(std::int64_t length) const {
-  if (cuts.alignment() == 0) return length;
-  const std::int64_t once = ceil_div(cuts.largest_part() * unit, std::abs(step));
+  if (shard_bounds.alignment() == 0) return length;
+  const std::int64_t once = ceil_div(shard_bounds.largest_part() * unit, std::abs(step));
   return std::min(length, period > 0 ? once * ceil_div(length, period / std::abs(step)) : once);
 }
 
 std::vector<std::int64_t> Split::part_sizes(std::int64_t length) const {
-  std::vector<std::int64_t> sizes(cuts.parts());
-  for (int part = 0; part < cuts.parts(); ++part) {
+  std::vector<std::int64_t> sizes(shard_bounds.parts());
+  for (int part = 0; part < shard_bounds.parts(); ++part) {
     IndexSet set({0, period > 0 ? period / std::abs(step) : length});
     keep_owned(part, set);
     sizes[part] = set.size();
@@ -92,7 +92,7 @@ std::vector<std::int64_t> Split::part_sizes(std::int64_t length) const {
 }
 
 Split Split::tabulated(std::int64_t length) const {
-  Split table{axes, dim, Cuts::ragged(part_sizes(length))};
+  Split table{axes, dim, ShardBounds::ragged(part_sizes(length))};
   table.step = step > 0 ? 1 : -1;
   if (period > 0) {
     table.period = period / std::abs(step);
@@ -111,7 +111,7 @@ void Split::slice(const Progression& indices) {
 }
 
 void Split::simplify(std::int64_t length) {
-  if (length == 0 || cuts.alignment() == 0) {
+  if (length == 0 || shard_bounds.alignment() == 0) {
     offset = period = 0;
     step = unit = 1;
     return;

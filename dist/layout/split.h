@@ -5,8 +5,8 @@
 
 #include <stridemesh/dense/index.h>
 #include <stridemesh/dist/layout/axes.h>
-#include <stridemesh/dist/layout/cuts.h>
 #include <stridemesh/dist/layout/index_set.h>
+#include <stridemesh/dist/layout/shard_bounds.h>
 
 namespace stridemesh::detail {
 
@@ -18,11 +18,11 @@ namespace stridemesh::detail {
 /// step divides the period. docs/layouts.md has worked examples.
 struct Split {
   /// The dim was selected away: the whole tensor is on the part of index 0.
-  static constexpr int kPinned = -1;
+  static constexpr int kHeldByOne = -1;
 
   Axes axes;
   int dim;
-  Cuts cuts;
+  ShardBounds shard_bounds;
   std::int64_t offset = 0;
   std::int64_t step = 1;
   std::int64_t period = 0;

@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/cat.h>
 #include <stridemesh/dist/ops/views.h>
+#include <stridemesh/dist/tensor/dist_access.h>
+#include <stridemesh/dist/tensor/move.h>
 
 namespace stridemesh {
 namespace {
@@ -27,21 +27,23 @@ Distribution joined_layout(const std::vector<DistTensor>& tensors, const detail:
   layout.splits.clear();
   for (const Split& split : largest.splits) {
     // Rows that were selected from different ranks must not all pile up on one.
-    const auto pinned_alike = [&](const DistTensor& x) {
+    const auto held_alike = [&](const DistTensor& x) {
       const auto& splits = DistAccess::layout(x).splits;
       return std::any_of(splits.begin(), splits.end(),
                          [&](const Split& own) { return same_owners(own, split, 1); });
     };
-    const bool stays = split.dim == Split::kPinned ? all(pinned_alike) : split.dim != joined.dim;
+    const bool stays = split.dim == Split::kHeldByOne ? all(held_alike) : split.dim != joined.dim;
     if (stays) layout.splits.push_back(split);
   }
-  detail::Axes recut;
+  detail::Axes reassign;
   for (const int axis : layout.replicated_axes()) {
     const auto names_it = [&](const Split& split) { return split.axes.contains(axis); };
-    if (std::any_of(largest.splits.begin(), largest.splits.end(), names_it)) recut.push_back(axis);
+    if (std::any_of(largest.splits.begin(), largest.splits.end(), names_it))
+      reassign.push_back(axis);
   }
-  if (!recut.empty()) {
-    layout.splits.push_back(Split::even(layout.mesh, recut, joined.dim, joined.shape[joined.dim]));
+  if (!reassign.empty()) {
+    layout.splits.push_back(
+        Split::even(layout.mesh, reassign, joined.dim, joined.shape[joined.dim]));
   }
   return layout;
 }

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 #include <stridemesh/transform/cat.h>
 
 namespace stridemesh {

@@ -5,13 +5,13 @@
 #include <utility>
 
 #include <stridemesh/dense/trace.h>
-#include <stridemesh/dist/context_state.h>
-#include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/history.h>
-#include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/ops/copy.h>
+#include <stridemesh/dist/ops/reshard.h>
 #include <stridemesh/dist/ops/views.h>
-#include <stridemesh/dist/reshard.h>
+#include <stridemesh/dist/tensor/dist_access.h>
+#include <stridemesh/dist/tensor/history.h>
+#include <stridemesh/dist/tensor/move.h>
 
 namespace stridemesh {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include <stridemesh/dist/copy_handle.h>
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/execute/copy_handle.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 #include <stridemesh/transform/copy.h>
 
 namespace stridemesh {

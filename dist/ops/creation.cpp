@@ -1,8 +1,8 @@
-#include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/history.h>
-#include <stridemesh/dist/lockstep.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/creation.h>
+#include <stridemesh/dist/tensor/dist_access.h>
+#include <stridemesh/dist/tensor/history.h>
+#include <stridemesh/dist/tensor/lockstep.h>
 #include <stridemesh/transform/generate.h>
 
 namespace stridemesh {
@@ -97,10 +97,10 @@ DistTensor randn(const Dims& shape, std::uint64_t seed, const ProcessMesh& mesh,
 std::uint64_t detail::next_seed(const ProcessMesh& mesh) {
   // A program that spans its job draws the same tensors on any number of ranks.
   constexpr std::uint32_t kWholeJob = 2;
-  Roster& roster = roster_of(mesh);
-  const bool spans_job = roster.size() == mesh.context().world_size();
-  return default_seed(spans_job ? kWholeJob : static_cast<std::uint32_t>(roster.digest()),
-                      roster.count_draw());
+  RankSet& rank_set = roster_of(mesh);
+  const bool spans_job = rank_set.size() == mesh.context().world_size();
+  return default_seed(spans_job ? kWholeJob : static_cast<std::uint32_t>(rank_set.digest()),
+                      rank_set.count_draw());
 }
 
 DistTensor empty_like(const DistTensor& x) {

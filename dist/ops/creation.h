@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <optional>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 namespace stridemesh {
 

@@ -1,12 +1,12 @@
-#include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/context_state.h>
-#include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/history.h>
-#include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/distribute.h>
+#include <stridemesh/dist/ops/reshard.h>
 #include <stridemesh/dist/ops/tensor_report.h>
-#include <stridemesh/dist/reshard.h>
+#include <stridemesh/dist/sync/control.h>
+#include <stridemesh/dist/tensor/dist_access.h>
+#include <stridemesh/dist/tensor/history.h>
+#include <stridemesh/dist/tensor/move.h>
 
 namespace stridemesh {
 namespace {

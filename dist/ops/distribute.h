@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 namespace stridemesh {
 

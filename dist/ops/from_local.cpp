@@ -3,12 +3,12 @@
 #include <utility>
 
 #include <stridemesh/dense/int_math.h>
-#include <stridemesh/dist/context_state.h>
-#include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/history.h>
+#include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/ops/distribute.h>
 #include <stridemesh/dist/ops/from_shards.h>
 #include <stridemesh/dist/ops/tensor_report.h>
+#include <stridemesh/dist/tensor/dist_access.h>
+#include <stridemesh/dist/tensor/history.h>
 #include <stridemesh/transform/compute/elementwise.h>
 
 namespace stridemesh {
@@ -54,16 +54,16 @@ Distribution layout_of(const std::vector<TensorReport>& shards, const ProcessMes
     const auto split = std::find_if(layout.splits.begin(), layout.splits.end(),
                                     [&](const Split& s) { return s.dim == d; });
     const bool is_split = split != layout.splits.end();
-    const detail::Cuts cuts =
-        detail::Cuts::ragged(part_sizes(mesh, is_split ? split->axes : detail::Axes(), d, shards));
-    layout.shape[d] = cuts.length();
-    if (is_split) split->cuts = cuts;
+    const detail::ShardBounds shard_bounds = detail::ShardBounds::ragged(
+        part_sizes(mesh, is_split ? split->axes : detail::Axes(), d, shards));
+    layout.shape[d] = shard_bounds.length();
+    if (is_split) split->shard_bounds = shard_bounds;
   }
   const Distribution asked = Distribution::from(kFromLocal, mesh, layout.shape, placements);
   for (std::size_t k = 0; k < layout.splits.size(); ++k) {
     Split& split = layout.splits[k];
     const auto has_sizes = [&](int axis) { return placements[axis] != plain[axis]; };
-    if (asked.splits[k].cuts == split.cuts) {
+    if (asked.splits[k].shard_bounds == split.shard_bounds) {
       split = asked.splits[k];
     } else if (std::any_of(split.axes.begin(), split.axes.end(), has_sizes)) {
       fail<ValueError>(kFromLocal, "the shards have sizes ",

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 namespace stridemesh::detail {
 

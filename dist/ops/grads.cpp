@@ -1,13 +1,13 @@
 #include <algorithm>
 
 #include <stridemesh/dense/geometry_views.h>
-#include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/layout/layout_views.h>
-#include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/grads.h>
+#include <stridemesh/dist/ops/reshard.h>
 #include <stridemesh/dist/ops/unfold.h>
-#include <stridemesh/dist/reshard.h>
+#include <stridemesh/dist/tensor/dist_access.h>
+#include <stridemesh/dist/tensor/history.h>
+#include <stridemesh/dist/tensor/move.h>
 #include <stridemesh/transform/accumulate.h>
 
 namespace stridemesh {
@@ -35,7 +35,7 @@ DistTensor as_grad_of(std::string_view op, const DistTensor& x, const DistTensor
 Distribution summed_layout(Distribution layout, const Dims& shape) {
   const int added = layout.shape.ndim() - shape.ndim();
   for (auto split = layout.splits.begin(); split != layout.splits.end();) {
-    if (split->dim == Split::kPinned) {
+    if (split->dim == Split::kHeldByOne) {
       ++split;
     } else if (split->dim >= added && shape[split->dim - added] == layout.shape[split->dim]) {
       (split++)->dim -= added;

@@ -1,12 +1,12 @@
 #include <stridemesh/dense/geometry_views.h>
-#include <stridemesh/dist/history.h>
 #include <stridemesh/dist/layout/layout_views.h>
 #include <stridemesh/dist/layout/reshape_groups.h>
-#include <stridemesh/dist/move/move.h>
 #include <stridemesh/dist/ops/copy.h>
+#include <stridemesh/dist/ops/reshard.h>
 #include <stridemesh/dist/ops/view_editor.h>
 #include <stridemesh/dist/ops/views.h>
-#include <stridemesh/dist/reshard.h>
+#include <stridemesh/dist/tensor/history.h>
+#include <stridemesh/dist/tensor/move.h>
 
 namespace stridemesh {
 namespace {

@@ -4,9 +4,9 @@
 #include <boost/container_hash/hash.hpp>
 
 #include <stridemesh/dense/trace.h>
-#include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/ops/tensor_report.h>
+#include <stridemesh/dist/sync/control.h>
 
 namespace stridemesh::detail {
 namespace {

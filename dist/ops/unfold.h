@@ -1,7 +1,7 @@
 #pragma once
 
-#include <stridemesh/dist/dist_tensor.h>
 #include <stridemesh/dist/plan/move_spec.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 namespace stridemesh::detail {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/reshard.h>
+#include <stridemesh/dist/ops/reshard.h>
+#include <stridemesh/dist/tensor/dist_access.h>
 
 namespace stridemesh::detail {
 

@@ -4,10 +4,10 @@
 #include <cstdlib>
 
 #include <stridemesh/dense/geometry_views.h>
-#include <stridemesh/dist/dist_access.h>
 #include <stridemesh/dist/layout/layout_views.h>
 #include <stridemesh/dist/ops/view_editor.h>
 #include <stridemesh/dist/ops/views.h>
+#include <stridemesh/dist/tensor/dist_access.h>
 
 namespace stridemesh {
 namespace {

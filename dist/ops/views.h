@@ -7,7 +7,7 @@
 #include <optional>
 
 #include <stridemesh/dense/views.h>
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 namespace stridemesh {
 

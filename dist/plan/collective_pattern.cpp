@@ -9,9 +9,10 @@ namespace {
 std::vector<Split> splits_only_in(const Distribution& layout, const Distribution& other) {
   std::vector<Split> result;
   for (const Split& split : layout.splits) {
-    const std::int64_t length = split.dim == Split::kPinned ? 1 : layout.shape[split.dim];
+    const std::int64_t length = split.dim == Split::kHeldByOne ? 1 : layout.shape[split.dim];
     const auto same = [&](const Split& twin) { return same_owners(split, twin, length); };
-    if (split.cuts.parts() > 1 && std::none_of(other.splits.begin(), other.splits.end(), same)) {
+    if (split.shard_bounds.parts() > 1 &&
+        std::none_of(other.splits.begin(), other.splits.end(), same)) {
       result.push_back(split);
     }
   }
@@ -20,14 +21,14 @@ std::vector<Split> splits_only_in(const Distribution& layout, const Distribution
 
 /// Whether the parts are equal and lie one after another in a contiguous shard without the Split.
 bool cuts_equal_blocks(const Distribution& layout, const Split& split) {
-  if (split.dim == Split::kPinned || split.period > 0 || split.step < 0) return false;
+  if (split.dim == Split::kHeldByOne || split.period > 0 || split.step < 0) return false;
   const auto shares_dim = [&](const Split& other) {
-    return other.dim == split.dim && other.cuts.parts() > 1;
+    return other.dim == split.dim && other.shard_bounds.parts() > 1;
   };
   const std::vector<std::int64_t> sizes = split.part_sizes(layout.shape[split.dim]);
   return std::count_if(layout.splits.begin(), layout.splits.end(), shares_dim) == 1 &&
          std::count(layout.shape.begin(), layout.shape.begin() + split.dim, 1) == split.dim &&
-         std::count(sizes.begin(), sizes.end(), sizes.front()) == split.cuts.parts();
+         std::count(sizes.begin(), sizes.end(), sizes.front()) == split.shard_bounds.parts();
 }
 
 }  // namespace
@@ -54,7 +55,8 @@ std::optional<CollectivePattern> recognise_collective(const MoveSpec& spec, cons
   const Axes& reduced = router.reduced_axes();
   if (reduced.empty() && dropped.size() == 1 && added.empty()) {
     const Split& split = dropped.front();
-    if (split.dim == Split::kPinned) return {{Collective::broadcast, split.axes, split.owner(0)}};
+    if (split.dim == Split::kHeldByOne)
+      return {{Collective::broadcast, split.axes, split.owner(0)}};
     if (cuts_equal_blocks(from, split)) return {{Collective::all_gather, split.axes}};
   }
   if (!reduced.empty() && dropped.empty() && added.size() <= 1) {
@@ -62,7 +64,7 @@ std::optional<CollectivePattern> recognise_collective(const MoveSpec& spec, cons
     const Axes& axes = added.front().axes;
     const auto is_cut_again = [&](int axis) { return axes.contains(axis); };
     if (std::all_of(reduced.begin(), reduced.end(), is_cut_again) &&
-        axes.count(to.mesh) == router.addends() && cuts_equal_blocks(to, added.front())) {
+        axes.count(to.mesh) == router.partial_values() && cuts_equal_blocks(to, added.front())) {
       return {{Collective::reduce_scatter, axes}};
     }
   }

@@ -48,7 +48,7 @@ std::vector<Holdings::Overlap> Holdings::overlaps(int dim, const IndexSet& set) 
 int Holdings::pinned_offset() const {
   int offset = 0;
   for (const Split& split : layout.splits) {
-    if (split.dim == Split::kPinned) offset += split.axes.offset_of(layout.mesh, split.owner(0));
+    if (split.dim == Split::kHeldByOne) offset += split.axes.offset_of(layout.mesh, split.owner(0));
   }
   return offset;
 }
@@ -56,7 +56,7 @@ int Holdings::pinned_offset() const {
 std::int64_t Holdings::largest_block() const {
   Dims extents = layout.shape;
   for (const Split& split : layout.splits) {
-    if (split.dim == Split::kPinned) continue;
+    if (split.dim == Split::kHeldByOne) continue;
     extents[split.dim] = std::min(extents[split.dim], split.most_owned(layout.shape[split.dim]));
   }
   if (windows && extents[windows->dim] > 0) {

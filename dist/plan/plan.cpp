@@ -21,7 +21,7 @@ class Planner {
       : spec_(spec), hosts_(hosts), router_(spec, hosts), rank_(rank) {}
 
   Plan finish() && {
-    plan_.addends = router_.addends();
+    plan_.partial_values = router_.partial_values();
     plan_.starts_from_identity = !router_.new_partial_axes().empty();
     plan_.collective = recognise_collective(spec_, router_);
     set_bounds();
@@ -89,8 +89,8 @@ class Planner {
     return entry->second;
   }
 
-  Transfer transfer(int peer, const Delivery& delivery, Range range, int addend = 0) {
-    return {peer, delivery.source_block, piece_of(delivery), range, addend};
+  Transfer transfer(int peer, const Delivery& delivery, Range range, int partial_value = 0) {
+    return {peer, delivery.source_block, piece_of(delivery), range, partial_value};
   }
 
   /// What this rank keeps, receives, reduces and passes on.
@@ -129,7 +129,7 @@ class Planner {
     const int position = mesh.position_of(rank_);
     if (!spec_.source.layout.is_present(position)) return;
     const int own_block = router_.source_block_at(position);
-    const int addend = router_.reduced_axes().index_at(mesh, position);
+    const int partial_value = router_.reduced_axes().index_at(mesh, position);
     for_each_block_met(spec_.source, position, spec_.target, [&](int block, std::int64_t size) {
       const int group = router_.group_for(own_block, block);
       const std::vector<Receiver> members = router_.members_of(group);
@@ -139,7 +139,7 @@ class Planner {
         const Receiver& reducer = delivery.reducers[share];
         const Range range = delivery.share(share, size);
         if (reducer.rank != rank_ && !range.empty() &&
-            router_.addend_sender(delivery, reducer, addend) == rank_) {
+            router_.addend_sender(delivery, reducer, partial_value) == rank_) {
           plan_.in(Phase::reduce).sends.push_back(transfer(reducer.rank, delivery, range));
         }
       }
@@ -147,10 +147,10 @@ class Planner {
   }
 
   void receive_addends(const Delivery& delivery, const Receiver& me, Range range) {
-    for (int addend = 0; addend < router_.addends(); ++addend) {
-      const int sender = router_.addend_sender(delivery, me, addend);
+    for (int partial_value = 0; partial_value < router_.partial_values(); ++partial_value) {
+      const int sender = router_.addend_sender(delivery, me, partial_value);
       if (sender == rank_) continue;
-      plan_.in(Phase::reduce).receives.push_back(transfer(sender, delivery, range, addend));
+      plan_.in(Phase::reduce).receives.push_back(transfer(sender, delivery, range, partial_value));
     }
   }
 
@@ -172,14 +172,14 @@ class Planner {
     const std::int64_t group = router_.group_size();
     const std::int64_t held = capped_product(spec_.source.largest_block(), overlaps ? ranks : 1);
     const std::int64_t wanted = capped_product(spec_.target.largest_block(), overlaps ? ranks : 1);
-    const std::int64_t blocks =
-        source.size() / router_.addends() / spec_.source.layout.replicated_axes().count(source);
+    const std::int64_t blocks = source.size() / router_.partial_values() /
+                                spec_.source.layout.replicated_axes().count(source);
     const auto set = [&](Phase phase, std::int64_t transfers, std::int64_t elements) {
       plan_.in(phase).most_transfers = transfers;
       plan_.in(phase).most_elements = elements;
     };
     if (router_.reduces()) {
-      set(Phase::reduce, ranks, std::max(held, capped_product(wanted, router_.addends())));
+      set(Phase::reduce, ranks, std::max(held, capped_product(wanted, router_.partial_values())));
       set(Phase::direct, blocks * group, capped_product(wanted, group));
     } else {
       set(Phase::direct, ranks, std::max(capped_product(held, group), wanted));

@@ -16,7 +16,7 @@ struct Transfer {
   int source_block;
   int piece;  ///< Into Plan::pieces.
   Range range;
-  int addend = 0;  ///< Its place in the order of reduction.
+  int partial_value = 0;  ///< Its place in the order of reduction.
 };
 
 /// One rank's part in one phase. Both ends list their common transfers in the same order.
@@ -33,12 +33,12 @@ struct Plan {
   std::vector<Piece> pieces;
   std::vector<int> kept;  ///< Pieces that go from this rank's source shard to its target shard.
   std::array<PhasePlan, kPhases.size()> phases;
-  int addends = 1;
+  int partial_values = 1;
   bool starts_from_identity = false;  ///< The target becomes Partial, and takes only some values.
   bool communicates = false;          ///< Whether any rank has messages.
   std::optional<CollectivePattern> collective;
 
-  bool reduces() const { return addends > 1; }
+  bool reduces() const { return partial_values > 1; }
   bool has_messages() const {
     return std::any_of(phases.begin(), phases.end(), [](const PhasePlan& phase) {
       return !phase.sends.empty() || !phase.receives.empty();

@@ -50,8 +50,8 @@ class Router {
 
   Router(const MoveSpec& spec, const Hosts& hosts);
 
-  bool reduces() const { return addends() > 1; }
-  int addends() const { return addends_; }
+  bool reduces() const { return partial_values() > 1; }
+  int partial_values() const { return addends_; }
   /// Source axes that are reduced, that stay Partial, and target axes that become Partial.
   const Axes& reduced_axes() const { return reduced_; }
   const Axes& kept_axes() const { return kept_; }
@@ -71,9 +71,9 @@ class Router {
   Delivery delivery(int source_block, int group, std::span<const Receiver> members) const;
 
   /// Who sends addend number `addend` to `reducer`. It may be the reducer itself.
-  int addend_sender(const Delivery& delivery, const Receiver& reducer, int addend) const {
+  int addend_sender(const Delivery& delivery, const Receiver& reducer, int partial_value) const {
     return source_.ranks()[delivery.source_block + reducer.replica_offset +
-                           reduced_.offset_of(source_, addend)];
+                           reduced_.offset_of(source_, partial_value)];
   }
 
   /// Where `receiver` gets a share from. It is itself if it holds or reduces the share.

@@ -68,10 +68,11 @@ class Tally {
     for (int share = 0; share < delivery.shares(); ++share) {
       const std::int64_t elements = delivery.share(share, size).size();
       if (elements == 0) continue;
-      for (int addend = 0; router_.reduces() && addend < router_.addends(); ++addend) {
+      for (int partial_value = 0; router_.reduces() && partial_value < router_.partial_values();
+           ++partial_value) {
         const Router::Receiver& reducer = delivery.reducers[share];
-        count({router_.addend_sender(delivery, reducer, addend), Phase::reduce}, reducer.rank,
-              elements);
+        count({router_.addend_sender(delivery, reducer, partial_value), Phase::reduce},
+              reducer.rank, elements);
       }
       for (const Router::Receiver& member : members_[delivery.group]) {
         count(router_.hop(delivery, share, member), member.rank, elements);

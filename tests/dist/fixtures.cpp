@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/sync/control.h>
 
 #include "support/test_device.h"
 
@@ -46,10 +46,10 @@ DistTensor tensor_with(const Context& context, const RandomLayout& layout, const
                        const Ints& values, DType dtype) {
   const ProcessMesh mesh = mesh_of(context, layout);
   DistTensor x = distribute(to(from_vector(values, shape), dtype), mesh, layout.placements);
-  const auto [addend, addends] = layout.addend_of(context.rank());
-  if (x.dist_attr().pending() != ReduceOp::sum || addends == 1 || !x.has_local()) return x;
+  const auto [partial_value, partial_values] = layout.addend_of(context.rank());
+  if (x.dist_attr().pending() != ReduceOp::sum || partial_values == 1 || !x.has_local()) return x;
   Ints own = to_vector<std::int64_t>(x.local());
-  for (std::int64_t& value : own) value += addend == 1 ? addends - 1 : -1;
+  for (std::int64_t& value : own) value += partial_value == 1 ? partial_values - 1 : -1;
   copy_(x.local(), from_vector(own, x.local().shape()));
   return x;
 }

@@ -5,9 +5,9 @@
 #include <functional>
 #include <numeric>
 
-#include <stridemesh/dist/dist_access.h>
-#include <stridemesh/dist/dry_run.h>
+#include <stridemesh/dist/execute/dry_run.h>
 #include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/tensor/dist_access.h>
 
 #include "fixtures.h"
 

@@ -1,5 +1,5 @@
-#include <stridemesh/dist/context_state.h>
-#include <stridemesh/dist/dry_run.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/execute/dry_run.h>
 #include <stridemesh/dist/plan/common_runs.h>
 
 #include "fixtures.h"

@@ -150,7 +150,7 @@ ViewStep random_reshape(Random& random, const Picked& x, int first) {
   const int end = random.between(first + 1, std::ssize(x.shape));
   std::int64_t left = product({x.shape.begin() + first, x.shape.begin() + end});
   Ints shape(x.shape.begin(), x.shape.begin() + first);
-  for (int cuts = random.between(0, 2); cuts > 0; --cuts) {
+  for (int shard_bounds = random.between(0, 2); shard_bounds > 0; --shard_bounds) {
     std::int64_t factor = random.between(1, 8);
     while (left % factor != 0) --factor;
     shape.push_back(factor);

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include <stridemesh/dist/dist_tensor.h>
+#include <stridemesh/dist/tensor/dist_tensor.h>
 
 #include "oracle.h"
 

@@ -2,10 +2,10 @@
 #include <map>
 #include <set>
 
-#include <stridemesh/dist/context_state.h>
-#include <stridemesh/dist/move/move.h>
+#include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/plan/plan.h>
 #include <stridemesh/dist/plan/traffic.h>
+#include <stridemesh/dist/tensor/move.h>
 
 #include "fixtures.h"
 #include "random_views.h"
@@ -120,16 +120,16 @@ void check_reduction(const Context& ctx, Random& random) {
       std::array{DType::int16, DType::bfloat16, DType::float64}[random.between(0, 2)];
   const Ints shape = random_shape(random);
   const RandomLayout from(random, ctx.world_size(), shape, op);
-  const auto [own, addends] = from.addend_of(ctx.rank());
+  const auto [own, partial_values] = from.addend_of(ctx.rank());
   Ints expected;
   Ints mine;
-  for (int k = 0; k < addends; ++k) {
-    const Ints addend = random.values(product(shape), -2, 2);
-    if (k == own) mine = addend;
-    for (std::size_t i = 0; k > 0 && i < addend.size(); ++i) {
-      expected[i] = fold(op, expected[i], addend[i]);
+  for (int k = 0; k < partial_values; ++k) {
+    const Ints partial_value = random.values(product(shape), -2, 2);
+    if (k == own) mine = partial_value;
+    for (std::size_t i = 0; k > 0 && i < partial_value.size(); ++i) {
+      expected[i] = fold(op, expected[i], partial_value[i]);
     }
-    if (k == 0) expected = addend;
+    if (k == 0) expected = partial_value;
   }
   const DistTensor x = empty(shape, mesh_of(ctx, from), from.placements, dtype);
   const std::vector<bool> held = from.holds(ctx.rank(), shape);
@@ -164,8 +164,8 @@ void check_reduction(const Context& ctx, Random& random) {
     }
     std::int64_t least = 0;
     for (std::size_t i = 0; i < receivers.size(); ++i) {
-      least += addends == 1 ? receivers[i] - saved[i]
-                            : addends - std::min(saved[i], 1) + receivers[i] - 1;
+      least += partial_values == 1 ? receivers[i] - saved[i]
+                                   : partial_values - std::min(saved[i], 1) + receivers[i] - 1;
     }
     EXPECT_EQ(total(ctx, ctx.stats().bytes_received), least * element_size(dtype));
   }

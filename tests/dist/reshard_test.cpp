@@ -41,10 +41,10 @@ TEST(Reshard, RefusesBadLayoutsOnEveryRankAndGoesOn) {
 }
 
 /// Each of three ranks gives one addend, repeated so that vector code runs.
-Scalar reduced(const ProcessMesh& mesh, const char* op, const std::vector<Scalar>& addends,
+Scalar reduced(const ProcessMesh& mesh, const char* op, const std::vector<Scalar>& partial_values,
                DType dtype) {
   const DenseTensor own =
-      full({200}, addends[mesh.context().rank()], dtype, mesh.context().device());
+      full({200}, partial_values[mesh.context().rank()], dtype, mesh.context().device());
   const DenseTensor all = to(gather(from_local(own, mesh, {Partial(op)})), Device::cpu());
   EXPECT_EQ(std::memcmp(all.raw_data(), all[1].raw_data(), all.nbytes() - element_size(dtype)), 0);
   return item(all[0]);
@@ -76,10 +76,10 @@ TEST(Partial, IsRightWhereTransportsAreWrong) {
     EXPECT_EQ(reduced(mesh, "prod", {i, i, i}, DType::complex64).to<std::complex<double>>(), -i);
     for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
       for (int holder = 0; holder < 3; ++holder) {
-        std::vector<Scalar> addends{1, 2, 3};
-        addends[holder] = NAN;
-        EXPECT_TRUE(std::isnan(reduced(mesh, "max", addends, dtype).to<double>()));
-        EXPECT_TRUE(std::isnan(reduced(mesh, "min", addends, dtype).to<double>()));
+        std::vector<Scalar> partial_values{1, 2, 3};
+        partial_values[holder] = NAN;
+        EXPECT_TRUE(std::isnan(reduced(mesh, "max", partial_values, dtype).to<double>()));
+        EXPECT_TRUE(std::isnan(reduced(mesh, "min", partial_values, dtype).to<double>()));
       }
     }
   });

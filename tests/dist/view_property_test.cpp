@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/tensor/dist_access.h>
 
 #include "fixtures.h"
 #include "random_views.h"

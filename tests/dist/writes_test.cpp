@@ -57,8 +57,8 @@ TEST(Writes, BroadcastCastAndSendARepeatedRowOnce) {
 
 TEST(Writes, PutAValueIntoPartialOnce) {
   on_mesh({3}, [](const ProcessMesh& mesh) {
-    const DenseTensor addend = clone(counting({3, 4})[mesh.context().rank()]);
-    const DistTensor p = from_local(addend, mesh, {Partial()});
+    const DenseTensor partial_value = clone(counting({3, 4})[mesh.context().rank()]);
+    const DistTensor p = from_local(partial_value, mesh, {Partial()});
     EXPECT_EQ(values_of(p), (Ints{12, 15, 18, 21}));
     p[Slice(2, {})] = 1;
     p[0] = p[1];

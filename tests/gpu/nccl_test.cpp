@@ -4,11 +4,11 @@
 #include <gmock/gmock.h>
 #include <nccl.h>
 
-#include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/comm/interrupt.h>
-#include <stridemesh/dist/comm/nccl_communicator.h>
-#include <stridemesh/dist/comm/thread_communicator.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/sync/control.h>
+#include <stridemesh/dist/transport/interrupt.h>
+#include <stridemesh/dist/transport/nccl_communicator.h>
+#include <stridemesh/dist/transport/thread_communicator.h>
 #include <stridemesh/launch/startup.h>
 #include <stridemesh/stridemesh.h>
 

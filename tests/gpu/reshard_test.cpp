@@ -8,10 +8,10 @@
 #include <gtest/gtest.h>
 
 #include <stridemesh/dense/device_backend.h>
-#include <stridemesh/dist/comm/host_staged.h>
-#include <stridemesh/dist/comm/nccl_communicator.h>
-#include <stridemesh/dist/comm/thread_communicator.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/transport/host_staged.h>
+#include <stridemesh/dist/transport/nccl_communicator.h>
+#include <stridemesh/dist/transport/thread_communicator.h>
 #include <stridemesh/stridemesh.h>
 
 #include "emulator/emulator.h"

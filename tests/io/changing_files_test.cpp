@@ -7,10 +7,10 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
+#include <stridemesh/io/dense/file_window.h>
+#include <stridemesh/io/dense/npy.h>
+#include <stridemesh/io/dense/safetensors.h>
 #include <stridemesh/transform/creation.h>
-#include <stridemesh/transform/io/file_window.h>
-#include <stridemesh/transform/npy.h>
-#include <stridemesh/transform/safetensors.h>
 
 #include "io/raw_files.h"
 

@@ -1,9 +1,9 @@
 // Ranks that should see the same files, and may not.
 
-#include <stridemesh/dist/io/npy.h>
-#include <stridemesh/dist/io/safetensors.h>
 #include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/dist/ops/distribute.h>
+#include <stridemesh/io/npy.h>
+#include <stridemesh/io/safetensors.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
 

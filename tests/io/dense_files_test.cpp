@@ -2,10 +2,10 @@
 #include <thread>
 
 #include <stridemesh/dense/views.h>
+#include <stridemesh/io/dense/npy.h>
+#include <stridemesh/io/dense/safetensors.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
-#include <stridemesh/transform/npy.h>
-#include <stridemesh/transform/safetensors.h>
 
 #include "io/raw_files.h"
 #include "support/test_devices.h"

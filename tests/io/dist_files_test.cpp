@@ -3,11 +3,11 @@
 #include <numeric>
 #include <random>
 
-#include <stridemesh/dist/io/npy.h>
-#include <stridemesh/dist/io/safetensors.h>
 #include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/dist/ops/distribute.h>
 #include <stridemesh/dist/ops/views.h>
+#include <stridemesh/io/npy.h>
+#include <stridemesh/io/safetensors.h>
 #include <stridemesh/transform/creation.h>
 
 #include "io/raw_files.h"
@@ -182,8 +182,9 @@ TEST(DistFiles, PartialIsReducedOnSaveAndPlacedOnceOnLoad) {
              const fs::path path = scratch_folder() / "x.npy";
              const ProcessMesh mesh(ctx, {2, 2});
              for (const Dims& shape : {Dims{}, Dims{9, 11}}) {
-               const DenseTensor addend = full(shape, -1 - ctx.rank(), DType::int32, ctx.device());
-               save_npy(path, from_local(addend, mesh, {Partial(), Partial()}));
+               const DenseTensor partial_value =
+                   full(shape, -1 - ctx.rank(), DType::int32, ctx.device());
+               save_npy(path, from_local(partial_value, mesh, {Partial(), Partial()}));
                const std::vector<int> sums(shape.product(), -10);
                EXPECT_EQ(to_vector<int>(load_npy(path)), sums);
                for (const char* op : {"sum", "prod", "max", "min"}) {

@@ -3,8 +3,8 @@
 #include <cstdio>
 #include <fstream>
 
-#include <stridemesh/dist/io/npy.h>
-#include <stridemesh/dist/io/safetensors.h>
+#include <stridemesh/io/npy.h>
+#include <stridemesh/io/safetensors.h>
 #include <stridemesh/launch/init.h>
 #include <stridemesh/launch/run_threads.h>
 #include <stridemesh/transform/copy.h>

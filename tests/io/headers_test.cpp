@@ -1,8 +1,8 @@
 #include <sys/stat.h>
 
-#include <stridemesh/dense/format/text.h>
-#include <stridemesh/transform/npy.h>
-#include <stridemesh/transform/safetensors.h>
+#include <stridemesh/dense/text.h>
+#include <stridemesh/io/dense/npy.h>
+#include <stridemesh/io/dense/safetensors.h>
 
 #include "io/raw_files.h"
 

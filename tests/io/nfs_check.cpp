@@ -17,8 +17,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <stridemesh/dist/io/safetensors.h>
 #include <stridemesh/dist/ops/distribute.h>
+#include <stridemesh/io/safetensors.h>
 #include <stridemesh/launch/run_threads.h>
 #include <stridemesh/transform/creation.h>
 

@@ -9,10 +9,11 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include <stridemesh/dense/format/file.h>
+#include <stridemesh/dense/file_lock.h>
+#include <stridemesh/io/dense/npy.h>
+#include <stridemesh/io/dense/safetensors.h>
+#include <stridemesh/io/format/file.h>
 #include <stridemesh/transform/creation.h>
-#include <stridemesh/transform/npy.h>
-#include <stridemesh/transform/safetensors.h>
 
 #include "io/raw_files.h"
 

@@ -15,10 +15,10 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dist/comm/interrupt.h>
-#include <stridemesh/dist/comm/mpi_communicator.h>
-#include <stridemesh/dist/comm/mpi_world.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/transport/interrupt.h>
+#include <stridemesh/dist/transport/mpi_communicator.h>
+#include <stridemesh/dist/transport/mpi_world.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/stridemesh.h>
 

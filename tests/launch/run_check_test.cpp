@@ -3,8 +3,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <stridemesh/launch/command/run_check.h>
 #include <stridemesh/launch/run_threads.h>
+#include <stridemesh/tools/command/run_check.h>
 #include <stridemesh/transform/creation.h>
 
 namespace stridemesh::command {

@@ -4,8 +4,8 @@
 #include <gtest/gtest.h>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dist/comm/thread_communicator.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/transport/thread_communicator.h>
 #include <stridemesh/launch/startup.h>
 
 #include "support/ranks.h"

@@ -7,10 +7,10 @@
 #include <gmock/gmock.h>
 #include <malloc.h>
 
-#include <stridemesh/dist/comm/communicator.h>
+#include <stridemesh/dist/transport/communicator.h>
 #include <stridemesh/kernels/backend.h>
-#include <stridemesh/launch/command/commands.h>
-#include <stridemesh/launch/command/verify/run_cases.h>
+#include <stridemesh/tools/command/commands.h>
+#include <stridemesh/tools/verify/run_cases.h>
 
 #include "support/ranks.h"
 #include "support/test_device.h"

@@ -6,8 +6,8 @@
 #include <gtest/gtest.h>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dist/comm/control.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/sync/control.h>
 
 #include "support/ranks.h"
 

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include <stridemesh/dist/comm/communicator.h>
+#include <stridemesh/dist/transport/communicator.h>
 
 namespace stridemesh::test {
 

@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
 
 #include "dist/comm/device_checks.h"
 #include "support/ranks.h"

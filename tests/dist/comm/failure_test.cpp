@@ -6,8 +6,8 @@
 
 #include <gmock/gmock.h>
 
-#include <stridemesh/dist/comm/interrupt.h>
-#include <stridemesh/dist/context_state.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/transport/interrupt.h>
 
 #include "dist/fixtures.h"
 

@@ -184,7 +184,7 @@ TEST(Compute, TheCheapestOperandMovesAndOnlyOnce) {
     constexpr std::int64_t kWhole = kFloat * 9 * 9;
     const DistTensor rows = ones({9, 9}, mesh, {Shard(0)});
     const DistTensor columns = ones({9, 9}, mesh, {Shard(1)});
-    const DistTensor addends = ones({9, 9}, mesh, {Partial()});
+    const DistTensor partial_values = ones({9, 9}, mesh, {Partial()});
     // A sharded weight is gathered, where a Partial result would be larger.
     const DistTensor weight = ones({9, 30}, mesh, {Shard(0)});
     EXPECT_EQ(bytes_moved_by(ctx, [&] { relu(matmul(rows, weight)); }), 2 * weight.nbytes());
@@ -193,10 +193,10 @@ TEST(Compute, TheCheapestOperandMovesAndOnlyOnce) {
                                mul(expand(narrow(rows, 1, 0, 1), {9, 9}), columns);
                              }),
               kFloat * 2 * 9);
-    EXPECT_EQ(bytes_moved_by(ctx, [&] { gelu_grad(rows, addends); }), 2 * kWhole);
+    EXPECT_EQ(bytes_moved_by(ctx, [&] { gelu_grad(rows, partial_values); }), 2 * kWhole);
     EXPECT_EQ(bytes_moved_by(ctx, [&] { mul_grad(columns, rows, columns); }), 2 * kWhole / 3);
-    EXPECT_EQ(bytes_moved_by(ctx, [&] { sub_(add_(addends, rows), ones({9})); }), 0);
-    EXPECT_EQ(values_of(addends), Ints(81, 1));
+    EXPECT_EQ(bytes_moved_by(ctx, [&] { sub_(add_(partial_values, rows), ones({9})); }), 0);
+    EXPECT_EQ(values_of(partial_values), Ints(81, 1));
     EXPECT_EQ((narrow(columns, 1, 0, 1) * ones({1, 5})).dist_attr(),
               DistAttr(mesh, {9, 5}, {Replicate()}));
   });

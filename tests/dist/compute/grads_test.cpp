@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include <stridemesh/dist/dist_access.h>
+#include <stridemesh/dist/tensor/dist_access.h>
 
 #include "operands.h"
 

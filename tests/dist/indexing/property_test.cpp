@@ -31,7 +31,7 @@ testing::AssertionResult has_value(const DenseTensor& x, const Ints& shape, cons
 struct Maker {
   const Context& ctx;
   Random& random;
-  RandomLayout home;
+  RandomLayout fitter;
 
   DenseTensor dense(const Ints& shape, const Ints& values, DType dtype) const {
     DenseTensor x = empty(shape, dtype, random.one_in(3) ? Device::cpu() : ctx.device());
@@ -46,7 +46,7 @@ struct Maker {
     const auto partial = may_be_partial ? std::optional(ReduceOp::sum) : std::nullopt;
     const auto zeros_of = [&](const Ints& sizes) {
       RandomLayout layout(random, ctx.world_size(), sizes, partial);
-      if (!random.one_in(6)) (layout = home).draw_placements(random, sizes, partial);
+      if (!random.one_in(6)) (layout = fitter).draw_placements(random, sizes, partial);
       return tensor_with(ctx, layout, sizes, Ints(product(sizes)), dtype);
     };
     Ints base = shape;
@@ -67,7 +67,7 @@ struct Maker {
       default:
         break;
     }
-    RandomLayout layout = home;
+    RandomLayout layout = fitter;
     layout.draw_placements(random, shape, partial);
     return tensor_with(ctx, layout, shape, values, dtype);
   }
@@ -225,7 +225,7 @@ void check_random_case(const Context& ctx, Random& random) {
     if constexpr (std::same_as<T, DenseTensor>) {
       return to(to(from_vector(values, shape), dtype), ctx.device());
     } else {
-      return tensor_with(ctx, make.home, shape, values, dtype);
+      return tensor_with(ctx, make.fitter, shape, values, dtype);
     }
   }();
   Case<T>{.make = make, .base = base, .base_shape = shape, .base_values = values}.run(kLoneMask);

@@ -8,10 +8,10 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/dense_tensor.h>
-#include <stridemesh/dense/format/folder_index.h>
-#include <stridemesh/dense/format/npy_header.h>
-#include <stridemesh/dense/format/safetensors_header.h>
-#include <stridemesh/dense/format/text.h>
+#include <stridemesh/dense/text.h>
+#include <stridemesh/io/format/folder_index.h>
+#include <stridemesh/io/format/npy_header.h>
+#include <stridemesh/io/format/safetensors_header.h>
 
 namespace stridemesh::detail {
 namespace {

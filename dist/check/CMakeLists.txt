@@ -1,1 +1,0 @@
-target_sources(stridemesh_dist PRIVATE differences.cpp)

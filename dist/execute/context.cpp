@@ -1,0 +1,78 @@
+#include <charconv>
+#include <cstdlib>
+
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dense/trace.h>
+#include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/sync/control.h>
+
+namespace stridemesh {
+namespace detail {
+namespace {
+
+template <class Number>
+Number positive_from_environment(const char* name, Number fallback) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return fallback;
+  const std::string_view text(value);
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size() || !(number > 0)) {
+    fail<ValueError>("init", name, " must be a positive number, but it is '", text, "'");
+  }
+  return number;
+}
+
+}  // namespace
+
+std::chrono::duration<double> default_timeout() {
+  return std::chrono::duration<double>(positive_from_environment("STRIDEMESH_TIMEOUT", 600.0));
+}
+
+std::int64_t default_staging_bytes() {
+  return positive_from_environment("STRIDEMESH_STAGING_BYTES", std::int64_t{64} << 20);
+}
+
+bool default_fingerprints() {
+  const char* value = std::getenv("STRIDEMESH_FINGERPRINTS");
+  const std::string_view text = value == nullptr ? "" : value;
+  if (!text.empty() && text != "0" && text != "1") {
+    fail<ValueError>("init", "STRIDEMESH_FINGERPRINTS must be 0 or 1, but it is '", text, "'");
+  }
+  return text != "0";
+}
+
+Context make_context(std::unique_ptr<Communicator> communicator, Device device,
+                     const ContextOptions& options) {
+  if (options.staging_bytes <= 0) {
+    fail<ValueError>("init", "staging_bytes must be positive, but it is ", options.staging_bytes);
+  }
+  if (!(options.timeout.count() > 0)) {
+    fail<ValueError>("init", "the timeout must be positive, but it is ",
+                     Scalar(options.timeout.count()), " s");
+  }
+  return Context(std::make_shared<ContextState>(std::move(communicator), device, options));
+}
+
+}  // namespace detail
+
+int Context::rank() const { return state_->rank; }
+int Context::world_size() const { return state_->world_size; }
+Device Context::device() const { return state_->device; }
+std::string Context::comm_name() const { return state_->comm_name(); }
+const ContextOptions& Context::options() const { return state_->options; }
+Stats Context::stats() const { return state_->stats(); }
+void Context::reset_stats() const { state_->stats() = {}; }
+
+void Context::barrier() const {
+  const detail::TraceScope span("barrier");
+  detail::agree(state_->comm(), "barrier", [] {});
+}
+
+NoCommunication::NoCommunication(Context context) : context_(std::move(context)) {
+  ++context_.state().no_communication_depth;
+}
+
+NoCommunication::~NoCommunication() { --context_.state().no_communication_depth; }
+
+}  // namespace stridemesh

@@ -1,0 +1,178 @@
+// Keys go to the ranks that hold their rows, each once, and those rows come back.
+
+#include <stridemesh/dense/trace.h>
+#include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/ops/indexing/indexing.h>
+#include <stridemesh/dist/ops/indexing/requests.h>
+#include <stridemesh/dist/ops/indexing/route.h>
+#include <stridemesh/dist/tensor/dist_access.h>
+#include <stridemesh/dist/tensor/lockstep.h>
+#include <stridemesh/kernels/index_ops.h>
+#include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/indexing/rows.h>
+
+namespace stridemesh::detail {
+namespace {
+
+/// This rank's keys, with -1 for each that some later item has too. One rank judges each key.
+DenseTensor winning_keys(const Requests& requests) {
+  const Axes& axes = requests.item_axes;
+  const int judges = axes.count(requests.mesh());
+  const Route route(requests.op, requests.mesh(), axes, axes, from_list(requests.keys),
+                    [&](std::int64_t key) {
+                      return axes.offset_of(requests.mesh(), static_cast<int>(key % judges));
+                    });
+  const Route::List verdicts = route.backward(
+      without_losers(route.incoming, route.forward(requests.among_all_items(route.last))));
+  Route::List keys(route.slots.size(), kNoKey);
+  for (std::size_t i = 0; i < verdicts.size(); ++i) keys[route.last[i]] = verdicts[i];
+  return to_list(keys, Device::cpu());
+}
+
+/// Puts together the pieces and the addends of the rows that the peers sent.
+DenseTensor assemble(const Requests& requests, const Round& round, const Dims& shape,
+                     const std::vector<DenseTensor>& pieces) {
+  const Distribution& table = requests.table;
+  const DType dtype = pieces.front().dtype();
+  const DenseTensor whole =
+      empty(shape, table.is_pending() ? accumulator_of(dtype) : dtype, pieces.front().device());
+  // Peers count up through the Partial axes, so each element's first addend comes first.
+  for (std::size_t k = 0; k < pieces.size(); ++k) {
+    const Route::Peer& peer = round.peers[k];
+    if (pieces[k].numel() == 0) continue;
+    const bool is_first = table.partial.index_at(table.mesh, peer.position) == 0;
+    requests.for_each_part(peer.position, rows_in(whole, peer.sent), to(pieces[k], whole.dtype()),
+                           [&](const DenseTensor& part, const DenseTensor& term) {
+                             is_first ? copy_disjoint(part, term)
+                                      : combine_into(part, part, term, table.reduce);
+                           });
+  }
+  return to(whole, dtype);
+}
+
+/// The rows of a round's outgoing keys, if `wanted`. Otherwise this rank only serves others.
+DenseTensor fetch_round(const Requests& requests, const Route& route, const Round& round,
+                        const DistTensor& table, bool wanted) {
+  const int position = requests.mesh().position();
+  std::int64_t staged = 0;
+  const auto buffer = [&](const Dims& shape) {
+    staged += shape.product() * element_size(table.dtype());
+    return empty(shape, table.dtype(), table.device());
+  };
+
+  const DenseTensor served = buffer(requests.piece_shape(position, round.received));
+  if (table.has_local()) {
+    get_rows(served, table.local(), requests.key_dims,
+             to_list(requests.in_shard(round.of_incoming(route.incoming)), table.device()));
+  }
+
+  const Dims shape = joined_dims(requests.op, {round.sent}, requests.rows.local_shape(position),
+                                 requests.items.shape.ndim());
+  const bool arrives_whole = requests.is_single(requests.fan_axes);
+  DenseTensor fetched = arrives_whole ? buffer(shape) : DenseTensor();
+  std::vector<DenseTensor> sent;
+  std::vector<DenseTensor> received;
+  for (const Route::Peer& peer : round.peers) {
+    sent.push_back(rows_in(served, peer.received));
+    received.push_back(arrives_whole
+                           ? rows_in(fetched, peer.sent)
+                           : buffer(requests.piece_shape(peer.position, peer.sent.size())));
+  }
+  requests.count_staging(staged);
+  route.exchange(sent, received);
+  return arrives_whole || !wanted ? fetched : assemble(requests, round, shape, received);
+}
+
+/// The last item of each key has its row. The others get a copy of it, or zeros if they have no
+/// key.
+void fill_repeats(const Requests& requests, const Route& route, const DenseTensor& out) {
+  const int item_dims = requests.items.shape.ndim();
+  Route::List targets;
+  Route::List sources;
+  const auto copy = [&] {
+    const DenseTensor rows =
+        empty(joined_dims(requests.op, {std::ssize(targets)}, out.shape(), item_dims), out.dtype(),
+              out.device());
+    get_rows(rows, out, item_dims, to_list(sources, out.device()));
+    put_rows(out, item_dims, to_list(targets, out.device()), rows);
+    targets.clear();
+    sources.clear();
+  };
+  const std::int64_t most = requests.rows_in_round();
+  for (std::int64_t item = 0; item < std::ssize(route.slots); ++item) {
+    const std::int64_t source = route.slots[item] < 0 ? kNoKey : route.last[route.slots[item]];
+    if (source == item) continue;
+    targets.push_back(item);
+    sources.push_back(source);
+    if (std::ssize(targets) == most) copy();
+  }
+  copy();
+}
+
+/// `out` has no storage on a rank that only serves others.
+void fetch(const Requests& requests, const DistTensor& table, const DenseTensor& keys,
+           const DenseTensor& out) {
+  const Route route(requests.op, requests.mesh(), requests.owner_axes | requests.fan_axes,
+                    requests.owner_axes, from_list(keys),
+                    [&](std::int64_t key) { return requests.owner_of(key); });
+  const std::vector<Round> rounds = requests.rounds_of(route);
+  for (const Round& round : rounds) {
+    const DenseTensor fetched = fetch_round(requests, route, round, table, out.has_storage());
+    if (!out.has_storage()) continue;
+    // A lone round keeps the order of the outgoing keys.
+    if (rounds.size() == 1) return get_rows(out, fetched, 1, to_list(route.slots, table.device()));
+    put_rows(out, requests.items.shape.ndim(),
+             to_list(round.of_outgoing(route.last), table.device()), fetched);
+  }
+  if (out.has_storage()) fill_repeats(requests, route, out);
+}
+
+}  // namespace
+
+DistTensor IndexOps<DistTensor>::read(const Selection<T>& selection, Items items) {
+  const TraceScope span(selection.op);
+  const DistTensor& table = selection.table;
+  check_readable(selection.op, table);
+  Requests requests(selection, DistAccess::layout(table), nullptr, checks_indices());
+  Dims from_rows = selection.to_rows;
+  for (int d = 0; d < from_rows.ndim(); ++d) from_rows[selection.to_rows[d]] = d;
+  Distribution layout = requests.rows;
+  permute_dims(layout, from_rows);
+  DistTensor result = allocate(selection.op, layout, table.dtype(), table.device());
+  if (table.mesh().position() < 0) return result;
+
+  const bool picks = items == Items::last_of_each_key && !requests.keys_are_distinct();
+  const bool is_local = requests.mask_lies_with_rows();
+  const bool fetches = !is_local && !requests.is_single(requests.owner_axes | requests.fan_axes);
+  std::unique_lock<std::recursive_mutex> lock;
+  if (fetches || (picks && !requests.is_single(requests.item_axes))) {
+    lock = requests.meet_to(picks ? "read the winners of" : "read", table.dtype(), table.device());
+  }
+  if (picks) {
+    among_peers(selection.op, table.context(), [&] { requests.keys = winning_keys(requests); });
+  }
+  const DenseTensor out = permute(result, selection.to_rows).local();
+  if (fetches) {
+    among_peers(selection.op, table.context(), [&] {
+      requests.for_each_batch(out, [&](const DenseTensor& keys, const DenseTensor& rows) {
+        fetch(requests, table, keys, rows);
+      });
+    });
+  } else if (out.has_storage() && is_local) {
+    get_masked(out, table.local(), *selection.counted->own);
+  } else if (out.has_storage()) {
+    requests.for_each_batch(out, [&](const DenseTensor& keys, const DenseTensor& rows) {
+      get_rows(rows, table.local(), requests.key_dims, keys);
+    });
+  }
+  requests.origin().record_result(result);
+  const std::optional<DistTensor>& leader = selection.leader;
+  if (leader && leader->local().lod() != nullptr && result.has_local() &&
+      leader->shape() == selection.items && selection.to_rows[0] == 0 &&
+      leader->dist_attr() == DistAttr(requests.items)) {
+    DenseAccess::share_lod(DistAccess::parts(result).local, leader->local());
+  }
+  return result;
+}
+
+}  // namespace stridemesh::detail

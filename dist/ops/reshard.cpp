@@ -1,0 +1,55 @@
+#include <stridemesh/dist/ops/reshard.h>
+#include <stridemesh/dist/tensor/dist_access.h>
+#include <stridemesh/dist/tensor/move.h>
+
+namespace stridemesh {
+
+using detail::Distribution;
+
+DistTensor detail::moved_to(std::string_view op, const DistTensor& x, const Distribution& layout,
+                            DType dtype) {
+  DistTensor result = allocate_target(op, x, layout, dtype);
+  move_into_new(op, result, x);
+  return result;
+}
+
+DistTensor detail::aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
+                           DType dtype) {
+  check_readable(op, x);
+  const bool is_there = x.dtype() == dtype && x.dist_attr() == DistAttr(layout);
+  return is_there ? x : moved_to(op, x, layout, dtype);
+}
+
+DistTensor reshard(const DistTensor& x, const Placements& placements,
+                   const std::optional<ProcessMesh>& mesh) {
+  constexpr std::string_view kOp = "reshard";
+  return moved_to(kOp, x, Distribution::from(kOp, mesh.value_or(x.mesh()), x.shape(), placements),
+                  x.dtype());
+}
+
+DistTensor reshard_into(const DistTensor& out, const DistTensor& x) {
+  constexpr std::string_view kOp = "reshard_into";
+  if (out.shape() != x.shape()) {
+    detail::fail<ValueError>(kOp, "the output has shape ", out.shape(),
+                             ", but the input has shape ", x.shape());
+  }
+  detail::check_writable(kOp, out);
+  detail::move_into(kOp, out, x);
+  return out;
+}
+
+DistTensor rebalance(const DistTensor& x) {
+  return moved_to("rebalance", x, detail::DistAccess::layout(x).balanced(), x.dtype());
+}
+
+ReshardHandle reshard_async(const DistTensor& x, const Placements& placements,
+                            const std::optional<ProcessMesh>& mesh) {
+  constexpr std::string_view kOp = "reshard_async";
+  const DistTensor out = allocate_target(
+      kOp, x, Distribution::from(kOp, mesh.value_or(x.mesh()), x.shape(), placements), x.dtype());
+  detail::Move move = detail::copy_move(kOp, out, x);
+  move.target_is_new = true;
+  return {out, detail::start_moves(kOp, x.context(), {move})};
+}
+
+}  // namespace stridemesh

@@ -1,0 +1,108 @@
+#include <algorithm>
+#include <atomic>
+
+#include <stridemesh/dist/tensor/dist_access.h>
+#include <stridemesh/dist/tensor/history.h>
+#include <stridemesh/transform/copy.h>
+
+namespace stridemesh {
+
+std::string to_string(const DistTensor& x) {
+  return detail::concat("DistTensor(", x.dtype(), ", ", x.dist_attr(), ")");
+}
+
+namespace detail {
+
+namespace {
+
+/// Makes `parts`, whose layout and shard are set, those of a new tensor of dense shards.
+void describe_as_new(DistParts& parts, MemoryLayout order) {
+  static std::atomic<std::uint64_t> bases{0};
+  const Distribution& layout = DistAccess::layout(parts);
+  const bool is_whole =
+      std::all_of(layout.splits.begin(), layout.splits.end(),
+                  [](const Split& split) { return split.shard_bounds.parts() == 1; });
+  parts.model = Geometry::dense(layout.shape, order);
+  parts.strides = ShardStrides::dense(layout, order);
+  parts.mirrored_bytes = is_whole ? parts.model.numel() * element_size(parts.local.dtype()) : -1;
+  parts.base = ++bases;
+  parts.history->bytes = parts.model.numel() * element_size(parts.local.dtype());
+  settle_shard(parts);
+}
+
+}  // namespace
+
+DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Device device,
+                             MemoryLayout order) {
+  DistTensor result({DistAttr(std::move(layout)), {}, {}, shard, device});
+  describe_as_new(DistAccess::parts(result), order);
+  return result;
+}
+
+DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Device device,
+                    MemoryLayout order) {
+  check_shape(op, layout.shape, element_size(dtype));
+  if (!layout.partial.empty()) check_reducible(op, layout.reduce, dtype);
+  const int position = layout.mesh.position();
+  const DenseTensor shard = layout.is_present(position)
+                                ? empty(layout.local_shape(position), dtype, device, order)
+                                : DenseTensor({}, dtype, {}, {});
+  return from_dense_shards(std::move(layout), shard, device, order);
+}
+
+DistTensor allocate_like(std::string_view op, const DistTensor& x, DType dtype) {
+  if (dtype != x.dtype()) check_shape(op, x.shape(), element_size(dtype));
+  DistTensor result = x;
+  DistParts& parts = DistAccess::parts(result);
+  parts.local = x.has_local() ? empty(parts.local.shape(), dtype, x.device(), x.memory_layout())
+                              : DenseTensor({}, dtype, {}, {});
+  parts.history = new_history();
+  parts.copied_view = 0;
+  parts.snapshot_of = {};
+  describe_as_new(parts, x.memory_layout());
+  return result;
+}
+
+void settle_shard(DistParts& parts) {
+  const Distribution& layout = DistAccess::layout(parts);
+  if (layout.is_present(layout.mesh.position())) {
+    const MemoryLayout tag = parts.model.layout;
+    if (parts.local.memory_layout() != tag) parts.local = retagged(parts.local, tag);
+    return;
+  }
+  const Dims nothing = Dims::filled(layout.shape.ndim(), 0);
+  const DenseTensor absent({}, parts.local.dtype(), nothing, nothing);
+  parts.local = parts.local.is_read_only() ? absent.as_read_only() : absent;
+}
+
+DistTensor as_snapshot(DistTensor copy, const DistTensor& base, const Geometry& model) {
+  DistParts& parts = DistAccess::parts(copy);
+  parts.local = parts.local.as_read_only();
+  parts.model = model;
+  parts.mirrored_bytes = -1;
+  const DistParts& source = DistAccess::parts(base);
+  parts.snapshot_of = source.snapshot_of.history
+                          ? source.snapshot_of
+                          : SnapshotBase{source.history, source.history->writes};
+  return copy;
+}
+
+void check_base_unchanged(std::string_view op, const DistParts& snapshot) {
+  if (snapshot.snapshot_of.history->writes == snapshot.snapshot_of.writes) return;
+  fail<ValueError>(op, "the tensor of shape ", snapshot.model.shape,
+                   " is a copy in place of a view, and its base has been written since; take the "
+                   "view again, or clone() it before the write");
+}
+
+void check_writable(std::string_view op, const DistTensor& target) {
+  if (target.is_read_only()) {
+    fail<ValueError>(op, "the target of shape ", target.shape(),
+                     " is read-only: a write would not reach the tensor that it came from; call "
+                     "clone() for a copy that can be written, or reshard() that tensor first");
+  }
+  check_no_self_overlap(op, DistAccess::parts(target).model);
+  begin_write(target.local());
+}
+
+}  // namespace detail
+}  // namespace stridemesh

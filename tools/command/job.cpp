@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include <stridemesh/dense/error.h>
+#include <stridemesh/tools/command/job.h>
+#include <stridemesh/tools/command/text.h>
+
+namespace stridemesh::command {
+namespace {
+
+using detail::fail;
+
+Dims parse_sizes(std::string_view flag, std::string_view text, std::int64_t least) {
+  const std::vector<std::string_view> parts = split_text(text, 'x');
+  detail::check_ndim(flag, parts.size());
+  Dims sizes;
+  for (const std::string_view part : parts) {
+    const std::optional<std::int64_t> size = parse_integer(part);
+    if (!size || *size < least) {
+      fail<ValueError>(flag, "expected sizes of at least ", least, ", such as 2x3, but got '", text,
+                       "'");
+    }
+    sizes.push_back(*size);
+  }
+  detail::check_shape(flag, sizes);
+  return sizes;
+}
+
+std::vector<int> parse_ranks(std::string_view flag, std::string_view text) {
+  std::vector<int> ranks;
+  for (const std::string_view part : split_text(text, ',')) {
+    const std::size_t colon = part.find(':');
+    const std::int64_t begin = parse_integer(part.substr(0, colon)).value_or(-1);
+    const std::int64_t end = colon == std::string_view::npos
+                                 ? std::min<std::int64_t>(begin, kMostRanks) + 1
+                                 : parse_integer(part.substr(colon + 1)).value_or(-1);
+    if (begin < 0 || end <= begin || end > kMostRanks) {
+      fail<ValueError>(flag, "expected ranks such as 3,1 or 4:8, but got '", text, "'");
+    }
+    for (std::int64_t rank = begin; rank < end; ++rank) ranks.push_back(static_cast<int>(rank));
+  }
+  if (ranks.empty()) fail<ValueError>(flag, "a mesh needs at least one rank");
+  return ranks;
+}
+
+/// The ranks as a grid of `axes` axes that is as near to a cube as can be.
+Dims even_grid(int ranks, int axes) {
+  Dims grid;
+  for (int left = std::min(axes, kMaxMeshAxes); left > 0; --left) {
+    auto size = static_cast<int>(std::lround(std::pow(ranks, 1.0 / left)));
+    while (ranks % size != 0) ++size;
+    grid.push_back(size);
+    ranks /= size;
+  }
+  return grid;
+}
+
+struct LayoutText {
+  std::string_view grid_flag;
+  const std::optional<std::string>& grid;
+  std::string_view ranks_flag;
+  const std::optional<std::string>& ranks;
+  const std::optional<std::string>& placements;
+};
+
+/// What the text leaves open comes from `fallback`, as far as that fits.
+Layout parse_layout(const LayoutText& text, const Layout& fallback) {
+  Layout layout = fallback;
+  layout.given_placements.reset();
+  if (text.placements) layout.given_placements = parse_placements(*text.placements);
+  if (text.ranks) layout.ranks = parse_ranks(text.ranks_flag, *text.ranks);
+  const auto count = static_cast<int>(layout.ranks.size());
+
+  if (text.grid) {
+    layout.grid = parse_sizes(text.grid_flag, *text.grid, 1);
+  } else if (layout.grid.empty() || layout.grid.product() != count) {
+    const int axes =
+        layout.given_placements ? static_cast<int>(layout.given_placements->size()) : 2;
+    layout.grid = even_grid(count, std::max(axes, 1));
+  }
+  const std::int64_t size = layout.grid.product();
+  if (layout.grid.empty() || size > kMostRanks) {
+    fail<ValueError>(text.grid_flag, "a mesh has from 1 to ", kMostRanks,
+                     " ranks, such as 2x3, not '", text.grid.value_or(""), "'");
+  }
+  if (size != count && text.ranks) {
+    fail<ValueError>(text.ranks_flag, "the mesh ", *text.grid, " has ", size, " ranks, but ", count,
+                     " are named");
+  }
+  if (size != count) {
+    layout.ranks.resize(size);
+    std::iota(layout.ranks.begin(), layout.ranks.end(), 0);
+  }
+  return layout;
+}
+
+int ranks_needed(const Layout& layout) {
+  return *std::max_element(layout.ranks.begin(), layout.ranks.end()) + 1;
+}
+
+}  // namespace
+
+Placements Layout::placements(int ndim) const {
+  if (given_placements) return *given_placements;
+  Placements result(grid.size(), Replicate());
+  for (int axis = 0; axis < std::min(grid.ndim(), ndim); ++axis) result[axis] = Shard(axis);
+  return result;
+}
+
+Job parse_job(const JobText& text, std::optional<int> world_size) {
+  Job job;
+  job.shape = parse_sizes("--shape", text.shape.value_or("1000x750"), 0);
+  job.dtype = parse_dtype(text.dtype.value_or("float32"));
+  job.view = parse_view_chain(text.view.value_or(""));
+
+  Layout everyone;
+  everyone.ranks.resize(world_size.value_or(1));
+  std::iota(everyone.ranks.begin(), everyone.ranks.end(), 0);
+  job.source = parse_layout({"--mesh", text.mesh, "--mesh-ranks", text.mesh_ranks, text.placements},
+                            everyone);
+  if (text.to || text.to_mesh || text.to_ranks) {
+    job.target =
+        parse_layout({"--to-mesh", text.to_mesh, "--to-ranks", text.to_ranks, text.to}, job.source);
+  }
+
+  const int source_ranks = ranks_needed(job.source);
+  const int needed = std::max(source_ranks, job.target ? ranks_needed(*job.target) : 0);
+  job.world_size = world_size.value_or(needed);
+  // Idle ranks are a mistake, unless ranks were picked by number.
+  const bool picked = text.mesh_ranks || text.to_ranks;
+  if (needed > job.world_size || (needed < job.world_size && !picked)) {
+    fail<ValueError>("mesh", "the mesh ",
+                     detail::join((needed == source_ranks ? job.source : *job.target).grid, "x"),
+                     " needs ", needed, " ranks, but the job has ", job.world_size, "; pass -n ",
+                     needed, " or another mesh");
+  }
+  return job;
+}
+
+}  // namespace stridemesh::command

@@ -1,0 +1,204 @@
+#include <iostream>
+#include <map>
+
+#include <CLI/CLI.hpp>
+
+#include <stridemesh/dense/error.h>
+#include <stridemesh/dist/transport/mpi_world.h>
+#include <stridemesh/tools/command/commands.h>
+#include <stridemesh/tools/command/text.h>
+
+namespace stridemesh::command {
+namespace {
+
+CLI::Validator is_count() { return CLI::Range(1, kMostRanks).description(""); }
+
+template <class Choice>
+void add_choice(CLI::App& app, const std::string& flag, Choice& choice,
+                const std::map<std::string, Choice>& names, const std::string& help) {
+  const auto choose = [&choice, names](const std::string& name) { choice = names.at(name); };
+  app.add_option_function<std::string>(flag, choose, help)->check(CLI::IsMember(names));
+}
+
+/// CLI11 would read "" as a value that was not given, and "[a,b]" as two values.
+CLI::Option* add_text(CLI::App& app, const std::string& flag, std::optional<std::string>& text,
+                      const std::string& type, const std::string& help) {
+  const auto keep = [&text](const CLI::results_t& values) {
+    text = values.back();
+    return true;
+  };
+  return app.add_option(flag, keep, help)->type_name(type);
+}
+
+void add_job_options(CLI::App& app, JobText& job) {
+  add_text(app, "--shape", job.shape, "SIZES", "The tensor's shape, such as 512x64; \"\" is 0-d");
+  add_text(app, "--dtype", job.dtype, "NAME", "The tensor's dtype (default: float32)");
+  add_text(app, "--mesh", job.mesh, "SIZES", "The grid of ranks, such as 2x2");
+  add_text(app, "--mesh-ranks", job.mesh_ranks, "RANKS", "The mesh's ranks, such as 3,1 or 0:4");
+  add_text(app, "--placements", job.placements, "LIST",
+           "For each mesh axis S<dim>, S<dim>[sizes], R or P, such as S0,R");
+  add_text(app, "--view", job.view, "CHAIN", "Such as \"[::-1, 3::2].T.diagonal(1)\"");
+  add_text(app, "--to", job.to, "LIST", "The placements to reshard to");
+  add_text(app, "--to-mesh", job.to_mesh, "SIZES", "The mesh to reshard to (default: the same)");
+  add_text(app, "--to-ranks", job.to_ranks, "RANKS", "That mesh's ranks, such as 4:6");
+}
+
+void add_start_options(CLI::App& app, StartOptions& options) {
+  app.add_option("-n", options.ranks, "Start this many ranks (default: join the current job)")
+      ->check(is_count());
+  add_choice(
+      app, "--device", options.device,
+      {{"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}},
+      "Where the shards lie");
+  add_choice(
+      app, "--comm", options.comm,
+      {{"auto", CommChoice::automatic}, {"mpi", CommChoice::mpi}, {"nccl", CommChoice::nccl}},
+      "How they travel");
+}
+
+CLI::App* add_run(CLI::App& app, RunOptions& options) {
+  CLI::App* run =
+      app.add_subcommand("run", "Shard, view, reshard and gather an array, and check it");
+  add_start_options(*run, options.start);
+  CLI::Option* input =
+      add_text(*run, "--input", options.input, "FILE.npy", "The array (default: one is generated)");
+  add_job_options(*run, options.job);
+  input->excludes("--shape")->excludes("--dtype");
+  add_text(*run, "--output", options.output, "FILE.npy", "Save the result, once it is verified");
+  run->add_flag("--json", options.json, "Print for machines");
+  return run;
+}
+
+CLI::App* add_plan(CLI::App& app, PlanOptions& options) {
+  CLI::App* plan = app.add_subcommand("plan", "Explain a view and a reshard without running them");
+  add_job_options(*plan, options.job);
+  for (const char* flag : {"--shape", "--mesh"}) plan->get_option(flag)->required();
+  plan->add_option("--ranks-per-host", options.ranks_per_host, "Default: all on one host")
+      ->check(is_count());
+  plan->add_flag("--json", options.json, "Print for machines");
+  return plan;
+}
+
+/// CLI11 would wrap a negative number, and clamp one that is too large.
+template <class Number>
+void add_number(CLI::App& app, const std::string& flag, Number& number, std::int64_t least,
+                const std::string& help) {
+  const auto keep = [&number, flag, least](const CLI::results_t& values) {
+    const std::optional<std::int64_t> value = parse_integer(values.back());
+    if (!value || *value < least) {
+      detail::fail<ValueError>(flag, "expected a whole number of at least ", least, ", but got '",
+                               values.back(), "'");
+    }
+    number = *value;
+    return true;
+  };
+  app.add_option(flag, keep, help)->type_name("N");
+}
+
+CLI::App* add_verify(CLI::App& app, VerifyOptions& options) {
+  CLI::App* command =
+      app.add_subcommand("verify", "Check the ranks and devices with random programs");
+  add_start_options(*command, options.start);
+  add_number(*command, "--seed", options.seed, 0, "The first case's seed (default: 0)");
+  add_number(*command, "--cases", options.cases, 1, "How many programs (default: 200)");
+  command->add_flag("--threads", options.threads, "Run the ranks as threads, on the CPU");
+  command->add_flag("--json", options.json, "Print for machines");
+  return command;
+}
+
+CLI::App* add_inspect(CLI::App& app, InspectOptions& options) {
+  CLI::App* command = app.add_subcommand("inspect", "List the tensors in a file or folder");
+  command->add_option("path", options.path, "An .npy or safetensors file, or a Hugging Face folder")
+      ->required();
+  command->add_flag("--json", options.json, "Print for machines");
+  return command;
+}
+
+/// `launch`'s own options end at "--" or at the program's name. Returns what follows them.
+std::vector<std::string> take_program(std::vector<std::string>& arguments) {
+  if (arguments.empty() || arguments.front() != "launch") return {};
+  auto end = arguments.begin() + 1;
+  while (end != arguments.end() && end->starts_with('-') && *end != "--") {
+    end += *end == "-n" && end + 1 != arguments.end() ? 2 : 1;
+  }
+  std::vector program(end != arguments.end() && *end == "--" ? end + 1 : end, arguments.end());
+  arguments.erase(end, arguments.end());
+  return program;
+}
+
+int dispatch(std::vector<std::string> arguments) {
+  CLI::App app("Sharded, strided tensors", "stridemesh");
+  app.set_version_flag("--version", "stridemesh " STRIDEMESH_VERSION);
+  app.require_subcommand(0, 1);
+  app.option_defaults()->take_last();
+
+  RunOptions run_options;
+  const CLI::App* run_command = add_run(app, run_options);
+  PlanOptions plan_options;
+  const CLI::App* plan_command = add_plan(app, plan_options);
+  VerifyOptions verify_options;
+  const CLI::App* verify_command = add_verify(app, verify_options);
+  InspectOptions inspect_options;
+  const CLI::App* inspect_command = add_inspect(app, inspect_options);
+  int launch_ranks = 0;
+  CLI::App* launch_command = app.add_subcommand("launch", "Start a program on several ranks");
+  launch_command->add_option("-n", launch_ranks, "How many")->required()->check(is_count());
+  launch_command->footer(
+      "The program and its arguments follow: launch -n 4 [--] PROGRAM [ARGS...]");
+
+  const std::vector<std::string> program = take_program(arguments);
+  try {
+    app.parse(std::vector(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    detail::fail<ValueError>("usage", error.what(), "; see --help");
+  }
+  if (run_command->parsed()) return run(run_options, arguments);
+  if (plan_command->parsed()) return plan(plan_options);
+  if (verify_command->parsed()) return verify(verify_options, arguments);
+  if (inspect_command->parsed()) return inspect(inspect_options);
+  if (launch_command->parsed()) launch(launch_ranks, program);
+  std::cerr << app.help();
+  return kBadInput;
+}
+
+template <class... Errors>
+bool is_any_of(const std::exception& error) {
+  return ((dynamic_cast<const Errors*>(&error) != nullptr) || ...);
+}
+
+/// 0 in a process that is alone or cannot join its job, so that it speaks for itself.
+int rank_in_job() {
+  try {
+    return detail::in_mpi_job() ? detail::join_mpi_job(std::chrono::minutes(1)) : 0;
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
+int report(const std::exception& error) {
+  const std::string_view text = error.what();
+  const bool is_bad_input = is_any_of<IndexError, ValueError, TypeError, IoError>(error) ||
+                            (is_any_of<DeviceError>(error) && text.starts_with("[init]"));
+  // Every rank throws for bad input, so one speaks. Having joined the job, the others wait for it
+  // at exit; otherwise mpirun could end it before it has spoken.
+  const int rank = rank_in_job();
+  if (rank == 0 || !is_bad_input) {
+    std::cerr << detail::concat(
+        "stridemesh: ", rank == 0 ? "" : detail::concat("rank ", rank, ": "),
+        is_any_of<std::bad_alloc>(error) ? "out of memory" : text, "\n");
+  }
+  return is_bad_input ? kBadInput : kFailure;
+}
+
+}  // namespace
+}  // namespace stridemesh::command
+
+int main(int argc, char** argv) {
+  try {
+    return stridemesh::command::dispatch({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    return stridemesh::command::report(error);
+  }
+}
