@@ -18,6 +18,14 @@ std::string to_string(const Dims& dims) {
 
 namespace detail {
 
+void refuse_inline_size(std::size_t size, std::size_t capacity) {
+  fail<ValueError>("Dims", size, " entries are too many; the limit is ", capacity);
+}
+
+void refuse_inline_index(std::size_t index, std::size_t size) {
+  fail<IndexError>("Dims", "index ", index, " is out of range for ", size, " entries");
+}
+
 void refuse_ndim(std::string_view op, std::size_t count) {
   fail<ValueError>(op, count, " dims are too many; the limit is ", kMaxDims);
 }

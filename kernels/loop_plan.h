@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <span>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/dense/dense_tensor.h>
 
 namespace stridemesh::detail {

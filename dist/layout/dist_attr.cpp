@@ -121,9 +121,9 @@ Distribution Distribution::balanced() const {
   for (int dim = 0; dim < shape.ndim(); ++dim) {
     Axes axes;
     for (const Split& split : splits) {
-      if (split.dim == dim) axes.insert(axes.end(), split.axes.begin(), split.axes.end());
+      if (split.dim != dim) continue;
+      for (const auto axis : split.axes) axes.insert(std::ranges::upper_bound(axes, axis), axis);
     }
-    std::sort(axes.begin(), axes.end());
     if (!axes.empty()) result.splits.push_back(Split::even(mesh, axes, dim, shape[dim]));
   }
   return result;

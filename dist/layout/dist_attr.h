@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/dist/layout/index_set.h>
 #include <stridemesh/dist/layout/placement.h>
 #include <stridemesh/dist/layout/process_mesh.h>

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/dist/layout/process_mesh.h>
 #include <stridemesh/dist/layout/shard_bounds.h>
 

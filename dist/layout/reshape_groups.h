@@ -1,5 +1,7 @@
 #pragma once
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/dense/dims.h>
 
 namespace stridemesh::detail {

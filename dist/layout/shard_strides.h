@@ -4,6 +4,8 @@
 #include <optional>
 #include <span>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/dense/geometry.h>
 #include <stridemesh/dense/index.h>
 #include <stridemesh/dist/layout/dist_attr.h>

@@ -4,6 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/dense/dtype.h>
 #include <stridemesh/dist/layout/dist_attr.h>
 

@@ -5,6 +5,8 @@
 #include <functional>
 #include <vector>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/dense/geometry.h>
 #include <stridemesh/dist/plan/common_runs.h>
 #include <stridemesh/dist/plan/move_spec.h>

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <functional>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/io/format/file_info.h>
 
 namespace stridemesh::detail {

@@ -2,6 +2,8 @@
 
 // Chooses how much of each loop goes into one tile.
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/kernels/cpu/walk.h>
 
 namespace stridemesh::detail::cpu {

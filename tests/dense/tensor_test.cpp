@@ -91,6 +91,29 @@ TEST(Storage, ThePoolReusesABlockOnlyAfterItsLastViewDies) {
   EXPECT_EQ(empty({(1 << 20) - 100}).raw_data(), block);
 }
 
+TEST(Dims, IsATriviallyCopyableVector) {
+  static_assert(std::is_trivially_copyable_v<Dims>);
+  const Dims original{1, 2, 3};
+  Dims dims = original;
+  EXPECT_EQ(*dims.insert(dims.begin() + 1, 2, 7), 7);
+  dims.insert(dims.end() - 1, original.rbegin(), original.rend());
+  EXPECT_EQ(dims, (Dims{1, 7, 7, 2, 3, 2, 1, 3}));
+  EXPECT_EQ(*dims.erase(dims.begin() + 1, dims.begin() + 4), 3);
+  dims.erase(dims.end() - 1);
+  dims.resize(5);
+  EXPECT_EQ(dims, (Dims{1, 3, 2, 1, 0}));
+  EXPECT_LT(original, dims);
+  dims.assign(original.begin(), original.end());  // What lies past the end does not count.
+  EXPECT_EQ(dims, original);
+  EXPECT_REFUSED(IndexError, "index 3", dims.at(3));
+
+  dims.assign(kMaxDims, 4);
+  EXPECT_REFUSED(ValueError, "13 entries", dims.push_back(1));
+  EXPECT_REFUSED(ValueError, "13 entries", dims.insert(dims.begin(), 1));
+  EXPECT_REFUSED(ValueError, "20 entries", dims.resize(20));
+  EXPECT_EQ(dims, Dims::filled(kMaxDims, 4));
+}
+
 TEST(DType, NamesRoundTrip) {
   for (const DType dtype : kAllDTypes) EXPECT_EQ(parse_dtype(to_string(dtype)), dtype);
   EXPECT_EQ(to_string(DType::bool_), "bool");

@@ -4,6 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/transform/compute/element_call.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/prepare_data.h>

@@ -6,6 +6,8 @@
 #include <span>
 #include <string_view>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/kernels/element_op.h>
 #include <stridemesh/kernels/registry.h>
 #include <stridemesh/transform/compute/operand.h>

@@ -3,6 +3,8 @@
 #include <bit>
 #include <functional>
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/kernels/cpu/compute/kernels.h>
 #include <stridemesh/kernels/cpu/compute/loops.h>
 #include <stridemesh/kernels/cpu/elementwise.h>

@@ -2,6 +2,8 @@
 
 // The elementwise kernels: one for any strides, and one that turns transposed inputs in tiles.
 
+#include <boost/container/static_vector.hpp>
+
 #include <stridemesh/kernels/cuda/compute/element_map.h>
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call the members of std::array.
