@@ -44,29 +44,14 @@ inline DLManagedTensor* to_legacy_dlpack(const DenseTensor& x, std::optional<voi
 
 namespace detail {
 
-inline std::uint8_t dlpack_code(DType dtype) {
-  switch (dtype) {
-    case DType::bool_:
-      return kDLBool;
-    case DType::float8_e4m3fn:
-      return kDLFloat8_e4m3fn;
-    case DType::float8_e5m2:
-      return kDLFloat8_e5m2;
-    case DType::bfloat16:
-      return kDLBfloat;
-    default:
-      break;
-  }
-  if (is_integer(dtype)) return dtype <= DType::uint64 ? kDLUInt : kDLInt;
-  return is_complex(dtype) ? kDLComplex : kDLFloat;
+inline DLDataType dtype_to_dlpack(const DTypeInfo& row) {
+  return {row.dlpack, row.bits, row.lanes};
 }
 
-inline DType dtype_from_dlpack(DLDataType type) {
-  for (const DType dtype : kAllDTypes) {
-    if (type.code == dlpack_code(dtype) && type.bits == 8 * element_size(dtype) &&
-        type.lanes == 1) {
-      return dtype;
-    }
+inline DType dtype_from_dlpack(DLDataType type, std::span<const DTypeInfo> table = kDTypeTable) {
+  for (const DTypeInfo& row : table) {
+    if (type.code == row.dlpack && type.bits == row.bits && type.lanes == row.lanes)
+      return row.dtype;
   }
   fail<TypeError>("from_dlpack", "no dtype has DLPack's type code ", type.code, " with ", type.bits,
                   " bits", type.lanes == 1 ? "" : concat(" and ", type.lanes, " lanes"));
@@ -145,12 +130,11 @@ Managed* export_dlpack(const DenseTensor& x, std::optional<void*> consumer_strea
     backend.wait_event(x.device().index, ready);
   }
   auto* kept = new Export{{}, x.storage(), x.shape(), dlpack_strides(x), consumer_stream};
-  const auto bits = static_cast<std::uint8_t>(8 * element_size(x.dtype()));
   // Receivers differ on byte_offset, so the pointer is to the first element.
   kept->managed.dl_tensor = {.data = x.raw_data(),
                              .device = device_to_dlpack(x.device()),
                              .ndim = x.ndim(),
-                             .dtype = {dlpack_code(x.dtype()), bits, 1},
+                             .dtype = dtype_to_dlpack(info_of(x.dtype())),
                              .shape = kept->shape.data(),
                              .strides = kept->strides.data(),
                              .byte_offset = 0};

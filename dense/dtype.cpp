@@ -1,17 +1,20 @@
+#include <algorithm>
+
 #include <stridemesh/dense/dtype.h>
 #include <stridemesh/dense/error.h>
 
 namespace stridemesh {
-namespace {
 
-constexpr std::array<std::string_view, kAllDTypes.size()> kNames{
-    "bool",     "uint8",   "uint16",  "uint32",        "uint64",      "int8",
-    "int16",    "int32",   "int64",   "float8_e4m3fn", "float8_e5m2", "float16",
-    "bfloat16", "float32", "float64", "complex64",     "complex128"};
+static_assert(std::ranges::all_of(detail::kDTypeTable,
+                                  [](const detail::DTypeInfo& row) {
+                                    return detail::info_of(row.dtype).name == row.name &&
+                                           row.bits * row.lanes % 8 == 0;
+                                  }),
+              "the rows follow the order of DType, and an element is a whole number of bytes");
 
-}  // namespace
-
-std::string to_string(DType dtype) { return std::string(kNames.at(static_cast<int>(dtype))); }
+std::string to_string(DType dtype) {
+  return std::string(detail::kDTypeTable.at(static_cast<std::size_t>(dtype)).name);
+}
 
 DType promote_types(DType a, DType b) {
   if (a == b) return a;
@@ -30,10 +33,9 @@ DType promote_types(DType a, DType b) {
 }
 
 DType parse_dtype(std::string_view name) {
-  for (const DType dtype : kAllDTypes) {
-    if (to_string(dtype) == name) return dtype;
-  }
-  detail::fail<TypeError>("dtype", "unknown dtype '", name, "'; use one of ", detail::join(kNames));
+  if (const auto* row = detail::find_dtype(&detail::DTypeInfo::name, name)) return row->dtype;
+  detail::fail<TypeError>("dtype", "unknown dtype '", name, "'; use one of ",
+                          detail::join(kAllDTypes));
 }
 
 }  // namespace stridemesh

@@ -213,9 +213,7 @@ DType read(As<DType>, const Site& site, nb::handle object) {
   } else {
     refuse(site, "a dtype", object);
   }
-  for (const DType known : kAllDTypes) {
-    if (to_string(known) == name) return known;
-  }
+  if (const auto* row = detail::find_dtype(&detail::DTypeInfo::name, name)) return row->dtype;
   fail<TypeError>(site.op, "there is no dtype '", name, "'");
 }
 

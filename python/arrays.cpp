@@ -9,9 +9,7 @@ namespace stridemesh::python {
 namespace {
 
 /// The dtypes that NumPy gets from the package ml_dtypes, and does not pass through DLPack.
-bool is_extension(DType dtype) {
-  return dtype == DType::bfloat16 || dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2;
-}
+bool is_extension(DType dtype) { return detail::info_of(dtype).npy.empty(); }
 
 DType bits_of(DType dtype) { return element_size(dtype) == 1 ? DType::uint8 : DType::uint16; }
 

@@ -16,27 +16,25 @@ static_assert(std::endian::native == std::endian::little, "files are written as 
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr std::int64_t kLongestHeader = 65535;
 
-/// NumPy's spellings of each dtype on 64-bit Linux. The first is the one that it writes.
-struct Spellings {
-  DType dtype;
-  std::array<std::string_view, 9> names;
-};
-constexpr std::array<Spellings, 14> kSpellings{{
-    {DType::bool_, {"b1", "?", "bool", "bool_"}},
-    {DType::uint8, {"u1", "B", "uint8", "ubyte"}},
-    {DType::uint16, {"u2", "H", "uint16", "ushort"}},
-    {DType::uint32, {"u4", "I", "uint32", "uintc"}},
-    {DType::uint64, {"u8", "L", "Q", "P", "uint64", "uint", "ulong", "ulonglong", "uintp"}},
-    {DType::int8, {"i1", "b", "int8", "byte"}},
-    {DType::int16, {"i2", "h", "int16", "short"}},
-    {DType::int32, {"i4", "i", "int32", "intc"}},
-    {DType::int64, {"i8", "l", "q", "p", "int64", "int", "long", "longlong", "intp"}},
-    {DType::float16, {"f2", "e", "float16", "half"}},
-    {DType::float32, {"f4", "f", "float32", "single"}},
-    {DType::float64, {"f8", "d", "float64", "double", "float"}},
-    {DType::complex64, {"c8", "F", "complex64", "csingle"}},
-    {DType::complex128, {"c16", "D", "complex128", "cdouble", "complex"}},
-}};
+/// NumPy's other spellings of a dtype on 64-bit Linux. It reads them, but never writes them.
+constexpr auto kNpyAliases = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"?", "b1"},      {"bool_", "b1"},    {"B", "u1"},     {"ubyte", "u1"},     {"H", "u2"},
+    {"ushort", "u2"}, {"I", "u4"},        {"uintc", "u4"}, {"L", "u8"},         {"Q", "u8"},
+    {"P", "u8"},      {"uint", "u8"},     {"ulong", "u8"}, {"ulonglong", "u8"}, {"uintp", "u8"},
+    {"b", "i1"},      {"byte", "i1"},     {"h", "i2"},     {"short", "i2"},     {"i", "i4"},
+    {"intc", "i4"},   {"l", "i8"},        {"q", "i8"},     {"p", "i8"},         {"int", "i8"},
+    {"long", "i8"},   {"longlong", "i8"}, {"intp", "i8"},  {"e", "f2"},         {"half", "f2"},
+    {"f", "f4"},      {"single", "f4"},   {"d", "f8"},     {"double", "f8"},    {"float", "f8"},
+    {"F", "c8"},      {"csingle", "c8"},  {"D", "c16"},    {"cdouble", "c16"},  {"complex", "c16"},
+});
+
+const DTypeInfo* find_npy_dtype(std::string_view name) {
+  for (const auto& [alias, usual] : kNpyAliases) {
+    if (name == alias) name = usual;
+  }
+  const DTypeInfo* const named = find_dtype(&DTypeInfo::name, name);
+  return find_dtype(&DTypeInfo::npy, named != nullptr ? named->npy : name);
+}
 
 /// Parses the one form of Python literal that a header holds: a dict of three known keys.
 class HeaderParser {
@@ -83,11 +81,9 @@ class HeaderParser {
     const std::string_view descr = string();
     const std::string_view name = descr.substr(descr.find_first_of("<>=|") == 0 ? 1 : 0);
     tensor_.big_endian = descr.starts_with('>');
-    for (const auto& [dtype, names] : kSpellings) {
-      if (!name.empty() && std::find(names.begin(), names.end(), name) != names.end()) {
-        tensor_.dtype = dtype;
-        return;
-      }
+    if (const DTypeInfo* const found = find_npy_dtype(name)) {
+      tensor_.dtype = found->dtype;
+      return;
     }
     if (name.starts_with('O') || name == "object") {
       file_.fail("its dtype ", in_quotes(descr), " means pickled objects, which are never loaded");
@@ -193,12 +189,11 @@ TensorInfo read_npy_header(const File& file) {
 }
 
 std::string make_npy_header(std::string_view op, DType dtype, const Dims& shape) {
-  const auto* const found = std::find_if(kSpellings.begin(), kSpellings.end(),
-                                         [&](const Spellings& s) { return s.dtype == dtype; });
-  if (found == kSpellings.end()) {
+  const std::string_view descr = info_of(dtype).npy;
+  if (descr.empty()) {
     fail<TypeError>(op, ".npy has no ", dtype, "; cast with to(), or use save() and safetensors");
   }
-  std::string text = concat("{'descr': '", element_size(dtype) == 1 ? "|" : "<", found->names[0],
+  std::string text = concat("{'descr': '", element_size(dtype) == 1 ? "|" : "<", descr,
                             "', 'fortran_order': False, 'shape': ", shape, ", }");
   constexpr std::size_t kPrefix = 10;
   constexpr std::size_t kAlignment = 64;

@@ -16,10 +16,11 @@ using Kind = JsonValue::Kind;
 constexpr std::string_view kMetadataKey = "__metadata__";
 constexpr std::int64_t kLengthBytes = 8;
 
-/// In the order of DType, up to complex128, which the format lacks.
-constexpr std::array<std::string_view, kAllDTypes.size() - 1> kDTypeNames{
-    "BOOL", "U8",      "U16",     "U32", "U64",  "I8",  "I16", "I32",
-    "I64",  "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64", "C64"};
+static_assert(std::ranges::all_of(kDTypeTable,
+                                  [](const DTypeInfo& row) {
+                                    return row.lanes == 1 || row.safetensors.empty();
+                                  }),
+              "the format counts a packed dtype's last dim in values, so scale it by the lanes");
 
 /// Collects the entries of a header. Each is checked as soon as it ends.
 class HeaderReader {
@@ -69,9 +70,9 @@ class HeaderReader {
       return;
     }
     if (value.kind != Kind::string) refuse("needs a string as its 'dtype'");
-    const auto* const found = std::find(kDTypeNames.begin(), kDTypeNames.end(), value.text);
-    if (found == kDTypeNames.end()) refuse("has the unsupported dtype ", in_quotes(value.text));
-    entry_.tensor.dtype = kAllDTypes[found - kDTypeNames.begin()];
+    const DTypeInfo* const found = find_dtype(&DTypeInfo::safetensors, value.text);
+    if (found == nullptr) refuse("has the unsupported dtype ", in_quotes(value.text));
+    entry_.tensor.dtype = found->dtype;
   }
 
   void append_to_field(const std::string& field, const JsonValue& value) {
@@ -191,14 +192,15 @@ std::string make_safetensors_header(std::string_view op, std::span<TensorInfo> t
   std::int64_t end = 0;
   for (TensorInfo& tensor : tensors) {
     if (tensor.name == kMetadataKey) fail<ValueError>(op, "a tensor cannot be named ", tensor.name);
-    if (tensor.dtype == DType::complex128) {
-      fail<TypeError>(op, "tensor ", in_quotes(tensor.name),
-                      " is complex128, which safetensors lacks; save as_real() of it");
+    if (info_of(tensor.dtype).safetensors.empty()) {
+      fail<TypeError>(op, "tensor ", in_quotes(tensor.name), " is ", tensor.dtype,
+                      ", which safetensors lacks",
+                      is_complex(tensor.dtype) ? "; save as_real() of it" : "");
     }
     tensor.offset = end;
     end += tensor.nbytes();
     entries.push_back(concat(checked_string(op, tensor.name), R"(:{"dtype":")",
-                             kDTypeNames[static_cast<std::size_t>(tensor.dtype)], R"(","shape":[)",
+                             info_of(tensor.dtype).safetensors, R"(","shape":[)",
                              join(tensor.shape, ","), R"(],"data_offsets":[)", tensor.offset, ",",
                              end, "]}"));
   }
