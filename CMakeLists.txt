@@ -16,6 +16,7 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 endif()
 
 include(cmake/dependencies.cmake)
@@ -26,9 +27,10 @@ foreach(layer IN LISTS STRIDEMESH_LAYERS)
   add_subdirectory(${layer})
 endforeach()
 
-add_library(stridemesh INTERFACE)
+stridemesh_add_shared_library(stridemesh stridemesh_objects)
 add_library(stridemesh::stridemesh ALIAS stridemesh)
-target_link_libraries(stridemesh INTERFACE stridemesh_launch)
+# A program that calls CUDA links a runtime of its own.
+target_link_options(stridemesh PRIVATE LINKER:--exclude-libs,libcudart_static.a)
 
 # The tests start their ranks with the command.
 if(STRIDEMESH_BUILD_COMMAND OR STRIDEMESH_BUILD_TESTS)

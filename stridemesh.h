@@ -32,3 +32,4 @@
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/prepare_data.h>
 #include <stridemesh/transform/view_grads.h>
+#include <stridemesh/version.h>

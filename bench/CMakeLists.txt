@@ -4,7 +4,7 @@ if(NOT STRIDEMESH_BUILD_PYTHON OR NOT TARGET stridemesh_command)
 endif()
 
 add_executable(op_costs op_costs.cpp)
-target_link_libraries(op_costs PRIVATE stridemesh_dist)
+target_link_libraries(op_costs PRIVATE stridemesh)
 stridemesh_enable_warnings(op_costs)
 
 add_custom_target(bench DEPENDS op_costs stridemesh_command stridemesh_python)

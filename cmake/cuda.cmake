@@ -24,6 +24,15 @@ if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   return()
 endif()
 
+# The cache is shared with a parent project, whose own CUDA code these defaults must not reach.
+macro(stridemesh_default name type help)
+  if(PROJECT_IS_TOP_LEVEL)
+    set(${name} ${ARGN} CACHE ${type} "${help}")
+  else()
+    set(${name} ${ARGN})
+  endif()
+endmacro()
+
 # A build may move to another machine, so it has code for sm_80 and sm_90 and PTX for later GPUs,
 # beside the code for this machine's own.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
@@ -33,11 +42,11 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   list(TRANSFORM architectures REPLACE "\\.([0-9])\n" "\\1-real")
   list(PREPEND architectures 80-real 90-real 90-virtual)
   list(REMOVE_DUPLICATES architectures)
-  set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "The GPU architectures to build for")
+  stridemesh_default(CMAKE_CUDA_ARCHITECTURES STRING "The GPUs to build for" ${architectures})
 endif()
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "The CUDA compiler")
+  stridemesh_default(CMAKE_CUDA_COMPILER FILEPATH "The CUDA compiler" ${CUDAToolkit_NVCC_EXECUTABLE})
 endif()
 if(CMAKE_CXX_COMPILER_LAUNCHER AND NOT DEFINED CMAKE_CUDA_COMPILER_LAUNCHER)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})

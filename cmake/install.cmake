@@ -4,18 +4,18 @@ include(GNUInstallDirs)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/stridemesh)
 set(header_dir ${CMAKE_INSTALL_INCLUDEDIR}/stridemesh)
 
-list(TRANSFORM STRIDEMESH_LAYERS PREPEND stridemesh_ OUTPUT_VARIABLE targets)
+set(targets stridemesh)
 if(TARGET stridemesh_command)
-  # It must find a library that lay outside the system's folders, such as NCCL.
-  set_target_properties(stridemesh_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  file(RELATIVE_PATH to_library ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+  set_property(TARGET stridemesh_command APPEND PROPERTY INSTALL_RPATH $ORIGIN/${to_library})
   list(APPEND targets stridemesh_command)
 endif()
-install(TARGETS stridemesh ${targets} EXPORT stridemesh
+install(TARGETS ${targets} EXPORT stridemesh
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT stridemesh NAMESPACE stridemesh:: FILE stridemesh-targets.cmake
         DESTINATION ${package_dir})
 
-install(FILES stridemesh.h DESTINATION ${header_dir})
+install(FILES stridemesh.h ${STRIDEMESH_INCLUDE_DIR}/stridemesh/version.h DESTINATION ${header_dir})
 install(DIRECTORY ${STRIDEMESH_LAYERS} DESTINATION ${header_dir}
         FILES_MATCHING PATTERN *.h
         PATTERN cpu EXCLUDE
@@ -28,6 +28,3 @@ configure_package_config_file(cmake/stridemesh-config.cmake.in package/stridemes
 write_basic_package_version_file(package/stridemesh-config-version.cmake
                                  COMPATIBILITY SameMinorVersion)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package_dir})
-if(STRIDEMESH_HAS_NCCL)
-  install(FILES cmake/FindNCCL.cmake DESTINATION ${package_dir})
-endif()

@@ -8,22 +8,59 @@ foreach(entry IN LISTS STRIDEMESH_LAYERS ITEMS testing tools stridemesh.h)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${entry} ${STRIDEMESH_INCLUDE_DIR}/stridemesh/${entry}
        SYMBOLIC)
 endforeach()
+configure_file(cmake/version.h.in ${STRIDEMESH_INCLUDE_DIR}/stridemesh/version.h)
+
+add_library(stridemesh_headers INTERFACE)
+target_compile_features(stridemesh_headers INTERFACE cxx_std_20)
+target_include_directories(stridemesh_headers INTERFACE ${STRIDEMESH_INCLUDE_DIR})
+target_link_libraries(stridemesh_headers INTERFACE Boost::headers)
+
+# Every object of the library, with what it links. An archive would drop the ones that only register
+# an op. The emulator has its own kernels in place of nvcc's, so it takes the host's objects alone.
+add_library(stridemesh_host_objects INTERFACE)
+add_library(stridemesh_objects INTERFACE)
+target_link_libraries(stridemesh_objects INTERFACE stridemesh_host_objects)
+
+# A call into a shared library then takes one jump, not two.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-plt>)
+# RUNPATH, unlike RPATH, lets LD_LIBRARY_PATH choose another build of the library.
+add_link_options(LINKER:--enable-new-dtags)
 
 function(stridemesh_enable_warnings target)
   set(flags -Wall -Wextra -Wshadow $<$<BOOL:${STRIDEMESH_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
 
-# stridemesh_add_layer(<layer> <source>...) defines the library stridemesh_<layer>.
+# stridemesh_add_layer(<layer> <source>...) defines the object library stridemesh_<layer>.
 function(stridemesh_add_layer layer)
   set(target stridemesh_${layer})
-  add_library(${target} STATIC ${ARGN})
-  set_target_properties(${target} PROPERTIES EXPORT_NAME ${layer} POSITION_INDEPENDENT_CODE ON)
-  target_compile_features(${target} PUBLIC cxx_std_20)
-  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${STRIDEMESH_INCLUDE_DIR}>)
+  add_library(${target} OBJECT ${ARGN})
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_link_libraries(${target} PUBLIC stridemesh_headers)
+  target_sources(stridemesh_host_objects INTERFACE $<TARGET_OBJECTS:${target}>)
+  target_link_libraries(stridemesh_host_objects INTERFACE ${target})
   # Without it g++ inlines no public function in position-independent code.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-semantic-interposition>)
   stridemesh_enable_warnings(${target})
+endfunction()
+
+# stridemesh_add_shared_library(<target> <objects>...) links a libstridemesh.so.
+function(stridemesh_add_shared_library target)
+  add_library(${target} SHARED)
+  target_link_libraries(${target} PRIVATE ${ARGN} PUBLIC Boost::headers MPI::MPI_CXX)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${STRIDEMESH_INCLUDE_DIR}>)
+  set(symbols ${PROJECT_SOURCE_DIR}/cmake/symbols.map)
+  # Its own calls are direct. It is never unloaded, as its threads and memory outlive a plug-in.
+  target_link_options(${target} PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete
+                                        LINKER:--version-script=${symbols})
+  set_target_properties(
+    ${target}
+    PROPERTIES OUTPUT_NAME stridemesh
+               SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+               LINKER_LANGUAGE CXX
+               LINK_DEPENDS ${symbols}
+               INSTALL_RPATH_USE_LINK_PATH ON) # NCCL, say, may lie outside the system's folders.
 endfunction()
 
 # For code whose speed does not matter: -O1 compiles much sooner than -O3.

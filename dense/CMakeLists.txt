@@ -18,6 +18,6 @@ stridemesh_add_layer(
   trace.cpp
   trace_file.cpp
   views.cpp)
-target_link_libraries(stridemesh_dense PUBLIC Boost::headers PRIVATE Threads::Threads)
+target_link_libraries(stridemesh_dense PRIVATE Threads::Threads)
 
 add_subdirectory(cuda)

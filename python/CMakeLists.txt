@@ -37,11 +37,8 @@ nanobind_add_module(
   torch_support.cpp
   transform.cpp
   views.cpp)
-target_link_libraries(stridemesh_python PRIVATE stridemesh_launch DLPack::DLPack)
-target_compile_definitions(stridemesh_python PRIVATE ${STRIDEMESH_MPI_DEFINITIONS}
-                                                     STRIDEMESH_VERSION="${PROJECT_VERSION}")
-# The library's symbols stay out of the way of other modules, and calls to them are direct.
-target_link_options(stridemesh_python PRIVATE LINKER:--exclude-libs,ALL)
+target_link_libraries(stridemesh_python PRIVATE stridemesh DLPack::DLPack)
+target_compile_definitions(stridemesh_python PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
 stridemesh_enable_warnings(stridemesh_python)
 # Much of a small op's time is spent here, and -O2 compiles sooner than -O3.
 target_compile_options(stridemesh_python PRIVATE $<$<CONFIG:Release>:-O2>)
@@ -49,7 +46,7 @@ target_compile_options(stridemesh_python PRIVATE $<$<CONFIG:Release>:-O2>)
 # With this folder on PYTHONPATH, the package can be imported from the build tree.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/stridemesh)
 set_target_properties(stridemesh_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
-                                                   INSTALL_RPATH_USE_LINK_PATH ON)
+                                                   INSTALL_RPATH $ORIGIN/lib INSTALL_RPATH_USE_LINK_PATH ON)
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/stridemesh stridemesh/*)
 list(REMOVE_ITEM entries __pycache__)
 file(MAKE_DIRECTORY ${package})
@@ -66,8 +63,9 @@ nanobind_add_stub(
 # What the wheel holds beside the Python sources. A plain `cmake --install` leaves it out.
 set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
 install(TARGETS stridemesh_python LIBRARY DESTINATION stridemesh ${in_wheel})
+install(TARGETS stridemesh LIBRARY DESTINATION stridemesh/lib NAMELINK_SKIP ${in_wheel})
 install(FILES ${package}/_core.pyi DESTINATION stridemesh ${in_wheel})
 if(TARGET stridemesh_command)
-  set_target_properties(stridemesh_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_property(TARGET stridemesh_command APPEND PROPERTY INSTALL_RPATH $ORIGIN/../lib)
   install(TARGETS stridemesh_command RUNTIME DESTINATION stridemesh/bin ${in_wheel})
 endif()

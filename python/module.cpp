@@ -1,5 +1,7 @@
 #include <cstdlib>
 
+#include <stridemesh/version.h>
+
 #include "dlpack.h"
 #include "families.h"
 #include "torch_support.h"

@@ -92,7 +92,8 @@ pack() {
 # make_targets NAME TARGET...: each step builds only what it runs, so the first results come early.
 make_targets() {
   $builds || return 0
-  longest=$deadline check "build-$1" cmake --build "$folder" --parallel "$(nproc)" --target "${@:2}"
+  longest=$deadline check "build-$1" cmake --build "$folder" --parallel "$(nproc)" --target "${@:2}" \
+    "${always_built[@]}"
   [[ $(tail -n 1 "$logs/results.txt") == ok* ]]
 }
 
@@ -112,7 +113,7 @@ each_transport() {
 }
 
 step_job() {
-  make_targets job "stridemesh_command$flavour" || return 0
+  make_targets job stridemesh_command || return 0
   each_transport run '"bytes_moved":[1-9]' run
   each_transport view '' run "${input[@]}" --view "[::-1, 3::2].T"
   CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0} expect='"verified":true' check run-one-gpu \
@@ -120,7 +121,7 @@ step_job() {
 }
 
 step_verify() {
-  make_targets verify "stridemesh_command$flavour" || return 0
+  make_targets verify stridemesh_command || return 0
   each_transport verify '"tensors":[1-9]' verify
 }
 
@@ -136,7 +137,7 @@ step_tests() {
   # Ranks that share a GPU take turns on it, so there NCCL gets only the tests that are about it.
   local nccl_tests='DeviceBuffers.*:RandomMoves.Bring*:RandomReductions.Reduce*:Partial.IsRight*:ReshardAsync.Keeps*'
   local large=(env STRIDEMESH_SLOW_TESTS=1)
-  if $emulated; then targets=(emulated) large=(); fi
+  if $emulated; then targets+=(emulator_tests) large=(); fi
   make_targets tests "${targets[@]}" || return 0
 
   if $emulated; then check_gtest emulator "$bin/emulator_tests"; fi
@@ -155,8 +156,8 @@ step_python() {
   # PyTorch's own CUDA cannot run on the emulator, so tests/gpu stands in for it there.
   local tests=("$root/tests/python" -k 'cuda or gpu or nccl or stream')
   if $emulated; then tests=("$root/tests/gpu/python_test.py"); fi
-  make_targets python "stridemesh_command$flavour" "stridemesh_python$flavour" || return 0
-  expect=$some_passed check python env PYTHONPATH="${bin%/bin}/python:${PYTHONPATH:-}" \
+  make_targets python stridemesh_command stridemesh_python || return 0
+  expect=$some_passed check python env PYTHONPATH="$folder/python:${PYTHONPATH:-}" \
     STRIDEMESH_BUILD_DIR="$folder" STRIDEMESH_COMMAND="$bin/stridemesh" \
     "$python" -B -m pytest --quiet -rs -p no:cacheprovider "${tests[@]}"
 }
@@ -192,14 +193,17 @@ done
 
 if $emulated; then
   folder=${STRIDEMESH_BUILD_DIR:-$root/build}
-  bin=$folder/emulated/bin flavour=_emulated options=() longest_check=900
+  always_built=(stridemesh_emulated) options=() longest_check=900
+  : "${logs:=$folder/emulated/logs}"
+  LD_LIBRARY_PATH=$(realpath -m "$folder/emulated")${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  export LD_LIBRARY_PATH
   deadline=${STRIDEMESH_GPU_SECONDS:-3600}
   if [[ -x $venv/bin/python ]]; then : "${PYTHON:=$venv/bin/python}"; fi
   ((${#steps[@]} > 0)) || steps=(job tests verify python)
   [[ ! " ${steps[*]} " =~ \ (bench|sanitize)\  ]] || refuse "${BASH_REMATCH[1]} needs a real GPU"
 else
   folder=${STRIDEMESH_BUILD_DIR:-$root/build/gpu}
-  bin=$folder/bin flavour="" options=(-DSTRIDEMESH_BUILD_BENCH=ON) longest_check=180
+  always_built=() options=(-DSTRIDEMESH_BUILD_BENCH=ON) longest_check=180
   deadline=${STRIDEMESH_GPU_SECONDS:-580}
   ((${#steps[@]} > 0)) || steps=(job bench tests verify python sanitize)
   if has_gpu; then
@@ -222,7 +226,8 @@ fi
 export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
 export STRIDEMESH_TIMEOUT=${STRIDEMESH_TIMEOUT:-60}
 
-: "${logs:=${bin%/bin}/logs}"
+bin=$folder/bin
+: "${logs:=$folder/logs}"
 mkdir -p "$logs"
 : >"$logs/results.txt"
 trap stop INT TERM HUP

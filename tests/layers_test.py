@@ -35,7 +35,9 @@ def reachable(name: str, files: dict[str, str]) -> set[str]:
 
 
 def height(name: str) -> int:
-    """The umbrella header lies above every layer."""
+    """The umbrella header lies above every layer, and the version below."""
+    if name == "version.h":
+        return -1
     top = PurePath(name).parts[0]
     return LAYERS.index(top) if top in LAYERS else len(LAYERS)
 

@@ -1,6 +1,8 @@
 """An outside project uses the library, both as an installed package and as a subdirectory."""
 
+import json
 import os
+import re
 import unittest
 from pathlib import Path
 
@@ -13,6 +15,7 @@ QUICKSTART = SOURCE_DIR / "examples/quickstart"
 KIT_EXAMPLE = SOURCE_DIR / "examples/testing"
 WITHOUT_GTEST = "-DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON"
 VENDOR = SOURCE_DIR / "tests/vendor"
+PLUGIN = SOURCE_DIR / "tests/plugin"
 
 
 class PackageTest(ProgramTest):
@@ -66,6 +69,18 @@ class PackageTest(ProgramTest):
         self.assertCountEqual(printed.split(), ["testdev:0", "testdev:1", "testdev:2"])
         np.testing.assert_array_equal(np.load(self.folder / "out.npy"), matrix.T, strict=True)
 
+    def test_a_program_shares_the_library_with_its_plugin_but_not_boost_json(self) -> None:
+        prefix = self.build_against_the_installed_package(PLUGIN)
+        seen = json.loads(self.succeed("build/host", "build/libplugin.so", "x.safetensors"))
+        package_version, *macros = seen.pop("versions")
+        self.assertEqual(macros, [package_version] * 2)
+        self.assertEqual(seen, {"allocated": 4096, "answer": 42, "loaded": 42, "parsed": [1, 2]})
+
+        (library,) = prefix.glob("lib*/**/libstridemesh.so")
+        symbols = self.succeed("nm", "--dynamic", "--demangle", library).splitlines()
+        self.assertTrue(any("stridemesh::register_kernel" in line for line in symbols))
+        self.assertEqual([line for line in symbols if "boost::json" in line], [])
+
     def test_a_subdirectory_gives_the_library_and_nothing_else(self) -> None:
         (self.folder / "CMakeLists.txt").write_text(
             f"""
@@ -78,7 +93,12 @@ class PackageTest(ProgramTest):
             endif()
             """
         )
-        self.succeed(CMAKE, "-S", ".", "-B", "build", "-DSTRIDEMESH_CUDA=OFF", *self.same_tools)
+        # The second run starts from what the first has left.
+        for _ in range(2):
+            unset = ["env", "-u", "CUDAARCHS", "-u", "CUDACXX"]
+            self.succeed(*unset, CMAKE, "-S", ".", "-B", "build", *self.same_tools)
+            cache = (self.folder / "build/CMakeCache.txt").read_text()
+            self.assertEqual(re.findall(r"CMAKE_CUDA_(?:ARCHITECTURES|COMPILER):.*", cache), [])
         self.assertTrue((self.folder / "build/stridemesh/include/stridemesh/stridemesh.h").exists())
 
 

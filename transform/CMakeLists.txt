@@ -1,4 +1,3 @@
 # An op needs only its source file.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 stridemesh_add_layer(transform ${sources})
-target_link_libraries(stridemesh_transform PUBLIC stridemesh_kernels)

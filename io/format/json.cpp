@@ -2,13 +2,9 @@
 #include <utility>
 #include <vector>
 
-#include <stridemesh/io/format/json.h>
-
-// src.hpp defines the library's functions. Under a namespace of their own they cannot collide with
-// the copy in a program that uses Boost.JSON too.
-#define json stridemesh_json  // NOLINT(readability-identifier-naming)
 #include <boost/json/basic_parser_impl.hpp>
-#include <boost/json/src.hpp>
+
+#include <stridemesh/io/format/json.h>
 
 namespace stridemesh::detail {
 namespace {

@@ -12,7 +12,7 @@ string(REPLACE -O3 -O1 CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
 # A target of its own hides the CUDA language and these flags from whoever links the library.
 add_library(stridemesh_cuda_kernels OBJECT compute/elementwise.cu compute/kernels.cu index.cu
                                            kernels.cu)
-set_target_properties(stridemesh_cuda_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
+set_target_properties(stridemesh_cuda_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
 target_include_directories(stridemesh_cuda_kernels PRIVATE ${STRIDEMESH_INCLUDE_DIR})
 target_link_libraries(stridemesh_cuda_kernels PRIVATE Boost::headers)
 if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
@@ -27,7 +27,7 @@ target_compile_options(stridemesh_cuda_kernels PRIVATE --fmad=false
 # A copy that spills registers moves its bytes through local memory too, which only a GPU would show.
 set_source_files_properties(kernels.cu PROPERTIES COMPILE_OPTIONS
                             -Xptxas=--warn-on-spills$<$<BOOL:${STRIDEMESH_WERROR}>:$<COMMA>--warning-as-error>)
-target_sources(stridemesh_kernels PRIVATE $<TARGET_OBJECTS:stridemesh_cuda_kernels>)
+target_sources(stridemesh_objects INTERFACE $<TARGET_OBJECTS:stridemesh_cuda_kernels>)
 target_link_libraries(stridemesh_kernels PRIVATE CUDA::cudart_static)
 
 # cuBLAS is not linked: the first matmul loads it.

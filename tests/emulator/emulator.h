@@ -1,6 +1,6 @@
 #pragma once
 
-// An emulated CUDA runtime, NCCL and cuBLAS. A program that is linked with them runs the library's
+// An emulated CUDA runtime, NCCL and cuBLAS. A second libstridemesh.so holds them, and runs its
 // real GPU code, kernels included, on the host. docs/gpu.md says what they model and what not.
 // This header has what the parts share, and what tests can see and set.
 

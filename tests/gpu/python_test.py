@@ -1,4 +1,4 @@
-"""The Python module on the emulator. The module exports the emulated CUDA runtime, so these tests
+"""The Python module on the emulator. Its library exports the emulated CUDA runtime, so these tests
 can play another library that has streams and memory of its own."""
 
 import ctypes

@@ -11,7 +11,7 @@ target_link_libraries(dist_tests PRIVATE raw_files)
 # The checks against NumPy and the safetensors package drive this program.
 add_executable(file_tool faults.cpp file_tool.cpp)
 target_include_directories(file_tool PRIVATE ..)
-target_link_libraries(file_tool PRIVATE stridemesh_launch)
+target_link_libraries(file_tool PRIVATE stridemesh_objects) # --wrap does not reach a shared library.
 stridemesh_enable_warnings(file_tool)
 foreach(call fallocate fcntl fsync link mmap pread pwrite rename unlink)
   target_link_options(file_tool PRIVATE LINKER:--wrap=${call})
@@ -22,7 +22,7 @@ stridemesh_favour_build_time(raw_files)
 
 # nfs.sh runs this one in a virtual machine.
 add_executable(nfs_check EXCLUDE_FROM_ALL nfs_check.cpp)
-target_link_libraries(nfs_check PRIVATE stridemesh_launch)
+target_link_libraries(nfs_check PRIVATE stridemesh)
 stridemesh_enable_warnings(nfs_check)
 set_target_properties(nfs_check PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 stridemesh_favour_build_time(nfs_check)

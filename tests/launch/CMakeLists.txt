@@ -3,7 +3,7 @@ target_link_libraries(dist_tests PRIVATE stridemesh_subcommands)
 
 add_executable(mpi_scenarios mpi_scenarios.cpp)
 set_target_properties(mpi_scenarios PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(mpi_scenarios PRIVATE stridemesh_launch test_support)
+target_link_libraries(mpi_scenarios PRIVATE test_support stridemesh)
 target_compile_definitions(mpi_scenarios PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
 stridemesh_enable_warnings(mpi_scenarios)
 stridemesh_favour_build_time(mpi_scenarios)

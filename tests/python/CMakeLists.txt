@@ -1,6 +1,11 @@
 set(pytest ${Python_EXECUTABLE} -B -m pytest --quiet)
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 
+add_library(test_plugin MODULE ../plugin/plugin.cpp)
+target_link_libraries(test_plugin PRIVATE stridemesh)
+stridemesh_enable_warnings(test_plugin)
+stridemesh_favour_build_time(test_plugin)
+
 add_test(NAME python COMMAND ${pytest} ${here} --ignore-glob=${here}/test_torch_*
                              --ignore=${here}/test_wheel.py)
 add_test(NAME python.wheel COMMAND ${pytest} ${here}/test_wheel.py)

@@ -1,6 +1,7 @@
 """A wheel, made from pyproject.toml and the compiled build tree, in a fresh venv elsewhere."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -32,6 +33,10 @@ def test_the_wheel_runs_the_main_job(tmp_path: Path) -> None:
     for folder in Path(np.__file__).parents[1].glob("numpy*"):
         (packages / folder.name).symlink_to(folder)
     assert {"py.typed", "_core.pyi"} <= {path.name for path in packages.glob("stridemesh/*")}
+
+    for binary in (*packages.glob("stridemesh/_core*.so"), packages / "stridemesh/bin/stridemesh"):
+        (library,) = re.findall(r"libstridemesh\S* => (\S+)", succeed("ldd", binary))
+        assert Path(library).resolve().parent == packages.resolve() / "stridemesh/lib"
 
     def run(*words: object) -> str:
         return succeed(programs / "stridemesh", *words, cwd=tmp_path, PYTHONPATH="")

@@ -5,7 +5,6 @@ stridemesh_match_mpiexec()
 # All but main(), so that tests can reach it.
 add_library(
   stridemesh_subcommands STATIC
-  boost_json.cpp
   inspect.cpp
   job.cpp
   mpi_exec.cpp
@@ -22,20 +21,21 @@ add_library(
   view_chain.cpp
   view_parser.cpp)
 add_subdirectory(../verify verify)
-target_link_libraries(stridemesh_subcommands PUBLIC stridemesh_launch)
+target_link_libraries(stridemesh_subcommands PUBLIC stridemesh)
+target_sources(stridemesh_subcommands PRIVATE $<TARGET_OBJECTS:stridemesh_boost_json>)
 set_source_files_properties(
   mpi_exec.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_DEFINITIONS
                         "STRIDEMESH_MPIRUN=\"${MPIEXEC_EXECUTABLE}\";${STRIDEMESH_MPI_DEFINITIONS}")
 
 add_executable(stridemesh_command main.cpp)
 add_executable(stridemesh::command ALIAS stridemesh_command)
-set_target_properties(stridemesh_command PROPERTIES OUTPUT_NAME stridemesh EXPORT_NAME command)
+set_target_properties(stridemesh_command PROPERTIES OUTPUT_NAME stridemesh EXPORT_NAME command
+                                                    INSTALL_RPATH_USE_LINK_PATH ON)
 target_link_libraries(stridemesh_command PRIVATE stridemesh_subcommands CLI11::CLI11)
-target_compile_definitions(stridemesh_command PRIVATE STRIDEMESH_VERSION="${PROJECT_VERSION}")
 
 foreach(target stridemesh_subcommands stridemesh_command)
   stridemesh_enable_warnings(${target})
   stridemesh_favour_build_time(${target})
 endforeach()
-# CLI11 and Boost.JSON are most of the command's build time, and none of its run time.
-set_source_files_properties(boost_json.cpp main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# CLI11 is most of the command's build time, and none of its run time.
+set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)

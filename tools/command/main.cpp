@@ -7,6 +7,7 @@
 #include <stridemesh/dist/transport/mpi_world.h>
 #include <stridemesh/tools/command/commands.h>
 #include <stridemesh/tools/command/text.h>
+#include <stridemesh/version.h>
 
 namespace stridemesh::command {
 namespace {

@@ -1,5 +1,5 @@
 add_executable(blas_probe probe.cpp)
-target_link_libraries(blas_probe PRIVATE stridemesh_kernels)
+target_link_libraries(blas_probe PRIVATE stridemesh)
 stridemesh_enable_warnings(blas_probe)
 add_library(other_openblas MODULE other_openblas.cpp)
 
