@@ -8,13 +8,8 @@
 
 namespace stridemesh::detail {
 
-struct KeyAt {
-  std::int64_t key;
-  std::int64_t position;
-};
-
-/// By key and then by position. Negative keys are left out.
-std::vector<KeyAt> sort_keys(std::span<const std::int64_t> keys);
+/// The positions of the keys, by key and then by position. Negative keys are left out.
+std::vector<std::int64_t> sort_keys(std::span<const std::int64_t> keys);
 
 struct KeyGroups {
   explicit KeyGroups(std::span<const std::int64_t> keys);

@@ -178,23 +178,23 @@ class NarrowAdder {
   NarrowAdder(const IndexPlan& plan, DType dtype)
       : plan_(plan), element_(element_size(dtype)), steps_(simd().narrow_sums(dtype)) {}
 
-  void add(IndexOffsets run, std::span<const KeyAt> terms) const {
+  void add(IndexOffsets run, std::span<const std::int64_t> terms) const {
     constexpr std::int64_t kBlock = 4096;
     std::array<float, kBlock> buffer;
     auto* sums = reinterpret_cast<std::byte*>(buffer.data());
     for (std::int64_t at = 0; at < plan_.run_bytes; at += kBlock * element_) {
       const std::int64_t count = std::min(kBlock, (plan_.run_bytes - at) / element_);
       std::byte* target = plan_.table + run.table + at;
-      const auto term = [&](const KeyAt& entry) {
-        return plan_.rows + plan_.by_item.at(entry.position).rows + run.rows + at;
+      const auto term = [&](std::int64_t item) {
+        return plan_.rows + plan_.by_item.at(item).rows + run.rows + at;
       };
       if (terms.size() == 1) {
         steps_.only({target, target, term(terms.front())}, count);
         continue;
       }
       steps_.first({sums, target, term(terms.front())}, count);
-      for (const KeyAt& entry : terms.subspan(1, terms.size() - 2)) {
-        steps_.middle({sums, sums, term(entry)}, count);
+      for (const std::int64_t item : terms.subspan(1, terms.size() - 2)) {
+        steps_.middle({sums, sums, term(item)}, count);
       }
       steps_.last({target, sums, term(terms.back())}, count);
     }
@@ -207,15 +207,16 @@ class NarrowAdder {
 };
 
 void add_narrow_floats(const IndexPlan& plan, DType dtype) {
-  const std::vector<KeyAt> sorted = sort_keys({plan.keys, static_cast<std::size_t>(plan.count)});
+  const std::vector<std::int64_t> sorted = sort_keys(std::span(plan.keys, plan.count));
   const NarrowAdder adder(plan, dtype);
   for_each_share(plan, Written::table, [&](const Share& share) {
     for (std::int64_t o = share.first_outer; o < share.end_outer; ++o) {
       const IndexOffsets outer = plan.outer.at(o);
       for (auto first = sorted.begin(), end = first; first != sorted.end(); first = end) {
-        while (end != sorted.end() && end->key == first->key) ++end;
-        if (!share.takes(first->key)) continue;
-        for_each_run(plan.inner, {outer.table + plan.by_key.at(first->key).table, outer.rows},
+        const std::int64_t key = plan.keys[*first];
+        while (end != sorted.end() && plan.keys[*end] == key) ++end;
+        if (!share.takes(key)) continue;
+        for_each_run(plan.inner, {outer.table + plan.by_key.at(key).table, outer.rows},
                      [&](IndexOffsets run) { adder.add(run, std::span(first, end)); });
       }
     }

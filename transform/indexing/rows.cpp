@@ -26,6 +26,13 @@ void get_rows(const DenseTensor& rows, const DenseTensor& table, int key_dims,
   run("index_get", rows, table, key_dims, keys);
 }
 
+DenseTensor rows_at(const DenseTensor& table, int key_dims, std::span<const std::int64_t> keys) {
+  DenseTensor rows = empty(joined_dims("index_get", {std::ssize(keys)}, table.shape(), key_dims),
+                           table.dtype(), table.device());
+  get_rows(rows, table, key_dims, to_list(keys, table.device()));
+  return rows;
+}
+
 void put_rows(const DenseTensor& table, int key_dims, const DenseTensor& keys,
               const DenseTensor& rows) {
   run("index_put", table, rows, key_dims, keys);
@@ -36,35 +43,25 @@ void add_rows(const DenseTensor& table, int key_dims, const DenseTensor& keys,
   if (rows.dtype() == table.dtype()) return run("index_add", table, rows, key_dims, keys);
   // The rows that change are widened, added to and rounded once.
   const KeyGroups groups(from_list(keys));
-  const DenseTensor distinct = to_list(groups.distinct, table.device());
-  const DenseTensor changed =
-      empty(joined_dims("index_add", {distinct.numel()}, table.shape(), key_dims), table.dtype(),
-            table.device());
-  get_rows(changed, table, key_dims, distinct);
+  const DenseTensor changed = rows_at(table, key_dims, groups.distinct);
   const DenseTensor sums = to(changed, rows.dtype());
   run("index_add", sums, rows, 1, to_list(groups.slots, table.device()));
-  put_rows(table, key_dims, distinct, copy_(changed, sums));
+  put_rows(table, key_dims, to_list(groups.distinct, table.device()), copy_(changed, sums));
 }
 
 DType update_dtype(DType table, DType given, bool accumulate) {
   return accumulate && given != table ? accumulator_of(table) : table;
 }
 
-DenseTensor sum_rows(std::string_view op, const DenseTensor& rows, int item_dims,
-                     std::span<const std::int64_t> slots, std::int64_t count) {
-  const DType carried = accumulator_of(rows.dtype());
-  DenseTensor sums = full(joined_dims(op, {count}, rows.shape(), item_dims),
-                          identity_of(ReduceOp::sum, carried), carried, rows.device());
-  add_rows(sums, 1, to_list(slots, rows.device()), to(rows, carried));
-  return sums;
-}
-
 SelectedRows merge_rows(std::string_view op, const DenseTensor& rows, int item_dims,
                         std::span<const std::int64_t> keys, std::int64_t height, DType dtype) {
   const KeyGroups groups(keys);
-  return {to_list(groups.distinct, rows.device()),
-          to(sum_rows(op, rows, item_dims, groups.slots, std::ssize(groups.distinct)), dtype),
-          height};
+  const DType carried = accumulator_of(rows.dtype());
+  const DenseTensor sums =
+      full(joined_dims(op, {std::ssize(groups.distinct)}, rows.shape(), item_dims),
+           identity_of(ReduceOp::sum, carried), carried, rows.device());
+  add_rows(sums, 1, to_list(groups.slots, rows.device()), to(rows, carried));
+  return {to_list(groups.distinct, rows.device()), to(sums, dtype), height};
 }
 
 }  // namespace stridemesh::detail

@@ -12,6 +12,9 @@ namespace stridemesh::detail {
 void get_rows(const DenseTensor& rows, const DenseTensor& table, int key_dims,
               const DenseTensor& keys);
 
+/// get_rows() into a new tensor.
+DenseTensor rows_at(const DenseTensor& table, int key_dims, std::span<const std::int64_t> keys);
+
 void put_rows(const DenseTensor& table, int key_dims, const DenseTensor& keys,
               const DenseTensor& rows);
 
@@ -21,10 +24,6 @@ void add_rows(const DenseTensor& table, int key_dims, const DenseTensor& keys,
 
 /// The dtype in which values of dtype `given` reach a table.
 DType update_dtype(DType table, DType given, bool accumulate);
-
-/// `count` rows, each the sum of the `rows` that have its slot, in the accumulator's dtype.
-DenseTensor sum_rows(std::string_view op, const DenseTensor& rows, int item_dims,
-                     std::span<const std::int64_t> slots, std::int64_t count);
 
 /// The distinct keys in increasing order, with the sums of their rows as `dtype`.
 SelectedRows merge_rows(std::string_view op, const DenseTensor& rows, int item_dims,

@@ -18,15 +18,17 @@ namespace {
 DenseTensor winning_keys(const Requests& requests) {
   const Axes& axes = requests.item_axes;
   const int judges = axes.count(requests.mesh());
-  const Route route(requests.op, requests.mesh(), axes, axes, from_list(requests.keys),
-                    [&](std::int64_t key) {
-                      return axes.offset_of(requests.mesh(), static_cast<int>(key % judges));
-                    });
-  const Route::List verdicts = route.backward(
-      without_losers(route.incoming, route.forward(requests.among_all_items(route.last))));
-  Route::List keys(route.slots.size(), kNoKey);
-  for (std::size_t i = 0; i < verdicts.size(); ++i) keys[route.last[i]] = verdicts[i];
-  return to_list(keys, Device::cpu());
+  Route route = requests.route_to(axes, axes, requests.keys, [&](std::int64_t key) {
+    return axes.offset_of(requests.mesh(), static_cast<int>(key % judges));
+  });
+  DenseTensor keys = full(requests.keys.shape(), kNoKey, DType::int64);
+  auto* key_of = keys.data<std::int64_t>();
+  while (route.next_batch()) {
+    const Route::List verdicts = route.backward(
+        without_losers(route.incoming, route.forward(requests.among_all_items(route.last))));
+    for (std::size_t i = 0; i < verdicts.size(); ++i) key_of[route.last[i]] = verdicts[i];
+  }
+  return keys;
 }
 
 /// Puts together the pieces and the addends of the rows that the peers sent.
@@ -83,48 +85,32 @@ DenseTensor fetch_round(const Requests& requests, const Route& route, const Roun
   return arrives_whole || !wanted ? fetched : assemble(requests, round, shape, received);
 }
 
-/// The last item of each key has its row. The others get a copy of it, or zeros if they have no
-/// key.
-void fill_repeats(const Requests& requests, const Route& route, const DenseTensor& out) {
+/// Gives each item of a round its row.
+void spread(const Requests& requests, const Route& route, const Round& round,
+            const DenseTensor& fetched, const DenseTensor& out) {
   const int item_dims = requests.items.shape.ndim();
-  Route::List targets;
-  Route::List sources;
-  const auto copy = [&] {
-    const DenseTensor rows =
-        empty(joined_dims(requests.op, {std::ssize(targets)}, out.shape(), item_dims), out.dtype(),
-              out.device());
-    get_rows(rows, out, item_dims, to_list(sources, out.device()));
-    put_rows(out, item_dims, to_list(targets, out.device()), rows);
-    targets.clear();
-    sources.clear();
+  put_rows(out, item_dims, to_list(round.of_outgoing(route.last), out.device()), fetched);
+  const auto repeat = [&](const Route::List& items, const Route::List& slots) {
+    put_rows(out, item_dims, to_list(items, out.device()), rows_at(fetched, 1, slots));
   };
-  const std::int64_t most = requests.rows_in_round();
-  for (std::int64_t item = 0; item < std::ssize(route.slots); ++item) {
-    const std::int64_t source = route.slots[item] < 0 ? kNoKey : route.last[route.slots[item]];
-    if (source == item) continue;
-    targets.push_back(item);
-    sources.push_back(source);
-    if (std::ssize(targets) == most) copy();
-  }
-  copy();
+  route.for_each_chunk(round.outgoing, requests.items_in_chunk(), true, repeat);
 }
 
 /// `out` has no storage on a rank that only serves others.
 void fetch(const Requests& requests, const DistTensor& table, const DenseTensor& keys,
            const DenseTensor& out) {
-  const Route route(requests.op, requests.mesh(), requests.owner_axes | requests.fan_axes,
-                    requests.owner_axes, from_list(keys),
-                    [&](std::int64_t key) { return requests.owner_of(key); });
-  const std::vector<Round> rounds = requests.rounds_of(route);
-  for (const Round& round : rounds) {
-    const DenseTensor fetched = fetch_round(requests, route, round, table, out.has_storage());
-    if (!out.has_storage()) continue;
-    // A lone round keeps the order of the outgoing keys.
-    if (rounds.size() == 1) return get_rows(out, fetched, 1, to_list(route.slots, table.device()));
-    put_rows(out, requests.items.shape.ndim(),
-             to_list(round.of_outgoing(route.last), table.device()), fetched);
+  Route route = requests.route_to_owners(requests.owner_axes | requests.fan_axes, keys);
+  if (out.has_storage() && route.has_items_without_key()) fill_(out, 0);
+  while (route.next_batch()) {
+    const std::vector<Round> rounds = requests.rounds_of(route);
+    for (const Round& round : rounds) {
+      const DenseTensor fetched = fetch_round(requests, route, round, table, out.has_storage());
+      if (!out.has_storage()) continue;
+      // A lone round keeps the order of the outgoing keys.
+      route.is_only_batch() && rounds.size() == 1 ? get_rows(out, fetched, 1, route.slots())
+                                                  : spread(requests, route, round, fetched, out);
+    }
   }
-  if (out.has_storage()) fill_repeats(requests, route, out);
 }
 
 }  // namespace

@@ -20,8 +20,8 @@
 namespace stridemesh::detail {
 namespace {
 
-/// Of each row in a round: as sent, received, gathered, cast, summed and rounded.
-constexpr std::int64_t kCopiesOfARow = 6;
+/// A round holds up to five copies of its rows at once, and the lists of its batch.
+constexpr std::int64_t kBuffersOfARound = 6;
 /// What the lists of a Route take for one key.
 constexpr std::int64_t kBytesOfAKey = 128;
 
@@ -67,6 +67,16 @@ std::vector<int> ranks_involved(const ProcessMesh& mesh, const std::vector<DistT
   std::sort(ranks.begin(), ranks.end());
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
   return ranks;
+}
+
+/// The member of `set` that has `place` members below it.
+std::int64_t member_at(const IndexSet& set, std::int64_t place) {
+  Range range{set.bounds().begin + place, set.bounds().end};
+  while (!set.is_interval() && range.size() > 1) {
+    const std::int64_t middle = range.begin + range.size() / 2;
+    (set.count_below(middle) <= place ? range.begin : range.end) = middle;
+  }
+  return range.begin;
 }
 
 }  // namespace
@@ -177,17 +187,41 @@ void Requests::for_each_batch(const DenseTensor& own_rows, const VisitBatch& vis
   }
 }
 
+std::int64_t Requests::fitting_buffer(std::int64_t bytes) const {
+  const std::int64_t buffer = mesh().context().state().options.staging_bytes / kBuffersOfARound;
+  return std::max<std::int64_t>(1, buffer / std::max<std::int64_t>(bytes, 1));
+}
+
 std::int64_t Requests::rows_in_round() const {
   std::int64_t row_bytes = element_size(accumulator_of(selection_.table.dtype()));
   for (int d = key_dims; d < table.shape.ndim(); ++d) row_bytes *= table.shape[d];
-  return std::max<std::int64_t>(1, mesh().context().state().options.staging_bytes / kCopiesOfARow /
-                                       std::max<std::int64_t>(row_bytes, 1));
+  return fitting_buffer(row_bytes);
+}
+
+std::int64_t Requests::items_in_chunk() const {
+  return std::min(rows_in_round(), fitting_buffer(kBytesOfAKey));
+}
+
+std::int64_t Requests::keys_for_peer(std::int64_t peers) const {
+  return std::min(items.shape.product(),
+                  selection_.mask ? batch_size() : fitting_buffer(kBytesOfAKey * peers));
+}
+
+Route Requests::route_to(const Axes& group, const Axes& owners, const DenseTensor& batch,
+                         const Route::OwnerOf& owner) const {
+  const std::int64_t most = keys_for_peer(group.count(mesh()));
+  const bool all_fit = selection_.mask || most == items.shape.product();
+  return {op, mesh(), group, owners, batch, owner, all_fit ? std::nullopt : std::optional(most)};
+}
+
+Route Requests::route_to_owners(const Axes& group, const DenseTensor& batch) const {
+  return route_to(group, owner_axes, batch, [this](std::int64_t key) { return owner_of(key); });
 }
 
 std::vector<Round> Requests::rounds_of(const Route& route) const {
-  const std::int64_t count = items.shape.product();
-  return plan_rounds(route, std::max<std::int64_t>(1, rows_in_round() / std::ssize(route.peers)),
-                     selection_.mask ? std::min(count, batch_size()) : count);
+  const std::int64_t peers = std::ssize(route.peers);
+  return plan_rounds(route, std::max<std::int64_t>(1, rows_in_round() / peers),
+                     keys_for_peer(peers));
 }
 
 void Requests::count_staging(std::int64_t bytes) const {
@@ -203,6 +237,7 @@ std::unique_lock<std::recursive_mutex> Requests::meet_to(std::string_view action
   boost::hash_combine(digest, key_dims);
   boost::hash_combine(digest, keys_are_distinct());
   boost::hash_combine(digest, rows_in_round());
+  boost::hash_combine(digest, fitting_buffer(kBytesOfAKey));
   boost::hash_combine(digest, dtype);
   boost::hash_combine(digest, device.type);
   // An operand from another mesh has been checked on its way here.
@@ -286,14 +321,11 @@ std::vector<std::int64_t> Requests::among_all_items(std::vector<std::int64_t> lo
   std::vector<std::int64_t> global(local.size());
   std::int64_t unit = 1;
   for (int d = items.shape.ndim() - 1; d >= 0 && !local.empty(); --d) {
-    std::vector<std::int64_t> members;
     const IndexSet set = items.held(mesh().position(), d);
-    for (Range run = set.next_run(); !run.empty(); run = set.next_run(run.end)) {
-      for (std::int64_t index = run.begin; index < run.end; ++index) members.push_back(index);
-    }
+    const std::int64_t size = set.size();
     for (std::size_t i = 0; i < local.size(); ++i) {
-      global[i] += members[local[i] % std::ssize(members)] * unit;
-      local[i] /= std::ssize(members);
+      global[i] += member_at(set, local[i] % size) * unit;
+      local[i] /= size;
     }
     unit *= items.shape[d];
   }
@@ -319,14 +351,12 @@ void Requests::for_each_part(int position, const DenseTensor& whole, const Dense
 
 std::vector<std::int64_t> without_losers(std::vector<std::int64_t> keys,
                                          const std::vector<std::int64_t>& orders) {
-  const std::vector<KeyAt> sorted = sort_keys(keys);
-  for (std::size_t i = 1, best = 0; i < sorted.size(); ++i) {
-    if (sorted[i].key != sorted[best].key) {
+  std::int64_t best = -1;
+  for (const std::int64_t i : sort_keys(keys)) {
+    if (best < 0 || keys[i] != keys[best]) {
       best = i;
-    } else if (orders[sorted[i].position] > orders[sorted[best].position]) {
-      keys[sorted[std::exchange(best, i)].position] = kNoKey;
     } else {
-      keys[sorted[i].position] = kNoKey;
+      keys[orders[i] > orders[best] ? std::exchange(best, i) : i] = kNoKey;
     }
   }
   return keys;

@@ -50,9 +50,14 @@ class Requests {
   void for_each_batch(const DenseTensor& own_rows, const VisitBatch& visit) const;
   bool keys_are_distinct() const { return selection_.mask.has_value(); }
 
-  /// How many rows each buffer of a round may hold.
-  std::int64_t rows_in_round() const;
+  /// A route for keys that for_each_batch() gave. Its batches keep to the staging limit.
+  Route route_to(const Axes& group, const Axes& owners, const DenseTensor& batch,
+                 const Route::OwnerOf& owner) const;
+  Route route_to_owners(const Axes& group, const DenseTensor& batch) const;
+  /// Of the route's present batch.
   std::vector<Round> rounds_of(const Route& route) const;
+  /// How many items may have their rows copied at once.
+  std::int64_t items_in_chunk() const;
   /// Tells Stats that this rank holds these buffers at once.
   void count_staging(std::int64_t bytes) const;
 
@@ -62,9 +67,6 @@ class Requests {
                                                                Device device) const;
   /// The op and the tensors that it reads, for the history of what it writes.
   Origin origin() const;
-
-  /// What the owner axes add to the position of a rank that holds `key`.
-  int owner_of(std::int64_t key) const;
 
   /// Keys into this rank's shard of the table: -1 for those that it does not hold.
   std::vector<std::int64_t> in_shard(std::vector<std::int64_t> global) const;
@@ -96,6 +98,12 @@ class Requests {
   void take_mask();
   void assign_roles();
   std::int64_t batch_size() const;
+  /// How many things of `bytes` each buffer of a round may hold.
+  std::int64_t fitting_buffer(std::int64_t bytes) const;
+  std::int64_t rows_in_round() const;
+  std::int64_t keys_for_peer(std::int64_t peers) const;
+  /// What the owner axes add to the position of a rank that holds `key`.
+  int owner_of(std::int64_t key) const;
 
   const Selection<DistTensor>& selection_;
   const DistTensor* values_;

@@ -1,6 +1,7 @@
 #pragma once
 
-// Cuts the rows of a Route into rounds, so that their buffers stay under the staging limit.
+// Splits the rows of a Route's batch into rounds, so that their buffers stay under the staging
+// limit.
 //
 // A round holds a range of each owner's keys. So all the rows for one key arrive together, and the
 // limit changes neither which write wins nor the order of a sum.
@@ -32,7 +33,7 @@ class Round {
 };
 
 /// At least one round, in none of which more than `most` keys pass between two peers. No rank has
-/// more than `most_keys`. All ranks of the route call it.
+/// more than `most_keys` for one peer. All ranks of the route call it.
 std::vector<Round> plan_rounds(const Route& route, std::int64_t most, std::int64_t most_keys);
 
 }  // namespace stridemesh::detail

@@ -34,80 +34,24 @@ struct Updates {
 using Apply = std::function<void(const Updates&)>;
 
 /// Gives one row for each outgoing key of a round: the sum of its repeats, or the last of them.
-class Settler {
- public:
-  Settler(const Requests& requests, const Route& route, const std::vector<Round>& rounds,
-          const Updates& own, bool accumulate)
-      : op_(requests.op),
-        route_(route),
-        rounds_(rounds),
-        own_(own),
-        accumulate_(accumulate),
-        most_(requests.rows_in_round()) {
-    const bool needs_cast = own.rows.dtype() != accumulator_of(own.rows.dtype());
-    if (accumulate && (rounds.size() > 1 || (needs_cast && std::ssize(route.slots) > most_))) {
-      sort_terms();
-    }
-  }
-
-  DenseTensor rows_of(std::size_t round) const {
-    const std::int64_t count = rounds_[round].sent;
-    if (!accumulate_) return rows_at(rounds_[round].of_outgoing(route_.last));
-    if (terms_.empty()) return sum_rows(op_, own_.rows, own_.item_dims, route_.slots, count);
-
-    const DType carried = accumulator_of(own_.rows.dtype());
-    const Device device = own_.rows.device();
-    DenseTensor sums = full(shape_of(count), identity_of(ReduceOp::sum, carried), carried, device);
-    const auto& [items, slots] = terms_[round];
-    for (std::int64_t first = 0; first < std::ssize(items); first += most_) {
-      const std::int64_t size = std::min(most_, std::ssize(items) - first);
-      add_rows(sums, 1, to_list(std::span(slots).subspan(first, size), device),
-               to(rows_at(std::span(items).subspan(first, size)), carried));
-    }
+DenseTensor settle(const Requests& requests, const Route& route, const Round& round,
+                   const Updates& own, bool accumulate, bool is_only_round) {
+  if (!accumulate) return rows_at(own.rows, own.item_dims, round.of_outgoing(route.last));
+  const DType carried = accumulator_of(own.rows.dtype());
+  const Device device = own.rows.device();
+  DenseTensor sums = full(joined_dims(requests.op, {round.sent}, own.rows.shape(), own.item_dims),
+                          identity_of(ReduceOp::sum, carried), carried, device);
+  const std::int64_t chunk = requests.items_in_chunk();
+  if (is_only_round && (own.rows.dtype() == carried || own.keys.numel() <= chunk)) {
+    add_rows(sums, 1, route.slots(), to(own.rows, carried));
     return sums;
   }
-
- private:
-  struct Terms {
-    Route::List items;
-    Route::List slots;  // In the round.
+  const auto add = [&](const Route::List& items, const Route::List& slots) {
+    add_rows(sums, 1, to_list(slots, device), to(rows_at(own.rows, own.item_dims, items), carried));
   };
-
-  void sort_terms() {
-    std::vector<std::pair<std::size_t, std::int64_t>> places(route_.outgoing.size());
-    for (std::size_t round = 0; round < rounds_.size(); ++round) {
-      std::int64_t slot = 0;
-      for (const Range range : rounds_[round].outgoing) {
-        for (std::int64_t i = range.begin; i < range.end; ++i) places[i] = {round, slot++};
-      }
-    }
-    terms_.resize(rounds_.size());
-    for (std::int64_t item = 0; item < std::ssize(route_.slots); ++item) {
-      if (route_.slots[item] < 0) continue;
-      const auto [round, slot] = places[route_.slots[item]];
-      terms_[round].items.push_back(item);
-      terms_[round].slots.push_back(slot);
-    }
-  }
-
-  Dims shape_of(std::int64_t count) const {
-    return joined_dims(op_, {count}, own_.rows.shape(), own_.item_dims);
-  }
-
-  DenseTensor rows_at(std::span<const std::int64_t> items) const {
-    DenseTensor rows = empty(shape_of(std::ssize(items)), own_.rows.dtype(), own_.rows.device());
-    get_rows(rows, own_.rows, own_.item_dims, to_list(items, rows.device()));
-    return rows;
-  }
-
-  std::string_view op_;
-  const Route& route_;
-  const std::vector<Round>& rounds_;
-  const Updates& own_;
-  bool accumulate_;
-  std::int64_t most_;
-  std::vector<Terms> terms_;  // For each round; none if all the rows can be summed at once.
-};
+  route.for_each_chunk(round.outgoing, chunk, false, add);
+  return sums;
+}
 
 /// Sends the peers their pieces of `settled`, and receives this rank's into `arrived`.
 void swap_rows(const Requests& requests, const Route& route, const Round& round,
@@ -135,30 +79,29 @@ void swap_rows(const Requests& requests, const Route& route, const Round& round,
   route.exchange(sent, received);
 }
 
-Route route_to_owners(const Requests& requests, const DenseTensor& keys) {
-  return {requests.op,        requests.mesh(),
-          requests.item_axes, requests.owner_axes,
-          from_list(keys),    [&](std::int64_t key) { return requests.owner_of(key); }};
-}
-
 /// Applies what all ranks have for this rank's shard, in rounds of increasing keys. Replicas get
 /// the same rows in the same order.
 void deliver(const Requests& requests, const Updates& own, Device device, bool accumulate,
              const Apply& apply) {
-  const Route route = route_to_owners(requests, own.keys);
-  const Route::List keys =
-      accumulate || requests.keys_are_distinct()
-          ? route.incoming
-          : without_losers(route.incoming, route.forward(requests.among_all_items(route.last)));
-  const std::vector<Round> rounds = requests.rounds_of(route);
-  const Settler settler(requests, route, rounds, own, accumulate);
   const DType dtype = accumulate ? accumulator_of(own.rows.dtype()) : own.rows.dtype();
-  for (std::size_t r = 0; r < rounds.size(); ++r) {
-    const DenseTensor arrived =
-        empty(requests.piece_shape(requests.mesh().position(), rounds[r].received), dtype, device);
-    swap_rows(requests, route, rounds[r],
-              own.rows.has_storage() ? settler.rows_of(r) : DenseTensor(), arrived);
-    apply({to_list(rounds[r].of_incoming(keys), Device::cpu()), arrived, 1});
+  Route route = requests.route_to_owners(requests.item_axes, own.keys);
+  while (route.next_batch()) {
+    const Route::List keys =
+        accumulate || requests.keys_are_distinct()
+            ? route.incoming
+            : without_losers(route.incoming, route.forward(requests.among_all_items(route.last)));
+    const std::vector<Round> rounds = requests.rounds_of(route);
+    const bool is_only_round = route.is_only_batch() && rounds.size() == 1;
+    for (const Round& round : rounds) {
+      const DenseTensor arrived =
+          empty(requests.piece_shape(requests.mesh().position(), round.received), dtype, device);
+      swap_rows(requests, route, round,
+                own.rows.has_storage()
+                    ? settle(requests, route, round, own, accumulate, is_only_round)
+                    : DenseTensor(),
+                arrived);
+      apply({to_list(round.of_incoming(keys), Device::cpu()), arrived, 1});
+    }
   }
 }
 
@@ -203,7 +146,7 @@ void gather_updates(const Requests& requests, const DenseTensor& rows, Device de
     // A refusal must come before the first batch is written.
     if (requests.keys_are_distinct() && context.state().no_communication_depth > 0) {
       requests.for_each_batch(rows, [&](const DenseTensor& keys, const DenseTensor& /*part*/) {
-        route_to_owners(requests, keys);
+        requests.route_to_owners(requests.item_axes, keys);
       });
     }
     requests.for_each_batch(rows, [&](const DenseTensor& keys, const DenseTensor& part) {

@@ -3,10 +3,47 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <new>
+
+#include <malloc.h>
 
 #include <stridemesh/dense/allocator.h>
 
 #include "dist/fixtures.h"
+
+// Lists of ids are no tensors, so all that a thread takes from `new` is counted too. A sanitizer
+// keeps its own `new`, and the counts then stay 0.
+namespace {
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define STRIDEMESH_COUNTS_NEW 0
+#else
+#define STRIDEMESH_COUNTS_NEW 1
+#endif
+
+thread_local std::int64_t heap_live = 0;
+thread_local std::int64_t heap_peak = 0;
+
+}  // namespace
+
+#if STRIDEMESH_COUNTS_NEW
+[[gnu::noinline]] void* operator new(std::size_t size) {
+  void* block = std::malloc(size);
+  if (block == nullptr) throw std::bad_alloc();
+  heap_live += static_cast<std::int64_t>(malloc_usable_size(block));
+  heap_peak = std::max(heap_peak, heap_live);
+  return block;
+}
+
+[[gnu::noinline]] void operator delete(void* block) noexcept {
+  heap_live -= static_cast<std::int64_t>(malloc_usable_size(block));
+  std::free(block);
+}
+
+[[gnu::noinline]] void operator delete(void* block, std::size_t /*size*/) noexcept {
+  operator delete(block);
+}
+#endif
 
 namespace stridemesh::test {
 namespace {
@@ -40,9 +77,9 @@ class CountingAllocator {
   static std::shared_ptr<void> allocate(Device /*device*/, std::size_t size) {
     const auto bytes = static_cast<std::int64_t>(size);
     counts()->peak = std::max(counts()->peak, counts()->live += bytes);
-    return {std::malloc(size), [bytes, own = counts()](void* block) {
+    return {operator new(size), [bytes, own = counts()](void* block) {
               own->live -= bytes;
-              std::free(block);
+              operator delete(block);
             }};
   }
 
@@ -222,6 +259,56 @@ TEST(IndexingMemory, RowsKeepToTheStagingLimitAndItChangesNoBit) {
     };
     on_mesh({3}, check, {.context = {.staging_bytes = kLimit}});
   }
+}
+
+/// The most that `work` takes at once, in tensors and in anything else.
+std::int64_t heap_peak_of(const std::function<void()>& work) {
+  const std::int64_t before = heap_peak = heap_live;
+  work();
+  return heap_peak - before;
+}
+
+/// Reads, adds to and overwrites a table with one number in each row. Each op may take the staging
+/// limit and three times the bytes of a rank's ids.
+void check_many_ids(const ProcessMesh& mesh, const Placements& layout, const Ints& all_ids) {
+  const std::int64_t count = std::ssize(all_ids);
+  const DistTensor ids = distribute(from_vector(all_ids), mesh, {Shard(0)});
+  const DistTensor terms = arange(count, mesh, {Shard(0)});
+  const DistTensor table = arange(count, mesh, layout);
+  const std::int64_t most = mesh.context().options().staging_bytes + 3 * ids.local().nbytes();
+
+  std::optional<DistTensor> rows;
+  const std::int64_t reading = heap_peak_of([&] { rows = embedding(table, ids); });
+  EXPECT_LE(reading - rows->local().nbytes(), most);
+  EXPECT_GE(reading, STRIDEMESH_COUNTS_NEW * 2 * ids.local().nbytes());
+  EXPECT_TRUE(flat(*rows) == all_ids);
+
+  Ints wanted = iota(count);
+  EXPECT_LE(heap_peak_of([&] { index_add_(table, 0, ids, terms); }), most);
+  for (std::int64_t i = 0; i < count; ++i) wanted[all_ids[i]] += i;
+  EXPECT_TRUE(flat(table) == wanted);
+
+  EXPECT_LE(heap_peak_of([&] { index_put_(table, {ids}, terms); }), most);
+  for (std::int64_t i = 0; i < count; ++i) wanted[all_ids[i]] = i;
+  EXPECT_TRUE(flat(table) == wanted);
+
+  fill_(ids[-1], count);
+  EXPECT_REFUSED(IndexError, "out of range", index_put_(table, {ids}, -1));
+  EXPECT_TRUE(flat(table) == wanted);
+}
+
+TEST(IndexingMemory, ListsOfIdsKeepToTheStagingLimit) {
+  const CountingAllocator counting_allocator;
+  constexpr int kCount = 150000;
+  const Ints scattered = Random(1).values(kCount, 0, kCount - 1);
+  const Ints for_one_rank = Random(2).values(kCount, 0, kCount / 3 - 1);
+  Ints padded = scattered;
+  for (std::int64_t& id : padded) id = id % 10 == 0 ? id : 7;
+  const auto check = [&](const ProcessMesh& mesh) {
+    for (const Ints& ids : {scattered, for_one_rank, padded}) check_many_ids(mesh, {Shard(0)}, ids);
+    check_many_ids(mesh, {Replicate()}, scattered);
+  };
+  on_mesh({3}, check, {.context = {.staging_bytes = 512 << 10}});
 }
 
 }  // namespace
