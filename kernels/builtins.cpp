@@ -102,6 +102,11 @@ std::vector<Kernel> with_compute_kernels(std::vector<Kernel> kernels, DeviceType
   add("argmax", kOrdered, {out, indices, in}, member_of(functions.arg_reduce, ReduceOp::max));
   add("argmin", kOrdered, {out, indices, in}, member_of(functions.arg_reduce, ReduceOp::min));
   add("matmul", kNumbers, {out, in, in}, functions.matmul);
+  if (functions.matmul_wide) {
+    const ArgNeeds wide{.access = Access::out, .contiguous = true, .dtype = DType::float32};
+    const std::vector<DType> narrow{DType::float16, DType::bfloat16};
+    added.push_back({"matmul_wide", backend, narrow, {wide, in, in}, functions.matmul_wide});
+  }
   add("rand", kFloats, {out}, functions.rand);
   add("randn", kFloats, {out}, functions.randn);
   add("arange", kReals, {out}, functions.arange);

@@ -25,6 +25,7 @@ struct ComputeFunctions {
   KernelFunction rand;                    ///< kFloats.
   KernelFunction randn;                   ///< kFloats.
   KernelFunction arange;                  ///< kReals.
+  KernelFunction matmul_wide = nullptr;   ///< float16 and bfloat16. A back end may lack it.
 };
 
 /// `kernels`, and each function with its ops' names, dtypes and needs.

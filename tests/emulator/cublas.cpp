@@ -38,11 +38,13 @@ std::function<cublasStatus_t(const GemmCall&)> gemm_observer;
 std::mutex handles_mutex;
 std::deque<cublasContext> handles;
 
-void multiply(int device, const GemmCall& call, DType dtype) {
-  const std::int64_t size = element_size(dtype);
+void multiply(int device, const GemmCall& call) {
+  const DType dtype = kGemmTypes.at(call.a.type).element;
+  const DType written = kGemmTypes.at(call.c.type).element;
   const auto at = [&](const GemmMatrix& x, std::int64_t batch, std::int64_t row,
                       std::int64_t column) {
     if (x.operation == CUBLAS_OP_T) std::swap(row, column);
+    const std::int64_t size = element_size(&x == &call.c ? written : dtype);
     const std::int64_t offset = (batch * x.batch_stride + column * x.leading + row) * size;
     return on_host(device, static_cast<const std::byte*>(x.data) + offset, size, &x == &call.c);
   };
@@ -63,7 +65,8 @@ void multiply(int device, const GemmCall& call, DType dtype) {
       for (std::int64_t k = 0; k < call.k; ++k) {
         sum += is_complex(dtype) ? row[k] * column[k] : row[k].real() * column[k].real();
       }
-      std::memcpy(at(call.c, batch, i % call.m, i / call.m), Scalar(sum).to(dtype).data(), size);
+      std::memcpy(at(call.c, batch, i % call.m, i / call.m), Scalar(sum).to(written).data(),
+                  element_size(written));
     }
   }
 }
@@ -75,8 +78,10 @@ cublasStatus_t gemm(cublasHandle_t handle, cublasOperation_t a_operation,
                     long long b_stride, const void* beta, void* c, cudaDataType c_type,
                     int64_t c_leading, long long c_stride, int64_t batches,
                     cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
-  const GemmTypes types = kGemmTypes.at(c_type);
-  require(a_type == c_type && b_type == c_type && compute == types.compute, "gemm's types");
+  const GemmTypes types = kGemmTypes.at(a_type);
+  const bool widens = element_size(types.element) == 2 && c_type == CUDA_R_32F;
+  require(b_type == a_type && (c_type == a_type || widens) && compute == types.compute,
+          "gemm's types");
   require(Scalar(types.scale, alpha).to<GemmNumber>() == 1.0 &&
               Scalar(types.scale, beta).to<GemmNumber>() == 0.0,
           "gemm's alpha and beta");
@@ -92,8 +97,7 @@ cublasStatus_t gemm(cublasHandle_t handle, cublasOperation_t a_operation,
   const GemmCall call{*handle, m, n, k, batches, left, right, out};
   const cublasStatus_t status = gemm_observer ? gemm_observer(call) : CUBLAS_STATUS_SUCCESS;
   if (status != CUBLAS_STATUS_SUCCESS) return status;
-  enqueue(handle->stream,
-          [=, device = current_device()] { multiply(device, call, types.element); });
+  enqueue(handle->stream, [=, device = current_device()] { multiply(device, call); });
   return status;
 }
 

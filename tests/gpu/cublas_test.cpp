@@ -6,7 +6,9 @@
 
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/views.h>
+#include <stridemesh/kernels/backend.h>
 #include <stridemesh/kernels/cuda/compute/cublas.h>
+#include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
 
 #include "kernels/cuda/matmul_case.h"
@@ -56,6 +58,32 @@ TEST_F(Cublas, GetsEveryFormOfMatmulOnTheCurrentStream) {
       }
     }
   }
+}
+
+TEST_F(Cublas, MatmulWideReadsSixteenBitsAndWritesFloat32) {
+  Random random(2);
+  const Device device = Device::cuda();
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    const KernelFunction& wide = find_kernel("matmul_wide", DeviceType::cuda, dtype).function;
+    for (int i = 0; i < 40; ++i) {
+      MatmulCase product(random, dtype, 5);
+      const DenseTensor room = full({product.out.numel() + 4}, 7, DType::float32);
+      product.out = view(narrow(room, 0, i % 4, product.out.numel()), product.out.shape());
+      const std::array tensors{with_storage_on(product.out, device),
+                               with_storage_on(product.a, device),
+                               with_storage_on(product.b, device)};
+      wide(tensors, {});
+      ASSERT_TRUE(product.is_right(tensors[0]));
+    }
+    // Neither 16-bit float can hold this sum.
+    const DenseTensor terms = to(to(from_vector(std::vector{256, 1}, {1, 2}), dtype), device);
+    const DenseTensor sum = matrices({1, 1});
+    wide(std::array{sum, terms, transpose(terms)}, {});
+    EXPECT_EQ(item(sum).to<float>(), 65537);
+    EXPECT_EQ(calls.back().a.type, dtype == DType::float16 ? CUDA_R_16F : CUDA_R_16BF);
+    EXPECT_EQ(calls.back().c.type, CUDA_R_32F);
+  }
+  for (const Kernel& kernel : reference_kernels()) EXPECT_NE(kernel.op, "matmul_wide");
 }
 
 TEST_F(Cublas, TakesTransposesAndBatchesInOneCallWithNoCopy) {

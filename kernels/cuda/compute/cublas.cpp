@@ -189,23 +189,23 @@ void run_gemms(const DenseTensor& out, const DenseTensor& a, const DenseTensor& 
   // cuBLAS reads them as its own complex types, which are aligned to their size.
   alignas(16) const std::array<double, 2> zero{};
   alignas(16) const Scalar one = Scalar(1).to(carried);
-  const cudaDataType_t type = cublas_type_of(out.dtype());
+  const cudaDataType_t type = cublas_type_of(a.dtype());
   const cublasComputeType_t compute =
       real_dtype_of(carried) == DType::float64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
   const auto flag = [](const BlasForm& form) {
     return form.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
   };
-  const std::int64_t size = element_size(out.dtype());
+  const std::int64_t size = element_size(a.dtype());
   const GemmPlan plan(out, a, b);
   for (std::int64_t call = 0; call < plan.calls.count(); ++call) {
     const auto at = plan.offsets_of(call);
     // cuBLAS is column-major, so it sees every matrix transposed, and (a b)' = b' a'.
-    cublas.check(
-        cublas.gemm(handle.get(), flag(plan.b_form), flag(plan.a_form), plan.n, plan.m, plan.k,
-                    one.data(), b.raw_data() + at[2] * size, type, plan.b_form.leading,
-                    plan.batch.strides[2], a.raw_data() + at[1] * size, type, plan.a_form.leading,
-                    plan.batch.strides[1], zero.data(), out.raw_data() + at[0] * size, type, plan.n,
-                    plan.batch.strides[0], plan.batch.size, compute, CUBLAS_GEMM_DEFAULT));
+    cublas.check(cublas.gemm(
+        handle.get(), flag(plan.b_form), flag(plan.a_form), plan.n, plan.m, plan.k, one.data(),
+        b.raw_data() + at[2] * size, type, plan.b_form.leading, plan.batch.strides[2],
+        a.raw_data() + at[1] * size, type, plan.a_form.leading, plan.batch.strides[1], zero.data(),
+        out.raw_data() + at[0] * element_size(out.dtype()), cublas_type_of(out.dtype()), plan.n,
+        plan.batch.strides[0], plan.batch.size, compute, CUBLAS_GEMM_DEFAULT));
   }
 }
 

@@ -49,7 +49,8 @@ ComputeFunctions compute_functions() {
           matmul_on_gpu,
           random_on_gpu<RandomLaw::uniform>,
           random_on_gpu<RandomLaw::normal>,
-          arange_on_gpu};
+          arange_on_gpu,
+          matmul_on_gpu};
 }
 
 }  // namespace stridemesh::detail::cuda
