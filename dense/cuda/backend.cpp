@@ -118,7 +118,7 @@ class CudaBackend final : public DeviceBackend {
   Handle allocate(int index, std::size_t bytes) override {
     const DeviceScope scope(index);
     DevicePool& from = pool(index);
-    return handle_of(from.allocate(bytes, current_streams[index]), from, &DevicePool::free, index);
+    return handle_of(from.allocate(bytes, current_streams[index]), from, false, index);
   }
 
   Handle allocate_pinned(std::size_t bytes) override {
@@ -130,7 +130,7 @@ class CudaBackend final : public DeviceBackend {
     DevicePool& into = pool(index);
     void* data = block.get();
     into.adopt(std::move(block), bytes, current_streams[index]);
-    return handle_of(data, into, &DevicePool::give_back, index);
+    return handle_of(data, into, true, index);
   }
 
   void record_use(int index, const void* address) override {
@@ -215,11 +215,10 @@ class CudaBackend final : public DeviceBackend {
     return *entry;
   }
 
-  static Handle handle_of(void* block, DevicePool& owner, decltype(&DevicePool::free) release,
-                          int index) {
-    return {block, [&owner, release, index](void* address) {
+  static Handle handle_of(void* block, DevicePool& owner, bool is_adopted, int index) {
+    return {block, [&owner, is_adopted, index](void* address) {
               const DeviceScope freeing(index);
-              (owner.*release)(address, current_streams[index]);
+              owner.free(address, current_streams[index], is_adopted);
             }};
   }
 

@@ -105,25 +105,20 @@ void DevicePool::note_use(const void* address, cudaStream_t stream) {
   }
 }
 
-void DevicePool::give_back(void* address, cudaStream_t stream) noexcept {
-  std::unique_lock lock(mutex_);
-  auto node = lent_blocks_.extract(key_of(address));
-  Block& block = node.mapped();
-  block.add_user(stream);
-  cudaEvent_t unused = nullptr;
-  if (block.users.size() > 1 && reclaim_after(block) && record(unused, reclaimer_)) {
-    loans_.push_back({std::move(block.lent), unused});
-  }
-  lock.unlock();
-  return_loans();
-}
-
 // CUDA fails here only once the device is lost or the process is ending. The block is then leaked.
-void DevicePool::free(void* address, cudaStream_t stream) noexcept {
+void DevicePool::free(void* address, cudaStream_t stream, bool is_adopted) noexcept {
   std::unique_lock lock(mutex_);
-  auto node = blocks_.extract(key_of(address));
+  auto node = (is_adopted ? lent_blocks_ : blocks_).extract(key_of(address));
   Block& block = node.mapped();
   block.add_user(stream);
+  if (is_adopted) {
+    cudaEvent_t unused = nullptr;
+    if (block.users.size() > 1 && reclaim_after(block) && record(unused, reclaimer_)) {
+      loans_.push_back({std::move(block.lent), unused});
+    }
+    lock.unlock();
+    return return_loans();
+  }
   live_bytes_ -= block.bytes;
   if (pool_ == nullptr) {
     lock.unlock();

@@ -25,9 +25,7 @@ class DevicePool {
   void adopt(std::shared_ptr<void> block, std::size_t bytes, cudaStream_t stream);
   void note_use(const void* address, cudaStream_t stream);
   /// `stream` is the current one, where the program may have queued work of its own on the block.
-  void free(void* address, cudaStream_t stream) noexcept;
-  /// The same for an adopted block.
-  void give_back(void* address, cudaStream_t stream) noexcept;
+  void free(void* address, cudaStream_t stream, bool is_adopted) noexcept;
   void release_cached(cudaStream_t stream);
 
   /// A thread leaves one stream for another. The program may destroy a stream that no thread is on.
