@@ -117,16 +117,27 @@ void save_tensors(const Path& path, nb::handle named, const std::optional<Metada
 }
 
 void bind_skipped_keys(nb::module_& module) {
-  const nb::class_<SkippedKeys> type(
+  nb::class_<SkippedKeys> type(
       module, "SkippedKeys",
-      "What load_into() left out. As in PyTorch, it unpacks to (missing_keys, unexpected_keys).");
+      "What load_into() or copy_state_dict_() left out. As in PyTorch, it unpacks to\n"
+      "(missing_keys, unexpected_keys).");
+  type.def(
+      "__init__",
+      [](SkippedKeys* self, nb::handle missing, nb::handle unexpected) {
+        using Names = std::vector<std::string>;
+        new (self) SkippedKeys{convert<Names>("SkippedKeys", "missing_keys", missing),
+                               convert<Names>("SkippedKeys", "unexpected_keys", unexpected)};
+      },
+      nb::sig("def __init__(self, missing_keys: Iterable[str], unexpected_keys: Iterable[str]) "
+              "-> None"),
+      nb::arg("missing_keys"), nb::arg("unexpected_keys"));
   const auto both = [](const SkippedKeys& keys) {
     return to_python(std::pair(keys.missing_keys, keys.unexpected_keys));
   };
   const Scope own{type};
-  own.property<SkippedKeys>("missing_keys", "The targets that the checkpoint lacks.",
+  own.property<SkippedKeys>("missing_keys", "The targets that the source lacks.",
                             [](const SkippedKeys& keys) { return keys.missing_keys; });
-  own.property<SkippedKeys>("unexpected_keys", "The tensors of the checkpoint that have no target.",
+  own.property<SkippedKeys>("unexpected_keys", "The tensors of the source that have no target.",
                             [](const SkippedKeys& keys) { return keys.unexpected_keys; });
   own.def_with_gil<SkippedKeys>("__iter__(self) -> Iterator[list[str]]", "",
                                 [both](const SkippedKeys& keys) { return nb::iter(both(keys)); });

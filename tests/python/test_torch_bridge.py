@@ -196,6 +196,7 @@ def state_between_meshes() -> int:
     turned = spread(torch.zeros(4, 8), mesh_of("square")["tp"], [Shard(0)]).t()
     skipped = smt.copy_state_dict_({"up": turned, "new": torch.ones(1)}, trainer, strict=False)
     assert (skipped.missing_keys, skipped.unexpected_keys) == (["new"], ["down", "norm"])
+    assert isinstance(skipped, sm.SkippedKeys)
     assert_holds(turned, numbers(8, 4))
 
     own = {"up": torch.zeros(8, 4)}

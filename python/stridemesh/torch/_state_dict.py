@@ -8,14 +8,14 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from .. import _core
-from .._core import Context, DenseTensor, DistTensor, DType, ProcessMesh, _bridge
+from .._core import Context, DenseTensor, DistTensor, DType, ProcessMesh, SkippedKeys, _bridge
 from ._checksum import checksum
 from ._dtensor import from_contiguous_shards, local_of, own_dtype, shard_of
 from ._jobs import Job, job_of_group
@@ -25,13 +25,6 @@ _OP = "copy_state_dict_"
 _ERRORS = {"TypeError": TypeError, "ValueError": ValueError}
 
 StateDict = Mapping[str, Any]
-
-
-class SkippedKeys(NamedTuple):
-    """What strict=False has left out, under the names that Module.load_state_dict() uses."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
 
 
 @dataclass(frozen=True)
