@@ -64,13 +64,15 @@ void bind_needs(const Scopes& in) {
       .def_ro("layout", &TransformFlag::layout);
 }
 
-nb::object prepared(nb::handle x, const ArgNeeds& needs, const std::optional<TransformFlag>& flag) {
+bool is_list(nb::handle x) { return PyList_Check(x.ptr()) || PyTuple_Check(x.ptr()); }
+
+nb::object prepared(nb::handle x, const ArgNeeds& needs, TransformFlag flag) {
   const auto prepare = [&](const auto& value) {
     const WithoutGil released;
-    return prepare_data(value, needs, flag.value_or(TransformFlag()));
+    return prepare_data(value, needs, flag);
   };
   if (x.is_none()) return nb::none();
-  if (PyList_Check(x.ptr()) || PyTuple_Check(x.ptr())) {
+  if (is_list(x)) {
     nb::list results;
     for (const nb::handle item : nb::tuple(x)) {
       if (PyList_Check(item.ptr())) refuse({"prepare_data", "each item of x"}, "a tensor", item);
@@ -87,19 +89,80 @@ nb::object prepared(nb::handle x, const ArgNeeds& needs, const std::optional<Tra
                                 : to_python(prepare(*tensor.dense));
 }
 
+nb::object prepared_arguments(nb::handle x, const std::vector<ArgNeeds>& needs,
+                              TransformFlag flag) {
+  auto args = convert<std::vector<Tensor>>("prepare_data", "x", x);
+  OperandFitter fitter("prepare_data");
+  fitter.consider(args);
+  const auto prepare = [&](const auto& tensors) {
+    const WithoutGil released;
+    return prepare_data(tensors, needs, flag);
+  };
+  return fitter.is_sharded() ? to_python(prepare(fitter.fit(As<DistTensor>(), args)))
+                             : to_python(prepare(fitter.fit(As<DenseTensor>(), args)));
+}
+
+constexpr std::string_view kWriteBack = "write_back";
+
+void write_tensor_back(nb::handle original, nb::handle fitted) {
+  auto target = convert<Target>(kWriteBack, "original", original);
+  auto source = convert<Tensor>(kWriteBack, "prepared", fitted);
+  OperandFitter fitter(kWriteBack);
+  fitter.consider(target);
+  fitter.consider(source);
+  const auto write = [&](auto type) {
+    const auto& to = fitter.fit(type, target);
+    const auto& from = fitter.fit(type, source);
+    const WithoutGil released;
+    write_back(to, from);
+  };
+  fitter.is_sharded() ? write(As<DistTensor>()) : write(As<DenseTensor>());
+}
+
+void write_any_back(nb::handle original, nb::handle fitted,
+                    const std::optional<std::vector<ArgNeeds>>& needs) {
+  if (original.is_none() && fitted.is_none()) return;
+  if (is_list(original) || needs) {
+    const nb::tuple targets = items_of({kWriteBack, "original"}, original);
+    const nb::tuple sources = items_of({kWriteBack, "prepared"}, fitted);
+    detail::check_one_each(kWriteBack, targets.size(), sources.size(), "prepared ones");
+    if (needs) detail::check_one_each(kWriteBack, targets.size(), needs->size(), "needs");
+    for (std::size_t i = 0; i < targets.size(); ++i) {
+      const nb::object target = targets[i];
+      if (PyList_Check(target.ptr())) {
+        refuse({kWriteBack, "each item of original"}, "a tensor", target);
+      }
+      if (!needs || (*needs)[i].access != Access::in)
+        write_any_back(target, nb::object(sources[i]), {});
+    }
+  } else if (nb::isinstance<SparseRows>(original) && nb::isinstance<SparseRows>(fitted)) {
+    write_tensor_back(nb::getattr(original, "values"), nb::getattr(fitted, "values"));
+  } else {
+    write_tensor_back(original, fitted);
+  }
+}
+
 }  // namespace
 
 void bind_transform(const Scopes& in) {
   bind_needs(in);
-  in.functions.def_with_gil<nb::handle, ArgNeeds, std::optional<TransformFlag>>(
-      "prepare_data(x, needs, flag=None)",
+  in.functions.def_with_gil<nb::handle, nb::handle, std::optional<TransformFlag>>(
+      "prepare_data(x, needs: ArgNeeds | Sequence[ArgNeeds], flag=None)",
       "Fits a tensor, SelectedRows, None or a list of them to `needs`. What already fits is not\n"
-      "copied. Each rank fits its own shard, so nothing communicates.",
-      prepared);
-  in.functions.def<Target, Tensor>(
-      "write_back(original, prepared)",
-      "Copies what a kernel wrote to `prepared` into `original`, unless they are one tensor.",
-      [](const auto&... args) { write_back(args...); });
+      "copied. Each rank fits its own shard, so nothing communicates.\n\n"
+      "With a list of needs, x is the tensors of one call, and an input that shares memory with\n"
+      "an output is copied.",
+      [](nb::handle x, nb::handle needs, const std::optional<TransformFlag>& given) {
+        constexpr std::string_view kOp = "prepare_data";
+        const TransformFlag flag = given.value_or(TransformFlag());
+        if (!is_list(needs)) return prepared(x, convert<ArgNeeds>(kOp, "needs", needs), flag);
+        return prepared_arguments(x, convert<std::vector<ArgNeeds>>(kOp, "needs", needs), flag);
+      });
+  in.functions.def_with_gil<nb::handle, nb::handle, std::optional<std::vector<ArgNeeds>>>(
+      "write_back(original, prepared, needs=None)",
+      "Copies what a kernel wrote to `prepared` into `original`, unless they are one tensor. It\n"
+      "takes what prepare_data() does. With a list of needs, it writes only the outputs.",
+      write_any_back);
 }
 
 }  // namespace stridemesh::python

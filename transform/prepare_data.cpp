@@ -33,6 +33,13 @@ DenseTensor fit_one(const DenseTensor& x, const ArgNeeds& needs, TransformFlag f
 
 }  // namespace
 
+void detail::check_one_each(std::string_view op, std::size_t arguments, std::size_t count,
+                            std::string_view things) {
+  if (count != arguments) {
+    fail<ValueError>(op, "there are ", arguments, " tensors but ", count, " ", things);
+  }
+}
+
 detail::Fit::Fit(DType own_dtype, Device own_device, MemoryLayout own_layout, const ArgNeeds& needs,
                  TransformFlag flag)
     : dtype(flag.dtype ? needs.dtype.value_or(own_dtype) : own_dtype),
@@ -48,10 +55,7 @@ detail::Fit::Fit(DType own_dtype, Device own_device, MemoryLayout own_layout, co
 
 std::vector<DenseTensor> prepare_data(std::span<const DenseTensor> args,
                                       std::span<const ArgNeeds> needs, TransformFlag flag) {
-  if (args.size() != needs.size()) {
-    fail<ValueError>("prepare_data", "there are ", args.size(), " tensors but ", needs.size(),
-                     " needs");
-  }
+  detail::check_one_each("prepare_data", args.size(), needs.size(), "needs");
   std::vector<DenseTensor> outputs;
   for (std::size_t i = 0; i < args.size(); ++i) {
     if (needs[i].access == Access::in || !args[i].has_storage()) continue;
@@ -72,17 +76,6 @@ std::vector<DenseTensor> prepare_data(std::span<const DenseTensor> args,
 
 DenseTensor prepare_data(const DenseTensor& x, const ArgNeeds& needs, TransformFlag flag) {
   return prepare_data(std::span(&x, 1), std::span(&needs, 1), flag).front();
-}
-
-std::optional<DenseTensor> prepare_data(const std::optional<DenseTensor>& x, const ArgNeeds& needs,
-                                        TransformFlag flag) {
-  if (!x) return std::nullopt;
-  return prepare_data(*x, needs, flag);
-}
-
-std::vector<DenseTensor> prepare_data(const std::vector<DenseTensor>& list, const ArgNeeds& needs,
-                                      TransformFlag flag) {
-  return prepare_data(std::span(list), std::vector(list.size(), needs), flag);
 }
 
 void write_back(const DenseTensor& original, const DenseTensor& prepared) {

@@ -19,18 +19,14 @@ void check_cast_commutes(const DistTensor& x, DType dtype) {
   }
 }
 
-}  // namespace
-
-DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFlag flag) {
+/// x with `prepared` for its shard. With `may_be_copy`, some ranks may have copied one that fitted.
+DistTensor with_prepared_shard(const DistTensor& x, const DenseTensor& prepared,
+                               const ArgNeeds& needs, TransformFlag flag, bool may_be_copy) {
   const detail::Fit fit(x.dtype(), x.device(), x.memory_layout(), needs, flag);
-  if (needs.access != Access::in) detail::check_writable(kPrepareData, x);
-  detail::check_readable(kPrepareData, x);
   check_cast_commutes(x, fit.dtype);
-
   const bool all_copy = fit.dtype != x.dtype() || fit.device.type != x.device().type;
   const MemoryLayout order = fit.order.value_or(x.memory_layout());
-  const DenseTensor shard =
-      x.has_local() ? prepare_data(x.local(), needs, flag) : DenseTensor({}, fit.dtype, {}, {});
+  const DenseTensor shard = x.has_local() ? prepared : DenseTensor({}, fit.dtype, {}, {});
   if (all_copy) {
     const DistTensor copy = from_dense_shards(DistAccess::layout(x), shard, fit.device, order);
     return needs.access == Access::out ? copy : detail::recorded(kPrepareData, copy, x);
@@ -41,7 +37,7 @@ DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFla
   parts.device = fit.device;
   if (x.has_local()) parts.local = shard;
   // Whether a shard is on the GPU that was asked for differs by rank.
-  const bool some_may_move = flag.device && needs.device && !fit.device.is_cpu();
+  const bool some_may_move = may_be_copy || (flag.device && needs.device && !fit.device.is_cpu());
   if (!some_may_move && (!fit.order || parts.strides.is_contiguous(x.shape(), order))) {
     if (needs.layout && x.ndim() >= 3) parts.model.layout = order;
     detail::settle_shard(parts);
@@ -58,17 +54,37 @@ DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFla
   return result;
 }
 
-std::optional<DistTensor> prepare_data(const std::optional<DistTensor>& x, const ArgNeeds& needs,
-                                       TransformFlag flag) {
-  if (!x) return std::nullopt;
-  return prepare_data(*x, needs, flag);
+void check_prepared_argument(const DistTensor& x, const ArgNeeds& needs) {
+  if (needs.access != Access::in) detail::check_writable(kPrepareData, x);
+  detail::check_readable(kPrepareData, x);
 }
 
-std::vector<DistTensor> prepare_data(const std::vector<DistTensor>& list, const ArgNeeds& needs,
-                                     TransformFlag flag) {
+}  // namespace
+
+DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFlag flag) {
+  check_prepared_argument(x, needs);
+  return with_prepared_shard(x, prepare_data(x.local(), needs, flag), needs, flag, false);
+}
+
+std::vector<DistTensor> prepare_data(std::span<const DistTensor> args,
+                                     std::span<const ArgNeeds> needs, TransformFlag flag) {
+  detail::check_one_each(kPrepareData, args.size(), needs.size(), "needs");
+  std::vector<DenseTensor> shards;
+  shards.reserve(args.size());
+  bool has_output = false;
+  for (std::size_t i = 0; i < args.size(); ++i) {
+    check_prepared_argument(args[i], needs[i]);
+    shards.push_back(args[i].local());
+    has_output = has_output || needs[i].access != Access::in;
+  }
+  shards = prepare_data(shards, needs, flag);
   std::vector<DistTensor> prepared;
-  prepared.reserve(list.size());
-  for (const DistTensor& x : list) prepared.push_back(prepare_data(x, needs, flag));
+  prepared.reserve(args.size());
+  for (std::size_t i = 0; i < args.size(); ++i) {
+    const bool may_be_copy = has_output && needs[i].access == Access::in;
+    const DistTensor x = with_prepared_shard(args[i], shards[i], needs[i], flag, may_be_copy);
+    prepared.push_back(may_be_copy ? x.as_read_only() : x);
+  }
   return prepared;
 }
 

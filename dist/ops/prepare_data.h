@@ -1,8 +1,9 @@
 #pragma once
 
 // prepare_data for sharded tensors. Each rank fits its own shard; nothing here communicates.
+// transform/prepare_data.h builds on these for optionals, lists and SelectedRows.
 
-#include <optional>
+#include <span>
 #include <vector>
 
 #include <stridemesh/dist/tensor/dist_tensor.h>
@@ -14,10 +15,11 @@ namespace stridemesh {
 /// does is not copied, and an absent one stays absent. Where some ranks may have copied and others
 /// not, an input comes back read-only.
 DistTensor prepare_data(const DistTensor& x, const ArgNeeds& needs, TransformFlag flag = {});
-std::optional<DistTensor> prepare_data(const std::optional<DistTensor>& x, const ArgNeeds& needs,
-                                       TransformFlag flag = {});
-std::vector<DistTensor> prepare_data(const std::vector<DistTensor>& list, const ArgNeeds& needs,
-                                     TransformFlag flag = {});
+
+/// All the arguments of one call, each with its own needs. A rank copies its shard of an input if
+/// that shares memory with its shard of an output. So beside an output, every input is read-only.
+std::vector<DistTensor> prepare_data(std::span<const DistTensor> args,
+                                     std::span<const ArgNeeds> needs, TransformFlag flag = {});
 
 /// Copies what a kernel wrote to the shards of `prepared` into those of `original`.
 void write_back(const DistTensor& original, const DistTensor& prepared);

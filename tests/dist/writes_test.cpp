@@ -191,6 +191,45 @@ TEST(PrepareData, FitsEachShardAndKeepsTheGlobalMetadata) {
   });
 }
 
+TEST(PrepareData, TakesNeedsByArgumentAndCopiesAnInputThatAnOutputWouldChange) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = distribute(counting({2, 2}), mesh, {Shard(0)});
+    const DistTensor other = clone(x);
+    // The last is another tensor on x's memory.
+    const std::vector args{flip(x, {1}), x, other, from_local(x.local(), mesh, {Shard(0)})};
+    const std::vector<ArgNeeds> needs{{.access = Access::in_out, .contiguous = true}, {}, {}, {}};
+    const std::vector<DistTensor> fitted = prepare_data(args, needs);
+    EXPECT_EQ(fitted[2].local().raw_data(), other.local().raw_data());
+    EXPECT_TRUE(fitted[1].is_read_only());
+    fill_(fitted[0][{Slice(), 0}], -1);
+    write_back(args, fitted, needs);
+    EXPECT_EQ(values_of(x), (Ints{0, -1, 2, -1}));
+    for (const int i : {1, 3}) EXPECT_EQ(values_of(fitted[i]), iota(4));
+    EXPECT_REFUSED(ValueError, "4 tensors but 1 needs",
+                   prepare_data(args, std::span(needs).first(1)));
+  });
+}
+
+TEST(PrepareData, TakesOptionalListsAndOptionalSelectedRows) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = distribute(counting({2, 2}), mesh, {Shard(0)});
+    const ArgNeeds needs{.access = Access::in_out, .dtype = DType::float32};
+    const std::optional columns = unbind(x, 1);
+    const auto list = prepare_data(columns, needs);
+    fill_(list->front(), 7);
+    write_back(columns, list);
+    EXPECT_EQ(values_of(x), (Ints{7, 1, 7, 3}));
+
+    const std::optional sparse = DistSelectedRows(arange(2, mesh, {Shard(0)}), x, 5);
+    const auto rows = prepare_data(sparse, needs);
+    EXPECT_EQ(rows->values().dtype(), DType::float32);
+    mul_(rows->values(), 2);
+    write_back(sparse, rows);
+    EXPECT_EQ(values_of(x), (Ints{14, 2, 14, 6}));
+    EXPECT_EQ(prepare_data({x, x}, {.dtype = DType::int8}).back().dtype(), DType::int8);
+  });
+}
+
 TEST(PrepareData, GivesAShardThatPassesThroughTheCommonTag) {
   on_mesh({2}, [](const ProcessMesh& mesh) {
     const DistTensor x = contiguous(zeros({2, 2, 3, 3}, mesh, {Shard(1)}), MemoryLayout::nhwc);

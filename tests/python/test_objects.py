@@ -199,6 +199,27 @@ def test_prepare_data(mesh: sm.ProcessMesh) -> None:
     check(x, 2 * A)
 
 
+@on_mesh(2)
+def test_prepare_data_by_argument_and_write_back_of_lists(mesh: sm.ProcessMesh) -> None:
+    for x in [sm.distribute(A, mesh, ROWS), sm.from_dlpack(A.copy())]:
+        needs = [sm.ArgNeeds(dtype=sm.float32, access="in_out"), sm.ArgNeeds()]
+        fitted = sm.prepare_data([x, x], needs)
+        fitted[0].mul_(2)
+        sm.write_back([x, x], fitted, needs)
+        check(x, 2 * A)
+        check(fitted[1], A)
+        with pytest.raises(ValueError, match="2 tensors but 1 needs"):
+            sm.prepare_data([x, x], needs[:1])
+
+        given = [None, sm.SelectedRows(np.arange(len(A)), x, 9)]
+        fitted = sm.prepare_data(given, needs[0])
+        fitted[1].values.mul_(2)
+        sm.write_back(given, fitted)
+        check(x, 4 * A)
+        with pytest.raises(ValueError, match="2 tensors but 1 prepared"):
+            sm.write_back(given, fitted[:1])
+
+
 def test_files(tmp_path: Path) -> None:
     np.save(tmp_path / "a.npy", A.T)
     safetensors.numpy.save_file({"w": A, "b": A[0]}, tmp_path / "in.safetensors")

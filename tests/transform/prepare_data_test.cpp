@@ -104,6 +104,30 @@ TEST_P(PrepareDense, WriteBackReachesOnlyTheView) {
   EXPECT_REFUSED(ValueError, "write_back", write_back(x, prepared));
 }
 
+TEST_P(PrepareDense, OptionalsListsAndSelectedRowsNestAndAreWrittenBack) {
+  const DenseTensor x = counting({2, 2});
+  const ArgNeeds needs{.access = Access::in_out, .contiguous = true};
+  const std::optional sparse = SelectedRows(counting({2}), transpose(x), 5);
+  const std::optional<SelectedRows> rows = prepare_data(sparse, needs);
+  EXPECT_EQ(to_vector<int>(memory_of(rows->values())), (Int32s{0, 2, 1, 3}));
+  fill_(rows->values()[0], 9);
+  write_back(sparse, rows);
+  EXPECT_EQ(to_vector<int>(x), (Int32s{9, 1, 9, 3}));
+
+  const std::optional columns = unbind(x, 1);
+  const auto list = prepare_data(columns, needs);
+  fill_(list->back(), 7);
+  EXPECT_EQ(to_vector<int>(x), (Int32s{9, 1, 9, 3}));
+  write_back(columns, list);
+  EXPECT_EQ(to_vector<int>(x), (Int32s{9, 7, 9, 7}));
+  EXPECT_TRUE(prepare_data({x, transpose(x)}, kBlock).back().is_contiguous());
+
+  const std::optional<SelectedRows> none;
+  write_back(none, prepare_data(none, needs));
+  EXPECT_REFUSED(ValueError, "1 tensors but 0 prepared", write_back(sparse, none));
+  EXPECT_REFUSED(ValueError, "2 tensors but 1 prepared", write_back(*columns, {x}));
+}
+
 TEST_P(PrepareDense, CallKernelFitsEachArgumentAndWritesOutputsBack) {
   const ArgNeeds total{.access = Access::in_out, .contiguous = true};
   const ArgNeeds term{.contiguous = true, .dtype = DType::int32};

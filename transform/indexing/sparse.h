@@ -66,15 +66,4 @@ SelectedRowsOf<T> embedding_sparse_grad(const T& weight, const T& dout, const I&
   return detail::IndexOps<T>::collect(selection, dout);
 }
 
-/// The values meet `needs` and are contiguous whether it asks for that or not. The ids are
-/// contiguous too, and follow them to their device.
-template <TensorLike T>
-SelectedRowsOf<T> prepare_data(const SelectedRowsOf<T>& sparse, ArgNeeds needs,
-                               TransformFlag flag = {}) {
-  needs.contiguous = true;
-  const ArgNeeds of_ids{.contiguous = true, .device = needs.device};
-  return {prepare_data(sparse.rows(), of_ids, flag), prepare_data(sparse.values(), needs, flag),
-          sparse.height()};
-}
-
 }  // namespace stridemesh
