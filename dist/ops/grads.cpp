@@ -2,6 +2,7 @@
 
 #include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/ops/as_strided.h>
 #include <stridemesh/dist/ops/grads.h>
 #include <stridemesh/dist/ops/reshard.h>
 #include <stridemesh/dist/ops/unfold.h>
@@ -106,6 +107,9 @@ DistTensor unfold_grad(const DistTensor& x, const DistTensor& dout, std::int64_t
 DistTensor as_strided_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape,
                            const Dims& strides, std::optional<std::int64_t> offset) {
   constexpr std::string_view kOp = "as_strided_grad";
+  if (detail::DistAccess::parts(x).mirrored_bytes < 0) {
+    return detail::sharded_as_strided_grad(x, dout, shape, strides, offset);
+  }
   const DistTensor viewed = as_strided(x, shape, strides, offset);
   detail::check_grad_shape(kOp, viewed.shape(), dout.shape());
   const DistTensor whole = aligned(kOp, dout, {x.mesh(), shape}, dout.dtype());

@@ -163,22 +163,4 @@ DistTensor expand(const DistTensor& x, const Dims& shape) {
   });
 }
 
-DistTensor as_strided(const DistTensor& x, const Dims& shape, const Dims& strides,
-                      std::optional<std::int64_t> offset) {
-  const std::int64_t bytes = DistAccess::parts(x).mirrored_bytes;
-  if (bytes < 0) {
-    detail::fail<ValueError>("as_strided", "it needs every rank to hold the whole storage alike, ",
-                             "but the tensor is ", x.dist_attr(),
-                             "; call reshard() to Replicate first");
-  }
-  return detail::edited(x, [&](ViewEditor& view) {
-    view.model = {shape, strides, offset.value_or(view.model.offset)};
-    detail::check_within("as_strided", view.model, x.dtype(), bytes / element_size(x.dtype()));
-    view.layout.shape = shape;
-    view.layout.splits.clear();
-    view.strides = detail::ShardStrides::common_to(view.layout, {&view.model, 1});
-    view.shard = view.model;
-  });
-}
-
 }  // namespace stridemesh

@@ -36,7 +36,8 @@ DistTensor view(const DistTensor& x, DType dtype);
 DistTensor as_real(const DistTensor& x);
 DistTensor as_complex(const DistTensor& x);
 
-/// Only for a tensor whose storage is not sharded.
+/// Of sharded storage it gives a snapshot, and reads only x's own elements, which must fill one
+/// block.
 DistTensor as_strided(const DistTensor& x, const Dims& shape, const Dims& strides,
                       std::optional<std::int64_t> offset = std::nullopt);
 

@@ -180,7 +180,61 @@ TEST(Views, TakeAnyStridesOfAReplicatedTensor) {
     const DistTensor x = distribute(counting({6}), mesh, {Replicate()});
     EXPECT_TRUE(has_value(as_strided(x, {2, 2}, {-1, 3}, 2), {2, 2}, {2, 5, 1, 4}));
     EXPECT_REFUSED(ValueError, "storage that has 6", as_strided(x, {3}, {3}));
-    EXPECT_REFUSED(ValueError, "call reshard()", as_strided(reshard(x, {Shard(0)}), {2}, {1}));
+  });
+}
+
+TEST(Views, OfAnyStridesReadAShardedTensorAndSumItsGradient) {
+  const auto check = [](const Context& ctx, Random& random) {
+    const Ints shape = random.values(random.between(1, 3), 1, 5);
+    const RandomLayout layout(random, ctx.world_size(), shape,
+                              random.one_in(5) ? std::optional(ReduceOp::sum) : std::nullopt);
+    const std::int64_t first = random.between(0, shape[0] - 1);
+    const Ints order = random.permutation(static_cast<int>(shape.size()));
+    const Dims flipped = random.one_in(2) ? Dims{-1} : Dims{};
+    const auto block_of = [&](const auto& base) {
+      return flip(permute(base[Slice(first, {})], order), flipped);
+    };
+    const DistTensor x =
+        block_of(tensor_with(ctx, layout, shape, iota(product(shape)), DType::int32));
+    const DenseTensor lone = block_of(counting(shape, DType::int32));
+
+    const Ints sizes = random.values(random.between(0, 3), random.one_in(9) ? 0 : 1, 4);
+    Ints strides;
+    std::int64_t room = x.numel() - 1;
+    std::int64_t offset = product(shape) - x.numel();
+    for (const std::int64_t size : sizes) {
+      const std::int64_t steps = std::max<std::int64_t>(size - 1, 1);
+      const std::int64_t stride = random.between(0, room / steps);
+      room -= stride * steps;
+      strides.push_back(random.one_in(3) ? -stride : stride);
+      if (strides.back() < 0) offset += stride * steps;
+    }
+    offset += random.between(0, room);
+    const DenseTensor wanted = as_strided(lone, sizes, strides, offset);
+    EXPECT_TRUE(
+        has_value(as_strided(x, sizes, strides, offset), sizes, to_vector<std::int64_t>(wanted)));
+
+    const DenseTensor dout = counting(sizes, DType::int32);
+    const DistTensor grad =
+        as_strided_grad(x, distribute(dout, x.mesh(), Placements(x.mesh().ndim(), Replicate())),
+                        sizes, strides, offset);
+    EXPECT_TRUE(
+        has_value(grad, {x.shape().begin(), x.shape().end()},
+                  to_vector<std::int64_t>(as_strided_grad(lone, dout, sizes, strides, offset))));
+  };
+  for_each_seed(200, check);
+}
+
+TEST(Views, OfAnyStridesAreSnapshotsOfShardedStorage) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const DistTensor x = distribute(counting({6}), mesh, {Shard(0)});
+    const DistTensor windows = as_strided(x, {2, 2}, {-1, 3}, 2);
+    EXPECT_TRUE(is_snapshot_of(windows, {2, 5, 1, 4}));
+    EXPECT_REFUSED(ValueError, "reaches [0, 7)", as_strided(x, {3}, {3}));
+    EXPECT_REFUSED(ValueError, "the base tensor", as_strided(x[Slice(2, {})], {2}, {-1}));
+    EXPECT_REFUSED(ValueError, "one block", as_strided(x[Slice({}, {}, 2)], {2}, {1}));
+    fill_(x, 0);
+    EXPECT_THROW(gather(windows), ValueError);
   });
 }
 
