@@ -37,7 +37,8 @@ add_executable(
   dist/fixtures.cpp
   dist/oracle.cpp
   dist/reshard_test.cpp
-  support/dist_main.cpp)
+  support/dist_main.cpp
+  ../tools/command/reference.cpp)
 target_link_libraries(thread_tests PRIVATE test_support stridemesh::testing)
 set_target_properties(thread_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 

@@ -1,4 +1,5 @@
 target_sources(local_tests PRIVATE backend_test.cpp geometry_test.cpp tensor_test.cpp views_test.cpp)
+target_link_libraries(local_tests PRIVATE stridemesh_subcommands) # For the reference of views.
 target_sources(local_tests PRIVATE fork_test.cpp)
 target_sources(local_tests PRIVATE block_pool_test.cpp)
 

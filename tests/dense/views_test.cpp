@@ -1,10 +1,10 @@
-// Views against a model that knows no strides: a table of the position of every element.
+// Views against the command's reference, which knows no strides: it lists where each element lies.
 
 #include <algorithm>
 #include <complex>
-#include <numeric>
 
 #include <stridemesh/dense/views.h>
+#include <stridemesh/tools/command/reference.h>
 #include <stridemesh/transform/creation.h>
 
 #include "kernels/strided.h"
@@ -16,59 +16,24 @@ namespace {
 using Values = std::vector<std::int64_t>;
 using Bound = std::optional<std::int64_t>;
 
-struct Model {
-  Dims shape;
-  Values positions;
-
-  /// The model of a view in which each index comes from the one that `source` makes of it.
-  Model remap(const Dims& new_shape, const std::function<void(Dims&)>& source) const {
-    Model result{new_shape, {}};
-    for (std::int64_t n = 0; n < new_shape.product(); ++n) {
-      Dims index = new_shape;
-      std::int64_t rest = n;
-      for (int d = index.ndim() - 1; d >= 0; rest /= new_shape[d--]) index[d] = rest % new_shape[d];
-      source(index);
-      std::int64_t flat = 0;
-      for (int d = 0; d < shape.ndim(); ++d) flat = flat * shape[d] + index[d];
-      result.positions.push_back(positions.at(flat));
-    }
-    return result;
-  }
-
-  Model take(int dim, const Values& indices) const {
-    Dims new_shape = shape;
-    new_shape[dim] = std::ssize(indices);
-    return remap(new_shape, [&](Dims& index) { index[dim] = indices[index[dim]]; });
-  }
-};
-
-/// Python's `range(size)[start:stop:step]`, by trying every index.
-Values python_slice(std::int64_t size, const Slice& range) {
-  const auto wrapped = [&](std::int64_t bound) { return bound < 0 ? bound + size : bound; };
-  const bool forward = range.step > 0;
-  Values result;
-  std::int64_t seen = 0;
-  for (std::int64_t n = 0; n < size; ++n) {
-    const std::int64_t i = forward ? n : size - 1 - n;
-    if (range.start && (forward ? i < wrapped(*range.start) : i > wrapped(*range.start))) continue;
-    if (range.stop && (forward ? i >= wrapped(*range.stop) : i <= wrapped(*range.stop))) break;
-    if (seen++ % range.step == 0) result.push_back(i);
-  }
-  return result;
+/// Its elements are single bytes, so their places are positions.
+command::Reference model_of(const Dims& shape) {
+  return command::Reference::from_row_major({shape.begin(), shape.end()}, DType::uint8,
+                                            std::string(shape.product(), '\0'));
 }
 
-Dims without(Dims dims, int d) {
-  dims.erase(dims.begin() + d);
-  return dims;
+command::Reference model_slice(const command::Reference& model, int dim, const Slice& range) {
+  command::ViewStep step;
+  step.index.assign(dim, Slice());
+  step.index.emplace_back(range);
+  return command::apply_view_chain(model, {step});
 }
 
 /// Takes the same random views of a tensor and of its model.
 class Chain {
  public:
-  Chain(Random& random, const Dims& shape) : x(empty(shape, DType::int32)), random_(random) {
-    model = {shape, Values(shape.product())};
-    std::iota(model.positions.begin(), model.positions.end(), 0);
-  }
+  Chain(Random& random, const Dims& shape)
+      : x(empty(shape, DType::int32)), model(model_of(shape)), random_(random) {}
 
   void take_a_view() {
     if (x.ndim() == 0) return add_dim();
@@ -82,7 +47,7 @@ class Chain {
   }
 
   DenseTensor x;
-  Model model;
+  command::Reference model;
 
  private:
   /// An index into `count` things, counted from either end.
@@ -91,20 +56,25 @@ class Chain {
   }
   std::int64_t dim() { return spelled(dim_, x.ndim()); }
 
+  void follow(std::string_view method, const Dims& arguments) {
+    const std::string text = detail::concat(method, "(", detail::join(arguments), ")");
+    model = command::apply_view_chain(model, command::parse_view_chain(text));
+  }
+
   void slice_dim() {
     const auto bound = [&] {
       return random_.one_in(2) ? Bound() : random_.between(-size_ - 2, size_ + 2);
     };
     const Slice range{bound(), bound(), random_.between(1, 3) * (random_.one_in(2) ? 1 : -1)};
     x = slice(x, dim(), range);
-    model = model.take(dim_, python_slice(size_, range));
+    model = model_slice(model, dim_, range);
   }
 
   void select_index() {
     if (size_ == 0) return;
     const std::int64_t i = random_.between(0, size_ - 1);
     x = random_.one_in(2) ? select(x, dim(), spelled(i, size_)) : unbind(x, dim()).at(i);
-    model = {without(model.shape, dim_), model.take(dim_, {i}).positions};
+    follow("select", {dim_, i});
   }
 
   void narrow_dim() {
@@ -112,48 +82,36 @@ class Chain {
     const std::int64_t length = random_.between((size_ - start) / 2, size_ - start);
     x = random_.one_in(2) ? narrow(x, dim(), start, length)
                           : split(x, {start, length, size_ - start - length}, dim()).at(1);
-    model = model.take(dim_, python_slice(size_, {start, start + length}));
+    follow("narrow", {dim_, start, length});
   }
 
   void flip_dim() {
     x = flip(x, {dim()});
-    model = model.take(dim_, python_slice(size_, {{}, {}, -1}));
+    follow("flip", {dim_});
   }
 
   void permute_dims() {
     const Dims order = random_.permutation(x.ndim());
     x = permute(x, order);
-    Dims shape;
-    for (const std::int64_t d : order) shape.push_back(model.shape[d]);
-    model = model.remap(shape, [&](Dims& index) {
-      const Dims permuted = index;
-      for (int d = 0; d < order.ndim(); ++d) index[order[d]] = permuted[d];
-    });
+    follow("permute", order);
   }
 
   void swap_dims() {
     const bool all = random_.one_in(2);
-    const auto reorder = [&](Dims& dims) {
-      all ? std::reverse(dims.begin(), dims.end()) : std::swap(dims[dim_], dims.back());
-    };
     x = all ? transpose(x) : transpose(x, dim(), -1);
-    Dims shape = model.shape;
-    reorder(shape);
-    model = model.remap(shape, reorder);
+    all ? follow("T", {}) : follow("transpose", {dim_, -1});
   }
 
   void add_dim() {
     const std::int64_t d = random_.between(0, x.ndim());
     x = unsqueeze(x, spelled(d, x.ndim() + 1));
-    model.shape.insert(model.shape.begin() + d, 1);
+    follow("unsqueeze", {d});
   }
 
   void drop_units() {
     const bool all = random_.one_in(2);
     x = all ? squeeze(x) : squeeze(x, dim());
-    for (int d = model.shape.ndim() - 1; d >= 0; --d) {
-      if (model.shape[d] == 1 && (all || d == dim_)) model.shape = without(model.shape, d);
-    }
+    follow("squeeze", all ? Dims() : Dims{dim_});
   }
 
   void take_diagonal() {
@@ -161,51 +119,31 @@ class Chain {
     if (other == dim_) return;
     const std::int64_t offset = random_.between(-3, 3);
     x = diagonal(x, offset, dim(), other);
-    Values rows;
-    for (std::int64_t row = 0; row < size_; ++row) {
-      if (row + offset >= 0 && row + offset < model.shape[other]) rows.push_back(row);
-    }
-    const int low = std::min(dim_, other);
-    const int high = std::max(dim_, other);
-    Dims shape = without(without(model.shape, high), low);
-    shape.push_back(std::ssize(rows));
-    model = model.remap(shape, [&](Dims& index) {
-      const std::int64_t row = rows[index.back()];
-      index.pop_back();
-      for (const int d : {low, high})
-        index.insert(index.begin() + d, d == dim_ ? row : row + offset);
-    });
+    follow("diagonal", {offset, dim_, other});
   }
 
   void take_windows() {
     const std::int64_t length = random_.between(std::min<std::int64_t>(size_, 1), size_);
     const std::int64_t step = random_.between(1, 3);
     x = unfold(x, dim(), length, step);
-    Dims shape = model.shape;
-    shape[dim_] = std::ssize(python_slice(size_ - length + 1, {{}, {}, step}));
-    shape.push_back(length);
-    model =
-        model.remap(shape, [&](Dims& index) { index[dim_] = index[dim_] * step + index.back(); });
+    follow("unfold", {dim_, length, step});
   }
 
   void broadcast() {
-    Dims shape = model.shape;
-    if (size_ == 1) shape[dim_] = random_.between(0, 3);
+    Dims shape = x.shape();
+    shape[dim_] = size_ == 1 ? random_.between(0, 3) : -1;
     shape.insert(shape.begin(), 2);
-    Dims asked = shape;
-    if (size_ != 1) asked[dim_ + 1] = -1;
-    x = expand(x, asked);
-    model = model.remap(shape, [&](Dims& index) {
-      index = without(index, 0);
-      if (size_ == 1) index[dim_] = 0;
-    });
+    x = expand(x, shape);
+    follow("expand", shape);
   }
 
   void split_dim() {
     if (size_ % 2 != 0) return;
-    model.shape[dim_] /= 2;
-    model.shape.insert(model.shape.begin() + dim_, 2);
-    x = view(x, model.shape);
+    Dims shape = x.shape();
+    shape[dim_] /= 2;
+    shape.insert(shape.begin() + dim_, 2);
+    x = view(x, shape);
+    follow("view", shape);
   }
 
   Random& random_;
@@ -222,8 +160,8 @@ TEST(Views, RandomChainsMatchTheModel) {
     const std::byte* memory = chain.x.storage().data();
     for (int step = 0; step < 6; ++step) {
       chain.take_a_view();
-      ASSERT_EQ(chain.x.shape(), chain.model.shape) << "trial " << trial;
-      ASSERT_EQ(positions_of(chain.x), chain.model.positions) << "trial " << trial;
+      ASSERT_EQ(chain.x.shape(), Dims(chain.model.shape)) << "trial " << trial;
+      ASSERT_EQ(positions_of(chain.x), chain.model.places) << "trial " << trial;
       ASSERT_EQ(chain.x.storage().data(), memory);
     }
   }
@@ -238,7 +176,7 @@ TEST(Views, SlicesFollowPythonAtExtremeValues) {
       for (const Bound stop : bounds) {
         for (const Bound step : bounds) {
           if (step.value_or(0) == 0) continue;
-          Values expected = python_slice(size, {start, stop, *step});
+          Values expected = model_slice(model_of({size}), 0, {start, stop, *step}).places;
           for (std::int64_t& index : expected) index *= 3;
           ASSERT_EQ(positions_of(x[Slice(start, stop, *step)]), expected);
         }

@@ -78,12 +78,9 @@ testing::AssertionResult has_value(const DistTensor& x, const Ints& shape, const
       if (set.contains(i)) held[d].push_back(i);
     }
   }
-  const Ints local_shape(x.local().shape().begin(), x.local().shape().end());
-  const Picked shard = Picked::whole(shape).remap(local_shape, [&](Ints index) {
-    for (std::size_t d = 0; d < index.size(); ++d) index[d] = held[d].at(index[d]);
-    return index;
-  });
-  if (to_vector<std::int64_t>(x.local()) != shard.take(values))
+  const Picked shard = positions_in(shape).take(held);
+  if (x.local().shape() != Dims(shard.shape) ||
+      to_vector<std::int64_t>(x.local()) != values_at(shard, values))
     return wrong() << "has a wrong shard";
   return testing::AssertionSuccess();
 }

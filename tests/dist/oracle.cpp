@@ -51,29 +51,13 @@ Ints iota(std::int64_t count, std::int64_t first) {
   return result;
 }
 
-void for_each_index(const Ints& shape, const std::function<void(const Ints&)>& visit) {
-  Ints index(shape.size());
-  for (std::int64_t left = product(shape); left > 0; --left) {
-    visit(index);
-    for (std::size_t d = shape.size(); d-- > 0 && ++index[d] == shape[d];) index[d] = 0;
-  }
+Picked positions_in(const Ints& shape) {
+  return Picked::from_row_major(shape, DType::uint8, std::string(product(shape), '\0'));
 }
 
-std::int64_t Picked::at(const Ints& index) const {
-  std::int64_t flat = 0;
-  for (std::size_t d = 0; d < shape.size(); ++d) flat = flat * shape[d] + index[d];
-  return positions.at(flat);
-}
-
-Picked Picked::remap(const Ints& new_shape, const std::function<Ints(Ints)>& source) const {
-  Picked result{new_shape, {}};
-  for_each_index(new_shape, [&](const Ints& i) { result.positions.push_back(at(source(i))); });
-  return result;
-}
-
-Ints Picked::take(const Ints& base) const {
+Ints values_at(const Picked& view, const Ints& base) {
   Ints values;
-  for (const std::int64_t position : positions) values.push_back(base.at(position));
+  for (const std::int64_t position : view.places) values.push_back(base.at(position));
   return values;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Plain index loops that say what a view or a layout means. They share no code with the library.
+// Plain index loops that say what a layout means. They share no code with the library, and nor does
+// the command's reference, which says what a view means.
 
 #include <cstdint>
 #include <functional>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include <stridemesh/dist/layout/placement.h>
+#include <stridemesh/tools/command/reference.h>
 
 namespace stridemesh::test {
 
@@ -33,19 +35,12 @@ class Random {
 
 std::int64_t product(const Ints& sizes);
 Ints iota(std::int64_t count, std::int64_t first = 0);
-void for_each_index(const Ints& shape, const std::function<void(const Ints&)>& visit);
+using command::for_each_index;
 
-/// A view, as the flat position in the base of each of its elements.
-struct Picked {
-  Ints shape;
-  Ints positions;
-
-  static Picked whole(const Ints& shape) { return {shape, iota(product(shape))}; }
-  std::int64_t at(const Ints& index) const;
-  /// The view whose element at `index` is this one's at `source(index)`.
-  Picked remap(const Ints& new_shape, const std::function<Ints(Ints)>& source) const;
-  Ints take(const Ints& base) const;
-};
+/// A view of one-byte elements, whose places are therefore flat positions in the base.
+using Picked = command::Reference;
+Picked positions_in(const Ints& shape);
+Ints values_at(const Picked& view, const Ints& base);
 
 struct RandomLayout {
   Ints mesh_shape;

@@ -1,7 +1,5 @@
 #include "random_views.h"
 
-#include <algorithm>
-
 #include <stridemesh/dist/ops/grads.h>
 
 namespace stridemesh::test {
@@ -11,18 +9,10 @@ using detail::concat;
 using detail::join;
 
 template <class Forward, class Grad>
-ViewStep step(ViewStep::Kind kind, std::string text, Picked result, Forward forward, Grad grad) {
-  return {kind, std::move(text), std::move(result), {forward, grad}, {forward, grad}};
-}
-
-Ints inserted(Ints values, int place, std::int64_t value) {
-  values.insert(values.begin() + place, value);
-  return values;
-}
-
-Ints erased(Ints values, int place) {
-  values.erase(values.begin() + place);
-  return values;
+ViewStep step(ViewStep::Kind kind, const std::string& text, const Picked& x, Forward forward,
+              Grad grad) {
+  const Picked result = command::apply_view_chain(x, command::parse_view_chain(text));
+  return {kind, text, result, {forward, grad}, {forward, grad}};
 }
 
 ViewStep random_slice(Random& random, const Picked& x, int dim) {
@@ -30,46 +20,29 @@ ViewStep random_slice(Random& random, const Picked& x, int dim) {
   const std::int64_t by = random.between(1, random.one_in(2) ? 1 : 3) * (random.one_in(3) ? -1 : 1);
   const std::int64_t low = random.one_in(2) ? 0 : random.between(0, size / 2);
   const std::int64_t high = random.one_in(2) ? size : random.between((size + 1) / 2, size);
-  Ints kept;
-  for (std::int64_t i = by > 0 ? low : high - 1; low <= i && i < high; i += by) kept.push_back(i);
   const Slice range = by > 0 ? Slice(low, high, by) : Slice(high - 1 - size, low - 1 - size, by);
-  Ints shape = x.shape;
-  shape[dim] = std::ssize(kept);
   std::vector<Index> index(dim, Slice());
   index.emplace_back(range);
   return step(
       ViewStep::kPicks,
       concat("[", join(std::vector<std::string>(dim, ":,"), ""), *range.start, ":", *range.stop,
              ":", by, "]"),
-      x.remap(shape,
-              [&](Ints i) {
-                i[dim] = kept[i[dim]];
-                return i;
-              }),
-      [=](const auto& t) { return t[index]; },
+      x, [=](const auto& t) { return t[index]; },
       [=](const auto& t, const auto& dout) { return slice_grad(t, dout, index); });
 }
 
 ViewStep random_select(Random& random, const Picked& x, int dim) {
   const int index = random.between(0, x.shape[dim] - 1);
   return step(
-      ViewStep::kPicks, concat(".select(", dim, ",", index, ")"),
-      x.remap(erased(x.shape, dim), [&](const Ints& i) { return inserted(i, dim, index); }),
+      ViewStep::kPicks, concat(".select(", dim, ",", index, ")"), x,
       [=](const auto& t) { return select(t, dim, index); },
       [=](const auto& t, const auto& dout) { return select_grad(t, dout, dim, index); });
 }
 
 ViewStep random_permute(Random& random, const Picked& x) {
   const Ints order = random.permutation(static_cast<int>(x.shape.size()));
-  Ints shape;
-  for (const std::int64_t d : order) shape.push_back(x.shape[d]);
-  const auto source = [&](const Ints& i) {
-    Ints old(i.size());
-    for (std::size_t d = 0; d < i.size(); ++d) old[order[d]] = i[d];
-    return old;
-  };
   return step(
-      ViewStep::kPicks, concat(".permute(", join(order, ","), ")"), x.remap(shape, source),
+      ViewStep::kPicks, concat(".permute(", join(order, ","), ")"), x,
       [=](const auto& t) { return permute(t, order); },
       [=](const auto& t, const auto& dout) { return permute_grad(t, dout, order); });
 }
@@ -77,15 +50,14 @@ ViewStep random_permute(Random& random, const Picked& x) {
 ViewStep random_unsqueeze(Random& random, const Picked& x) {
   const int dim = random.between(0, std::ssize(x.shape));
   return step(
-      ViewStep::kPicks, concat(".unsqueeze(", dim, ")"), {inserted(x.shape, dim, 1), x.positions},
+      ViewStep::kPicks, concat(".unsqueeze(", dim, ")"), x,
       [=](const auto& t) { return unsqueeze(t, dim); },
       [=](const auto& t, const auto& dout) { return unsqueeze_grad(t, dout, dim); });
 }
 
 ViewStep random_squeeze(const Picked& x, int dim) {
   return step(
-      ViewStep::kPicks, concat(".squeeze(", dim, ")"),
-      {x.shape[dim] == 1 ? erased(x.shape, dim) : x.shape, x.positions},
+      ViewStep::kPicks, concat(".squeeze(", dim, ")"), x,
       [=](const auto& t) { return squeeze(t, dim); },
       [=](const auto& t, const auto& dout) { return squeeze_grad(t, dout, dim); });
 }
@@ -95,35 +67,18 @@ ViewStep random_diagonal(Random& random, const Picked& x) {
   const auto one = static_cast<int>(dims[0]);
   const auto two = static_cast<int>(dims[1]);
   const int offset = random.one_in(2) ? 0 : random.between(-2, 2);
-  const int row = std::max(-offset, 0);
-  const int column = std::max(offset, 0);
-  Ints shape = erased(erased(x.shape, std::max(one, two)), std::min(one, two));
-  shape.push_back(std::max<std::int64_t>(std::min(x.shape[one] - row, x.shape[two] - column), 0));
-  const auto source = [&](Ints i) {
-    const std::int64_t k = i.back();
-    i.pop_back();
-    i = inserted(inserted(i, std::min(one, two), 0), std::max(one, two), 0);
-    i[one] = k + row;
-    i[two] = k + column;
-    return i;
-  };
   return step(
-      ViewStep::kPicks, concat(".diagonal(", offset, ",", one, ",", two, ")"),
-      x.remap(shape, source), [=](const auto& t) { return diagonal(t, offset, one, two); },
+      ViewStep::kPicks, concat(".diagonal(", offset, ",", one, ",", two, ")"), x,
+      [=](const auto& t) { return diagonal(t, offset, one, two); },
       [=](const auto& t, const auto& dout) { return diagonal_grad(t, dout, offset, one, two); });
 }
 
 ViewStep random_expand(Random& random, const Picked& x) {
-  const bool adds_dim = random.one_in(2);
-  Ints shape = adds_dim ? inserted(x.shape, 0, 1) : x.shape;
+  Ints shape = x.shape;
+  if (random.one_in(2)) shape.insert(shape.begin(), 1);
   for (std::int64_t& size : shape) size = size == 1 ? random.between(1, 3) : size;
-  const auto source = [&](Ints i) {
-    if (adds_dim) i = erased(i, 0);
-    for (std::size_t d = 0; d < i.size(); ++d) i[d] = x.shape[d] == 1 ? 0 : i[d];
-    return i;
-  };
   return step(
-      ViewStep::kExpands, concat(".expand(", join(shape, ","), ")"), x.remap(shape, source),
+      ViewStep::kExpands, concat(".expand(", join(shape, ","), ")"), x,
       [=](const auto& t) { return expand(t, shape); },
       [=](const auto& t, const auto& dout) { return expand_grad(t, dout, shape); });
 }
@@ -131,16 +86,8 @@ ViewStep random_expand(Random& random, const Picked& x) {
 ViewStep random_unfold(Random& random, const Picked& x, int dim) {
   const int size = random.between(random.one_in(20) ? 0 : 1, x.shape[dim]);
   const int by = random.between(1, 3);
-  Ints shape = x.shape;
-  shape[dim] = (shape[dim] - size) / by + 1;
-  shape.push_back(size);
-  const auto source = [&](Ints i) {
-    i[dim] = i[dim] * by + i.back();
-    i.pop_back();
-    return i;
-  };
   return step(
-      ViewStep::kUnfolds, concat(".unfold(", dim, ",", size, ",", by, ")"), x.remap(shape, source),
+      ViewStep::kUnfolds, concat(".unfold(", dim, ",", size, ",", by, ")"), x,
       [=](const auto& t) { return unfold(t, dim, size, by); },
       [=](const auto& t, const auto& dout) { return unfold_grad(t, dout, dim, size, by); });
 }
@@ -150,7 +97,7 @@ ViewStep random_reshape(Random& random, const Picked& x, int first) {
   const int end = random.between(first + 1, std::ssize(x.shape));
   std::int64_t left = product({x.shape.begin() + first, x.shape.begin() + end});
   Ints shape(x.shape.begin(), x.shape.begin() + first);
-  for (int shard_bounds = random.between(0, 2); shard_bounds > 0; --shard_bounds) {
+  for (int factors = random.between(0, 2); factors > 0; --factors) {
     std::int64_t factor = random.between(1, 8);
     while (left % factor != 0) --factor;
     shape.push_back(factor);
@@ -159,7 +106,7 @@ ViewStep random_reshape(Random& random, const Picked& x, int first) {
   shape.push_back(left);
   shape.insert(shape.end(), x.shape.begin() + end, x.shape.end());
   return step(
-      ViewStep::kReshapes, concat(".reshape(", join(shape, ","), ")"), {shape, x.positions},
+      ViewStep::kReshapes, concat(".reshape(", join(shape, ","), ")"), x,
       [=](const auto& t) { return reshape(t, shape); },
       [=](const auto& t, const auto& dout) { return reshape_grad(t, dout, shape); });
 }
@@ -174,7 +121,7 @@ ViewStep contiguous_step(const Picked& x) {
 
 ViewStep random_view(Random& random, const Picked& x) {
   const auto ndim = static_cast<int>(x.shape.size());
-  const bool may_grow = ndim < 6 && x.positions.size() < 300;
+  const bool may_grow = ndim < 6 && x.places.size() < 300;
   while (true) {
     const int choice = random.between(0, 15);
     if (choice == 0 && ndim < 6) return random_unsqueeze(random, x);

@@ -54,7 +54,7 @@ void check_move(const Context& ctx, Random& random) {
   const Ints base_shape = random_shape(random);
   const RandomLayout from(random, ctx.world_size(), base_shape, std::nullopt);
   const Ints values = iota(product(base_shape));
-  Picked picked = Picked::whole(base_shape);
+  Picked picked = positions_in(base_shape);
   const DistTensor source =
       random_alias(random, tensor_with(ctx, from, base_shape, values, DType::int32), picked);
 
@@ -77,7 +77,7 @@ void check_move(const Context& ctx, Random& random) {
     std::vector<bool> wants = to.holds(rank, picked.shape);
     if (flips) std::reverse(wants.begin(), wants.end());
     for (std::size_t i = 0; i < wants.size(); ++i) {
-      if (wants[i] && !has[picked.positions[i]] && rank == ctx.rank()) ++lacked;
+      if (wants[i] && !has[picked.places[i]] && rank == ctx.rank()) ++lacked;
       if (wants[i] && !hosts.is_single()) imports[hosts.host_of(rank)].insert(i);
     }
   }
@@ -85,7 +85,7 @@ void check_move(const Context& ctx, Random& random) {
   for (auto& [host, wanted] : imports) {
     for (const int rank : hosts.ranks_on(host)) {
       const std::vector<bool> has = from.holds(rank, base_shape);
-      std::erase_if(wanted, [&](std::size_t i) { return has[picked.positions[i]]; });
+      std::erase_if(wanted, [&](std::size_t i) { return has[picked.places[i]]; });
     }
     crossing += std::ssize(wanted);
   }
@@ -95,7 +95,7 @@ void check_move(const Context& ctx, Random& random) {
   }
   EXPECT_EQ(total(ctx, ctx.stats().bytes_sent_off_host), crossing * wire);
   expect_tally_matches(target, source);
-  EXPECT_TRUE(has_value(target, picked.shape, picked.take(values)));
+  EXPECT_TRUE(has_value(target, picked.shape, values_at(picked, values)));
 }
 
 TEST(RandomMoves, BringEachRankExactlyWhatItLacks) { for_each_seed(1500, check_move); }
@@ -139,7 +139,7 @@ void check_reduction(const Context& ctx, Random& random) {
   }
   if (x.has_local()) copy_(x.local(), from_vector(shard, x.local().shape()));
 
-  Picked picked = Picked::whole(shape);
+  Picked picked = positions_in(shape);
   const DistTensor source = random_alias(random, x, picked);
   const std::optional target_op =
       random.one_in(3) ? std::optional(random.one_in(2) ? op : any_op()) : std::nullopt;
@@ -152,14 +152,14 @@ void check_reduction(const Context& ctx, Random& random) {
 
   // Each element is reduced once: its addends meet on one rank, which serves the others.
   if (!target_op && target.dtype() == dtype) {
-    std::vector<int> receivers(picked.positions.size());
-    std::vector<int> saved(picked.positions.size());
+    std::vector<int> receivers(picked.places.size());
+    std::vector<int> saved(picked.places.size());
     for (int rank = 0; rank < ctx.world_size(); ++rank) {
       const std::vector<bool> has = from.holds(rank, shape);
       const std::vector<bool> wants = to.holds(rank, picked.shape);
       for (std::size_t i = 0; i < wants.size(); ++i) {
         receivers[i] += wants[i] ? 1 : 0;
-        saved[i] += wants[i] && has[picked.positions[i]] ? 1 : 0;
+        saved[i] += wants[i] && has[picked.places[i]] ? 1 : 0;
       }
     }
     std::int64_t least = 0;
@@ -170,7 +170,7 @@ void check_reduction(const Context& ctx, Random& random) {
     EXPECT_EQ(total(ctx, ctx.stats().bytes_received), least * element_size(dtype));
   }
   expect_tally_matches(target, source);
-  EXPECT_TRUE(has_value(target, picked.shape, picked.take(expected)));
+  EXPECT_TRUE(has_value(target, picked.shape, values_at(picked, expected)));
 }
 
 TEST(RandomReductions, ReduceEachElementOnce) { for_each_seed(1200, check_reduction); }
@@ -196,20 +196,20 @@ TEST(RandomBatches, CopyManyTensorsWithinTheStagingLimit) {
     };
     std::vector<DistTensor> sources;
     std::vector<DistTensor> targets;
-    std::vector<Picked> expected;
+    std::vector<std::pair<Ints, Ints>> expected;  // Shapes and values.
     for (int count = random.between(1, 6); count > 0; --count) {
       const Ints shape = random_shape(random);
-      expected.push_back({shape, random.values(product(shape), -50, 50)});
+      expected.emplace_back(shape, random.values(product(shape), -50, 50));
       const RandomLayout from = any_layout(shape);
       const RandomLayout to = any_layout(shape);
-      sources.push_back(tensor_with(ctx, from, shape, expected.back().positions, any_dtype()));
+      sources.push_back(tensor_with(ctx, from, shape, expected.back().second, any_dtype()));
       targets.push_back(empty(shape, mesh_of(ctx, to), to.placements, any_dtype()));
     }
     ctx.reset_stats();
     copy_many_(targets, sources);
     EXPECT_LE(ctx.stats().peak_staging_bytes, kLimit);
     for (std::size_t i = 0; i < targets.size(); ++i) {
-      EXPECT_TRUE(has_value(targets[i], expected[i].shape, expected[i].positions));
+      EXPECT_TRUE(has_value(targets[i], expected[i].first, expected[i].second));
     }
   };
   for_each_seed(200, check, {.context = {.staging_bytes = kLimit}});

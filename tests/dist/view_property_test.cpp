@@ -25,7 +25,7 @@ struct Chain {
   DenseTensor lone_base = counting(shape, DType::int32);
   DistTensor x = base;
   DenseTensor lone = lone_base;
-  Picked picked = Picked::whole(shape);
+  Picked picked = positions_in(shape);
   std::string text;
 
   Chain(const Context& ctx, Random& random)
@@ -65,14 +65,14 @@ struct Chain {
     if (!may_copy || !lone_aliases) {
       EXPECT_EQ(x.is_read_only(), lone_aliases && before.is_read_only());
     }
-    EXPECT_TRUE(has_value(x, picked.shape, picked.take(values)));
+    EXPECT_TRUE(has_value(x, picked.shape, values_at(picked, values)));
   }
 
   /// A write does what it does on one rank, or is refused and changes nothing.
   void check_write(Random& random) {
     SCOPED_TRACE(command());
     const bool fills = random.one_in(2);
-    const Ints written = fills ? Ints(picked.positions.size(), -7) : iota(x.numel(), 1000);
+    const Ints written = fills ? Ints(picked.places.size(), -7) : iota(x.numel(), 1000);
     const RandomLayout from(random, x.context().world_size(), picked.shape, std::nullopt);
     const DistTensor source = tensor_with(x.context(), from, picked.shape, written, DType::int64);
     const auto write = [&] { fills ? fill_(x, -7) : copy_(x, source); };
@@ -85,7 +85,7 @@ struct Chain {
       write();
       EXPECT_TRUE(has_value(x, picked.shape, written));
       for (std::size_t i = 0; may_share_memory(lone, lone_base) && i < written.size(); ++i) {
-        expected[picked.positions[i]] = written[i];
+        expected[picked.places[i]] = written[i];
       }
     }
     EXPECT_TRUE(has_value(base, shape, expected));
@@ -124,9 +124,9 @@ TEST(RandomGradients, PassTheAdjointIdentityAndKeepTheLayout) {
     const DType dtype = random.one_in(2) ? DType::int32 : DType::float16;
     const DistTensor x =
         contiguous(to(chain.x, dtype), channels_last ? MemoryLayout::nhwc : MemoryLayout::nchw);
-    const ViewStep step = random_view(random, Picked::whole(shape));
+    const ViewStep step = random_view(random, positions_in(shape));
     SCOPED_TRACE(chain.command(step.text));
-    const Ints y = random.values(std::ssize(step.result.positions), -9, 9);
+    const Ints y = random.values(std::ssize(step.result.places), -9, 9);
     RandomLayout layout = chain.layout;
     layout.draw_placements(random, step.result.shape, sometimes_partial(random));
     const DistTensor dout =
@@ -134,7 +134,7 @@ TEST(RandomGradients, PassTheAdjointIdentityAndKeepTheLayout) {
     const DistTensor grad = step.dist.grad(x, dout);
 
     Ints expected(product(shape), 0);
-    for (std::size_t i = 0; i < y.size(); ++i) expected[step.result.positions[i]] += y[i];
+    for (std::size_t i = 0; i < y.size(); ++i) expected[step.result.places[i]] += y[i];
     EXPECT_TRUE(has_value(grad, shape, expected));
     EXPECT_TRUE(grad.dist_attr() == x.dist_attr()) << to_string(grad) << to_string(x);
     EXPECT_EQ(grad.dtype(), dtype);

@@ -120,7 +120,7 @@ struct Case {
   Ints base_shape;
   Ints base_values;
   T x = base;
-  Picked view = Picked::whole(base_shape);
+  Picked view = positions_in(base_shape);
   bool is_writable = true;
   AdvancedIndices<T> index{};
   Picked picked{};  // Positions in x.
@@ -134,8 +134,8 @@ struct Case {
     }
     SCOPED_TRACE(detail::concat(to_string(base), text, "[", detail::join(entries), "]"));
     for (const Entry& entry : entries) index.push_back(make.index<T>(entry));
-    picked = picked_by(Picked::whole(view.shape), entries);
-    if (picked.positions.size() > 4000 || picked.shape.size() > 10) return;
+    picked = picked_by(positions_in(view.shape), entries);
+    if (picked.places.size() > 4000 || picked.shape.size() > 10) return;
     check_get();
     check_get_grad();
     if (!slices_are_views()) return;
@@ -152,17 +152,17 @@ struct Case {
       x = step.dist.forward(x);
     }
     // A reshape of a view may be a copy, and the other two may overlap themselves.
-    const bool is_first = view.positions == iota(product(base_shape)) && view.shape == base_shape;
+    const bool is_first = view.places == iota(product(base_shape)) && view.shape == base_shape;
     is_writable = is_writable && !x.is_read_only() &&
                   (step.kind == ViewStep::kPicks || (step.kind == ViewStep::kReshapes && is_first));
     view = step.result;
     return step.text;
   }
 
-  Ints x_values() const { return view.take(base_values); }
+  Ints x_values() const { return values_at(view, base_values); }
 
   void check_get() const {
-    EXPECT_TRUE(has_value(index_get(x, index), picked.shape, picked.take(x_values())));
+    EXPECT_TRUE(has_value(index_get(x, index), picked.shape, values_at(picked, x_values())));
   }
 
   /// A step on a striped dim can be read, but not written through.
@@ -173,11 +173,11 @@ struct Case {
   void check_get_grad() const {
     const Ints dout = random.values(product(picked.shape), -2, 2);
     Ints expected(product(view.shape));
-    for (std::size_t i = 0; i < dout.size(); ++i) expected[picked.positions[i]] += dout[i];
+    for (std::size_t i = 0; i < dout.size(); ++i) expected[picked.places[i]] += dout[i];
     const T grad = index_get_grad(x, make.tensor<T>(picked.shape, dout, DType::int32), index);
     EXPECT_TRUE(has_value(grad, view.shape, expected));
     if (const Ints found = values_of(grad); !found.empty()) {
-      EXPECT_EQ(dot(picked.take(x_values()), dout), dot(x_values(), found));
+      EXPECT_EQ(dot(values_at(picked, x_values()), dout), dot(x_values(), found));
     }
   }
 
@@ -193,11 +193,11 @@ struct Case {
     Ints dx = dout;
     Ints dvalues(given.size());
     std::set<std::int64_t> written;
-    for (std::size_t i = picked.positions.size(); i-- > 0;) {
-      const std::int64_t at = picked.positions[i];
+    for (std::size_t i = picked.places.size(); i-- > 0;) {
+      const std::int64_t at = picked.places[i];
       if (!accumulate && !written.insert(at).second) continue;
-      after[at] = (accumulate ? after[at] : 0) + given[spread.positions[i]];
-      dvalues[spread.positions[i]] += dout[at];
+      after[at] = (accumulate ? after[at] : 0) + given[spread.places[i]];
+      dvalues[spread.places[i]] += dout[at];
       if (!accumulate) dx[at] = 0;
     }
     EXPECT_EQ(dot(after, dout), dot(x_values(), dx) + dot(given, dvalues));
@@ -208,7 +208,7 @@ struct Case {
 
     if (!is_writable) return;
     index_put_(x, index, values, accumulate);
-    for (std::size_t i = 0; i < after.size(); ++i) base_values[view.positions[i]] = after[i];
+    for (std::size_t i = 0; i < after.size(); ++i) base_values[view.places[i]] = after[i];
     EXPECT_TRUE(has_value(base, base_shape, base_values));
   }
 };

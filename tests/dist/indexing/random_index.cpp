@@ -60,10 +60,8 @@ Ints broadcastable_to(Random& random, Ints shape) {
 }
 
 Picked broadcast(const Ints& from, const Ints& to) {
-  Picked result{to, {}};
-  for_each_index(to,
-                 [&](const Ints& at) { result.positions.push_back(broadcast_position(from, at)); });
-  return result;
+  const std::string text = detail::concat(".expand((", detail::join(to, ","), "))");
+  return command::apply_view_chain(positions_in(from), command::parse_view_chain(text));
 }
 
 std::vector<Entry> random_index(Random& random, const Ints& shape) {
