@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include <stridemesh/dist/execute/context.h>
+#include <stridemesh/dist/transport/transport.h>
 
 namespace stridemesh {
 
@@ -35,5 +37,10 @@ Context init(const InitOptions& options = {});
 
 /// The same; MPI gets to see the arguments.
 Context init(int& argc, char**& argv, const InitOptions& options = {});
+
+/// A context on the program's own transport, which takes the place of MPI in `options`. All its
+/// ranks call it together. The context destroys the transport once its last handle and tensor are
+/// gone.
+Context init_from_transport(std::unique_ptr<Transport> transport, const InitOptions& options = {});
 
 }  // namespace stridemesh

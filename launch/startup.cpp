@@ -8,6 +8,7 @@
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/sync/control.h>
+#include <stridemesh/dist/transport/custom_communicator.h>
 #include <stridemesh/dist/transport/host_staged.h>
 #include <stridemesh/dist/transport/mpi_launcher.h>
 #include <stridemesh/dist/transport/mpi_world.h>
@@ -162,6 +163,15 @@ Startup start(const InitOptions& options, int* argc, char*** argv) {
 }  // namespace detail
 
 Context init(const InitOptions& options) { return detail::start(options).context; }
+
+Context init_from_transport(std::unique_ptr<Transport> transport, const InitOptions& options) {
+  if (options.alone) {
+    detail::fail<ValueError>("init", "the option `alone` does not go with a transport");
+  }
+  auto host =
+      detail::make_custom_communicator(std::move(transport), detail::startup_timeout(options));
+  return detail::start_on(std::move(host), options, options.device_index).context;
+}
 
 Context init(int& argc, char**& argv, const InitOptions& options) {
   return detail::start(options, &argc, &argv).context;

@@ -1,5 +1,6 @@
 """Includes never point up the layers, and a back end's headers stay in that back end."""
 
+import itertools
 import re
 import unittest
 from pathlib import PurePath
@@ -7,6 +8,7 @@ from pathlib import PurePath
 from harness import SOURCE_DIR
 
 LAYERS = ["dense", "kernels", "transform", "dist", "io", "launch", "testing", "tools"]
+DIST_FOLDERS = ["layout", "plan", "transport", "sync", "execute", "tensor", "ops", "transfer"]
 
 # The headers of each back end, and the files that may reach them, directly or not.
 BACK_ENDS = [
@@ -34,17 +36,22 @@ def reachable(name: str, files: dict[str, str]) -> set[str]:
     return seen
 
 
-def height(name: str) -> int:
-    """The umbrella header lies above every layer, and the version below."""
+def height(name: str) -> tuple[int, int]:
+    """The layer, and the folder within dist/. What is not listed lies above all that is."""
     if name == "version.h":
-        return -1
-    top = PurePath(name).parts[0]
-    return LAYERS.index(top) if top in LAYERS else len(LAYERS)
+        return -1, 0
+    top, inner, *_ = (*PurePath(name).parts, "")
+    layer = LAYERS.index(top) if top in LAYERS else len(LAYERS)
+    if top != "dist":
+        return layer, 0
+    return layer, DIST_FOLDERS.index(inner) if inner in DIST_FOLDERS else len(DIST_FOLDERS)
 
 
 def violations(files: dict[str, str]) -> list[str]:
     found = []
     for name, text in sorted(files.items()):
+        if height(name)[1] == len(DIST_FOLDERS):
+            found.append(f"{name} is in none of dist's folders")
         for include in includes_of(text):
             own = include.removeprefix("<stridemesh/")
             if include.startswith('"'):
@@ -75,7 +82,7 @@ class LayersTest(unittest.TestCase):
             "dense/b.h": '#include "../dist/context.h"',
             "dense/c.h": "#include <cuda_runtime.h>",
             "dist/transport/mpi_link.h": "#include <mpi.h>\n#include <stridemesh/transform/copy.h>",
-            "dist/d.cpp": "#include <stridemesh/dist/transport/mpi_link.h>",
+            "dist/ops/d.cpp": "#include <stridemesh/dist/transport/mpi_link.h>",
             "launch/e.cpp": "#include <stridemesh/stridemesh.h>",
         }
         self.assertEqual(
@@ -84,8 +91,26 @@ class LayersTest(unittest.TestCase):
                 "dense/a.h points up to kernels/registry.h",
                 "dense/b.h must spell ../dist/context.h with <stridemesh/...>",
                 "dense/c.h reaches cuda_runtime.h from outside its back end",
-                "dist/d.cpp reaches mpi.h from outside its back end",
+                "dist/ops/d.cpp reaches mpi.h from outside its back end",
                 "launch/e.cpp points up to stridemesh.h",
+            ],
+        )
+
+    def test_dist_is_one_way(self) -> None:
+        for low, high in itertools.combinations(DIST_FOLDERS, 2):
+            files = {
+                f"dist/{low}/a.h": f"#include <stridemesh/dist/{high}/inner/b.h>",
+                f"dist/{high}/inner/b.h": f"#include <stridemesh/dist/{low}/a.h>",
+                "io/c.h": f"#include <stridemesh/dist/{high}/inner/b.h>",
+            }
+            self.assertEqual(
+                violations(files), [f"dist/{low}/a.h points up to dist/{high}/inner/b.h"]
+            )
+        self.assertEqual(
+            violations({"dist/loose.h": "", "dist/other/a.h": ""}),
+            [
+                "dist/loose.h is in none of dist's folders",
+                "dist/other/a.h is in none of dist's folders",
             ],
         )
 

@@ -4,6 +4,7 @@
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/layout/process_mesh.h>
 #include <stridemesh/dist/sync/control.h>
 
 namespace stridemesh {
@@ -67,6 +68,15 @@ void Context::reset_stats() const { state_->stats() = {}; }
 void Context::barrier() const {
   const detail::TraceScope span("barrier");
   detail::agree(state_->comm(), "barrier", [] {});
+}
+
+ProcessMesh::ProcessMesh(const Context& context, const Dims& shape, std::vector<std::string> names,
+                         std::optional<std::vector<int>> ranks) {
+  Data data =
+      arrange(shape, std::move(names), std::move(ranks), context.world_size(), context.rank());
+  data.binding = {std::make_shared<const Context>(context), &context.state(),
+                  context.state().mesh_id(shape, data.ranks)};
+  data_ = std::make_shared<const Data>(std::move(data));
 }
 
 NoCommunication::NoCommunication(Context context) : context_(std::move(context)) {

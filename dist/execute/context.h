@@ -48,7 +48,7 @@ class Context {
   int world_size() const;
   /// Where new shards are put.
   Device device() const;
-  /// "threads", "mpi" or "nccl".
+  /// "threads", "mpi", "nccl", or the name of the program's own Transport.
   std::string comm_name() const;
   const ContextOptions& options() const;
 

@@ -5,8 +5,8 @@
 #include <stridemesh/dist/execute/rounds.h>
 #include <stridemesh/dist/plan/plan_cache.h>
 #include <stridemesh/dist/plan/traffic.h>
+#include <stridemesh/dist/sync/step_log.h>
 #include <stridemesh/dist/sync/supervisor.h>
-#include <stridemesh/dist/tensor/history.h>
 #include <stridemesh/dist/transport/interrupt.h>
 
 namespace stridemesh::detail {

@@ -3,7 +3,6 @@
 
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/geometry.h>
-#include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/layout/process_mesh.h>
 
 namespace stridemesh {
@@ -46,10 +45,11 @@ std::vector<int> positions_by_rank(const std::vector<int>& ranks, int world_size
 
 }  // namespace
 
-ProcessMesh::ProcessMesh(const Context& context, const Dims& shape, std::vector<std::string> names,
-                         std::optional<std::vector<int>> ranks) {
+ProcessMesh::Data ProcessMesh::arrange(const Dims& shape, std::vector<std::string> names,
+                                       std::optional<std::vector<int>> ranks, int world_size,
+                                       int own_rank) {
   check_axes(shape, names);
-  const auto given = ranks ? static_cast<std::int64_t>(ranks->size()) : context.world_size();
+  const auto given = ranks ? static_cast<std::int64_t>(ranks->size()) : world_size;
   if (given != shape.product()) {
     fail<ValueError>(kOp, "a ", detail::join(shape, "x"), " mesh needs ", shape.product(),
                      " ranks, but ", ranks ? "the list has " : "the job has ", given);
@@ -58,20 +58,28 @@ ProcessMesh::ProcessMesh(const Context& context, const Dims& shape, std::vector<
     ranks.emplace(given);
     std::iota(ranks->begin(), ranks->end(), 0);
   }
-  std::vector<int> positions = positions_by_rank(*ranks, context.world_size());
-  const int position = context.rank() < 0 ? -1 : positions[context.rank()];
-  const int id = context.state().mesh_id(shape, *ranks);
+  std::vector<int> positions = positions_by_rank(*ranks, world_size);
+  const int position = own_rank < 0 ? -1 : positions[own_rank];
   const Dims strides = detail::Geometry::dense(shape).strides;
   Dims coordinates;
   for (int axis = 0; axis < shape.ndim(); ++axis) {
     coordinates.push_back(position / strides[axis] % shape[axis]);
   }
-  data_ = std::make_shared<const Data>(Data{context, shape, strides, std::move(names),
-                                            std::move(*ranks), std::move(positions), position,
-                                            coordinates, id});
+  return {{},       shape,      strides, std::move(names), std::move(*ranks), std::move(positions),
+          position, coordinates};
 }
 
-int detail::mesh_id(const ProcessMesh& mesh) { return mesh.data_->id; }
+void ProcessMesh::refuse_unbound() const { fail<ValueError>(kOp, *this, " belongs to no context"); }
+
+ProcessMesh detail::unbound_mesh(const Dims& shape, std::vector<int> ranks) {
+  const int world_size = ranks.empty() ? 0 : *std::max_element(ranks.begin(), ranks.end()) + 1;
+  return ProcessMesh(ProcessMesh::arrange(shape, {}, std::move(ranks), world_size, -1));
+}
+
+int detail::mesh_id(const ProcessMesh& mesh) {
+  if (!mesh.data_->binding.context) mesh.refuse_unbound();
+  return mesh.data_->binding.id;
+}
 
 std::string to_string(const ProcessMesh& mesh) {
   std::vector<std::string> axes;

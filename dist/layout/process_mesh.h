@@ -7,15 +7,18 @@
 #include <vector>
 
 #include <stridemesh/dense/dims.h>
-#include <stridemesh/dist/execute/context.h>
 
 namespace stridemesh {
 
 inline constexpr int kMaxMeshAxes = 8;
 
+class Context;
 class ProcessMesh;
 
 namespace detail {
+/// A mesh that belongs to no context, for a LayoutSpec. Layouts and plans work on it; tensors do
+/// not.
+ProcessMesh unbound_mesh(const Dims& shape, std::vector<int> ranks);
 /// Equal for equal meshes of one context. Unlike a mesh, it does not keep the context alive.
 int mesh_id(const ProcessMesh& mesh);
 }  // namespace detail
@@ -28,7 +31,10 @@ class ProcessMesh {
   ProcessMesh(const Context& context, const Dims& shape, std::vector<std::string> names = {},
               std::optional<std::vector<int>> ranks = std::nullopt);
 
-  const Context& context() const { return data_->context; }
+  const Context& context() const {
+    if (!data_->binding.context) refuse_unbound();
+    return *data_->binding.context;
+  }
   const Dims& shape() const { return data_->shape; }
   int ndim() const { return shape().ndim(); }
   int size() const { return static_cast<int>(ranks().size()); }
@@ -52,14 +58,25 @@ class ProcessMesh {
 
   /// Equal in context, shape and rank order. Names do not count.
   friend bool operator==(const ProcessMesh& a, const ProcessMesh& b) {
-    return a.context() == b.context() && a.data_->id == b.data_->id;
+    const Binding& left = a.data_->binding;
+    const Binding& right = b.data_->binding;
+    if (left.state != right.state) return false;
+    return left.context ? left.id == right.id : a.shape() == b.shape() && a.ranks() == b.ranks();
   }
 
  private:
   friend int detail::mesh_id(const ProcessMesh& mesh);
+  friend ProcessMesh detail::unbound_mesh(const Dims& shape, std::vector<int> ranks);
 
+  /// All that ties a layout to a running job. The public constructor, in dist/execute, fills it in;
+  /// layouts and plans only carry it.
+  struct Binding {
+    std::shared_ptr<const Context> context;
+    const void* state = nullptr;  // Equal for handles of one context.
+    int id = -1;
+  };
   struct Data {
-    Context context;
+    Binding binding;
     Dims shape;
     Dims strides;
     std::vector<std::string> names;
@@ -67,8 +84,14 @@ class ProcessMesh {
     std::vector<int> positions;  // By rank.
     int position;
     Dims coordinates;  // Of this rank. Every view asks for them.
-    int id;
   };
+
+  explicit ProcessMesh(Data data) : data_(std::make_shared<const Data>(std::move(data))) {}
+  /// Checks and lays out the grid, as rank `own_rank` of a job of `world_size` sees it.
+  static Data arrange(const Dims& shape, std::vector<std::string> names,
+                      std::optional<std::vector<int>> ranks, int world_size, int own_rank);
+  [[noreturn]] void refuse_unbound() const;
+
   std::shared_ptr<const Data> data_;
 };
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <stridemesh/dist/plan/collective.h>
 #include <stridemesh/dist/plan/router.h>
-#include <stridemesh/dist/transport/communicator.h>
 
 namespace stridemesh::detail {
 

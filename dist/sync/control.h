@@ -10,17 +10,13 @@
 #include <string_view>
 #include <vector>
 
-#include <stridemesh/dist/transport/communicator.h>
+#include <stridemesh/dist/transport/host_collectives.h>
 
 namespace stridemesh::detail {
 
 /// Each rank's bytes, of any length, in the order of `ranks`.
 std::vector<std::string> all_gather_bytes(Communicator& comm, std::string_view op,
                                           std::string_view mine, std::span<const int> ranks = {});
-
-/// The same with no check, for ranks that have just found that they differ.
-std::vector<std::string> all_gather_unchecked(Communicator& comm, std::string_view op,
-                                              std::string_view mine, std::span<const int> ranks);
 
 /// The bytes of rank `root`.
 std::string broadcast_bytes(Communicator& comm, std::string_view op, int root,

@@ -38,6 +38,9 @@ class Supervisor final : public Communicator {
   int size() const override { return back_end_->size(); }
   const std::vector<int>& hosts() const override { return back_end_->hosts(); }
   bool allows_background_thread() const override { return back_end_->allows_background_thread(); }
+  bool needs_calling_thread(DeviceType device) const override {
+    return back_end_->needs_calling_thread(device);
+  }
   bool offers(Collective kind, DeviceType device, DType dtype, ReduceOp reduce) const override {
     return back_end_->offers(kind, device, dtype, reduce);
   }

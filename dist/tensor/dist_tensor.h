@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include <stridemesh/dense/dense_tensor.h>
+#include <stridemesh/dist/execute/context.h>
 #include <stridemesh/dist/layout/dist_attr.h>
 #include <stridemesh/dist/layout/shard_strides.h>
 

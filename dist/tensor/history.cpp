@@ -68,25 +68,6 @@ Residue weight_of_write(const Distribution& layout, std::int64_t own_elements) {
 
 std::shared_ptr<History> new_history() { return std::make_shared<History>(); }
 
-std::string to_string(const Step& step) {
-  std::string text = step.op[0] == '\0' ? "an op that keeps no history" : step.op.data();
-  for (int k = 0; k < step.number_count; ++k) {
-    text += concat(k == 0 ? " with " : " and ", Scalar(step.numbers[k]));
-  }
-  return step.turn == 0 ? text : concat(text, " (op ", step.turn, ")");
-}
-
-void StepLog::add(const Step& step) {
-  const std::lock_guard lock(mutex_);
-  if (steps_.empty()) steps_.resize(kCapacity);
-  steps_[count_++ % kCapacity] = step;
-}
-
-std::vector<Step> StepLog::steps() const {
-  const std::lock_guard lock(mutex_);
-  return steps_;
-}
-
 HistoryRef::HistoryRef(const DistTensor& x)
     : history(DistAccess::parts(x).history), view(view_hash(x)), bytes(x.nbytes()) {}
 

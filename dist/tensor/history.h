@@ -17,36 +17,20 @@
 // An op that has just met its ranks has checked its operands. Its result gets a fresh hash from the
 // op's number, which is known on ranks that never saw the operands too.
 
-#include <array>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <stridemesh/dense/fork.h>
 #include <stridemesh/dist/sync/residue.h>
+#include <stridemesh/dist/sync/step_log.h>
 #include <stridemesh/dist/tensor/dist_tensor.h>
 
 namespace stridemesh::detail {
 
 class RankSet;
-
-/// One op in a history. It is plain data, which travels after a mismatch.
-struct Step {
-  std::uint64_t hash = 0;  ///< Of the result.
-  std::array<std::uint64_t, 3> operands{};
-  std::array<double, 2> numbers{};
-  std::uint64_t turn = 0;  ///< The op's number, if it communicated.
-  std::uint8_t operand_count = 0;
-  std::uint8_t number_count = 0;
-  std::array<char, 54> op{};  ///< Ends in 0.
-};
-
-/// Such as "mul with 2".
-std::string to_string(const Step& step);
 
 struct History {
   Step last;
@@ -54,20 +38,6 @@ struct History {
   Step last_partial_write;   ///< Of those in the balance.
   std::int64_t bytes = -1;   ///< Of the whole tensor, if it is known.
   std::uint64_t writes = 0;  ///< By the ops on DistTensor that this rank ran, with a shard or not.
-};
-
-/// The latest steps of one rank, through which an error traces a mismatch to its start.
-class StepLog {
- public:
-  void add(const Step& step);
-  std::vector<Step> steps() const;
-
- private:
-  static constexpr std::size_t kCapacity = 512;
-
-  mutable ForkSafe<> mutex_;
-  std::vector<Step> steps_;
-  std::size_t count_ = 0;
 };
 
 /// A tensor's history without the tensor.

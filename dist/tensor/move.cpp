@@ -44,7 +44,8 @@ class Job {
             move.target, identity_of(move.spec.target.layout.reduce, move.target.dtype()));
       }
       communicates = communicates || task.plan->communicates;
-      sends_from_gpu_ = sends_from_gpu_ || task.wire_device.type == DeviceType::cuda;
+      needs_calling_thread_ =
+          needs_calling_thread_ || supervisor_.needs_calling_thread(task.wire_device.type);
       const std::optional<CollectivePattern>& pattern = task.plan->collective;
       // One of many small tensors is better off in the shared rounds.
       if (pattern && moves.size() == 1 && move.all_contiguous &&
@@ -73,7 +74,7 @@ class Job {
   const std::vector<Device>& devices() const { return devices_; }
 
   bool is_local() const { return !meeting_; }
-  bool sends_from_gpu() const { return sends_from_gpu_; }
+  bool needs_calling_thread() const { return needs_calling_thread_; }
 
   void run_locally() const {
     for (const Wave& wave : waves_) {
@@ -151,7 +152,7 @@ class Job {
   std::optional<MismatchCheck> meeting_;
   std::optional<CollectiveCall> call_;
   std::vector<Device> devices_;
-  bool sends_from_gpu_ = false;
+  bool needs_calling_thread_ = false;
 };
 
 bool is_transposed(const DistTensor& x) {
@@ -282,9 +283,7 @@ CopyHandle start_moves(std::string_view op, const Context& context,
   const auto work = std::make_shared<AsyncJob>(op, context, std::move(own_moves));
   record_moves(op, moves, work->job.mismatch_check());
   std::shared_future<void> done;
-  // NCCL only queues work, and from another thread it would do so in no fixed order against the
-  // program's own NCCL calls, which can deadlock.
-  if (state.allows_background() && !(state.comm_name() == "nccl" && work->job.sends_from_gpu())) {
+  if (state.allows_background() && !work->job.needs_calling_thread()) {
     done = state.run_in_background([&work = *work](const Wire& wire) { work.run(wire); });
   } else {
     work->run(state.wire());

@@ -11,21 +11,14 @@
 
 #include <stridemesh/dense/device.h>
 #include <stridemesh/dense/dtype.h>
+#include <stridemesh/dist/plan/collective.h>
+#include <stridemesh/dist/transport/transport.h>
 #include <stridemesh/kernels/reduce_op.h>
 
 namespace stridemesh::detail {
 
-struct Send {
-  int peer;
-  const std::byte* data;
-  std::size_t bytes;
-};
-
-struct Receive {
-  int peer;
-  std::byte* data;
-  std::size_t bytes;
-};
+using Send = Transport::Send;
+using Receive = Transport::Receive;
 
 /// An exchange in flight. Its buffers stay alive and untouched until wait() returns.
 class Request {
@@ -50,8 +43,6 @@ struct Note {
   int peer;
   std::string text;
 };
-
-enum class Collective : std::uint8_t { all_gather, reduce_scatter, all_reduce, broadcast };
 
 /// One collective on contiguous buffers, called by `ranks` and by no one else.
 struct CollectiveCall {
@@ -96,6 +87,8 @@ class Communicator {
 
   /// Whether a second thread may use it while the program's own threads go on.
   virtual bool allows_background_thread() const { return true; }
+  /// Whether messages on such a device must still be started by the thread that issues the op.
+  virtual bool needs_calling_thread(DeviceType /*device*/) const { return false; }
 
   // With notes, a timeout names the ranks that never came, and a failure reaches the others at
   // once.

@@ -1,13 +1,12 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
-#include <map>
 #include <optional>
 #include <thread>
 #include <utility>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dist/sync/control.h>
+#include <stridemesh/dist/transport/host_collectives.h>
 #include <stridemesh/dist/transport/mpi_communicator.h>
 #include <stridemesh/dist/transport/mpi_launcher.h>
 #include <stridemesh/dist/transport/mpi_session.h>
@@ -237,16 +236,6 @@ std::string identify_host() {
   return concat(name.data(), " ", boot_id);
 }
 
-/// MPI_Comm_split_type would do, but it has no form that can time out.
-std::vector<int> find_hosts(Communicator& comm) {
-  std::map<std::string, int> lowest_ranks;
-  std::vector<int> hosts;
-  for (const std::string& host : all_gather_bytes(comm, "init", identify_host())) {
-    hosts.push_back(lowest_ranks.try_emplace(host, static_cast<int>(hosts.size())).first->second);
-  }
-  return hosts;
-}
-
 class MpiCommunicator final : public Communicator {
  public:
   MpiCommunicator(MPI_Comm parent, Seconds timeout, std::size_t chunk_bytes)
@@ -255,7 +244,8 @@ class MpiCommunicator final : public Communicator {
     check_mpi("init", MPI_Comm_rank(channel_->comm, &channel_->rank));
     channel_->world_ranks = world_ranks_of(channel_->comm);
     channel_->timeout = timeout;
-    hosts_ = find_hosts(*this);
+    // MPI_Comm_split_type would do, but it has no form that can time out.
+    hosts_ = find_hosts(*this, identify_host());
 
     int likeness = MPI_UNEQUAL;
     check_mpi("init", MPI_Comm_compare(channel_->comm, MPI_COMM_WORLD, &likeness));

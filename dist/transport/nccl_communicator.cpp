@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dist/sync/control.h>
+#include <stridemesh/dist/transport/host_collectives.h>
 #include <stridemesh/dist/transport/host_staged.h>
 #include <stridemesh/dist/transport/nccl_calls.h>
 #include <stridemesh/dist/transport/nccl_communicator.h>
@@ -127,7 +127,7 @@ class NcclCommunicator final : public Communicator {
                    std::chrono::duration<double> timeout, ncclComm_t lent = nullptr)
       : host_(with_host_staging(std::move(host))), device_(device), world_(host_->size()) {
     std::iota(world_.begin(), world_.end(), 0);
-    agree(*host_, "init", [&] {
+    agree_unchecked(*host_, "init", [&] {
       if (device.type != DeviceType::cuda) {
         fail<ValueError>("init", "nccl needs a cuda device, but the device is ", device);
       }
@@ -143,6 +143,9 @@ class NcclCommunicator final : public Communicator {
   int size() const override { return host_->size(); }
   const std::vector<int>& hosts() const override { return host_->hosts(); }
   bool allows_background_thread() const override { return host_->allows_background_thread(); }
+  /// NCCL only queues work, and from another thread it would do so in no fixed order against the
+  /// program's own NCCL calls, which can deadlock.
+  bool needs_calling_thread(DeviceType device) const override { return device == DeviceType::cuda; }
   bool post_note(const Note& note) override { return session_->notices().post_note(note); }
   std::optional<Note> take_note() override { return session_->notices().take_note(); }
 
@@ -250,9 +253,9 @@ class NcclCommunicator final : public Communicator {
         fail<CommError>(op, "NCCL cannot start: ", ncclGetErrorString(result));
       }
     };
-    agree(*host_, op, make_id, ranks);
+    agree_unchecked(*host_, op, make_id, ranks);
     const std::string bytes =
-        broadcast_bytes(*host_, op, ranks.front(), {id.internal, sizeof(id.internal)}, ranks);
+        broadcast_unchecked(*host_, op, ranks.front(), {id.internal, sizeof(id.internal)}, ranks);
     bytes.copy(id.internal, sizeof(id.internal));
     session_->join_group(op, ranks, position_in(ranks, rank()), id);
   }
@@ -281,7 +284,7 @@ std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicato
 NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
                      std::chrono::duration<double> timeout) {
   int index = 0;
-  agree(*host, "init", [&] {
+  agree_unchecked(*host, "init", [&] {
     int rank = 0;
     int size = 0;
     if (lent == nullptr || ncclCommUserRank(lent, &rank) != ncclSuccess ||

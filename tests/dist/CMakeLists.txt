@@ -1,5 +1,6 @@
 target_sources(dist_tests PRIVATE comm/communicator_test.cpp comm/failure_test.cpp)
 target_sources(dist_tests PRIVATE comm/device_checks.cpp comm/device_test.cpp)
+target_sources(dist_tests PRIVATE comm/transport_test.cpp)
 target_sources(
   dist_tests
   PRIVATE fixtures.cpp
