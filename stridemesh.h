@@ -7,6 +7,7 @@
 #include <stridemesh/dense/lod.h>
 #include <stridemesh/dense/views.h>
 #include <stridemesh/dist/execute/context.h>
+#include <stridemesh/dist/layout/layout_spec.h>
 #include <stridemesh/dist/ops/call_kernel.h>
 #include <stridemesh/dist/ops/cat.h>
 #include <stridemesh/dist/ops/compute.h>

@@ -17,6 +17,27 @@ AnyTensor create(std::string_view op, const MaybeMesh& mesh,
   return make(dtype, device.value_or(Device()));
 }
 
+/// empty(shape, mesh, placements, dtype, device), or empty(dist_attr, dtype).
+AnyTensor create_empty(nb::handle shape, nb::handle mesh,
+                       const std::optional<Placements>& placements, std::optional<DType> dtype,
+                       std::optional<Device> device) {
+  constexpr std::string_view kOp = "empty";
+  if (const DistAttr* attr = instance_of<DistAttr>(shape)) {
+    if (placements || device || nb::isinstance<ProcessMesh>(mesh) || (dtype && !mesh.is_none())) {
+      fail<TypeError>(kOp, "a DistAttr takes only a dtype");
+    }
+    if (!mesh.is_none()) dtype = convert<DType>(kOp, "dtype", mesh);
+    const WithoutGil released;
+    return empty(*attr, dtype.value_or(DType::float32));
+  }
+  const auto sizes = convert<Dims>(kOp, "shape", shape);
+  return create(kOp, convert<MaybeMesh>(kOp, "mesh", mesh), placements,
+                dtype.value_or(DType::float32), device, [&](const auto&... where) {
+                  const WithoutGil released;
+                  return empty(sizes, where...);
+                });
+}
+
 AnyTensor create_range(const Scalar& first, nb::handle end, nb::handle step, nb::handle mesh,
                        nb::handle placements, nb::handle dtype, std::optional<Device> device) {
   constexpr std::string_view kOp = "arange";
@@ -63,20 +84,23 @@ void bind_creation(const Scopes& in) {
     return concat(what, ": a DistTensor on `mesh`, or else a DenseTensor on `device`.");
   };
 
-  struct Filled {
-    const char* name;
-    const char* doc;
-    std::optional<Scalar> value;
-  };
-  for (const Filled& kind : {Filled{"empty", "Uninitialised elements", std::nullopt},
-                             Filled{"zeros", "Zeros", 0}, Filled{"ones", "Ones", 1}}) {
+  functions
+      .def_with_gil<nb::handle, nb::handle, MaybePlacements, std::optional<DType>, MaybeDevice>(
+          "empty(shape: _Dims | _LayoutFor[_Tensor], mesh: _MeshFor[_Tensor] | _DType | None=None, "
+          "placements=None, dtype=None, device=None) -> @",
+          concat(doc("Uninitialised elements"),
+                 "\nempty(dist_attr, dtype) gives a DistTensor in any layout. The default dtype is "
+                 "float32.")
+              .c_str(),
+          create_empty);
+  for (const int value : {0, 1}) {
+    const char* name = value == 0 ? "zeros" : "ones";
     functions.def<Dims, MaybeMesh, MaybePlacements, DType, MaybeDevice>(
-        text(kind.name, "shape", ""), doc(kind.doc).c_str(),
-        [kind](const Dims& shape, const MaybeMesh& mesh, const MaybePlacements& placements,
-               DType dtype, MaybeDevice device) {
-          return create(kind.name, mesh, placements, dtype, device, [&](const auto&... where) {
-            return kind.value ? full(shape, *kind.value, where...) : empty(shape, where...);
-          });
+        text(name, "shape", ""), doc(value == 0 ? "Zeros" : "Ones").c_str(),
+        [=](const Dims& shape, const MaybeMesh& mesh, const MaybePlacements& placements,
+            DType dtype, MaybeDevice device) {
+          return create(name, mesh, placements, dtype, device,
+                        [&](const auto&... where) { return full(shape, value, where...); });
         });
   }
   functions.def<Dims, Scalar, MaybeMesh, MaybePlacements, DType, MaybeDevice>(

@@ -1,6 +1,7 @@
-// Meshes, placements and DistAttr.
+// Meshes, placements, DistAttr and LayoutSpec.
 
-#include <stridemesh/dist/layout/dist_attr.h>
+#include <stridemesh/dist/execute/context.h>
+#include <stridemesh/dist/layout/layout_spec.h>
 
 #include "families.h"
 
@@ -110,13 +111,40 @@ void bind_mesh(const Scopes& in) {
   bind_equality<Mesh>([](const Mesh& mesh) { return detail::mesh_id(mesh); });
 }
 
-std::vector<std::pair<Int, Int>> held_runs(const DistAttr& attr, int rank, Int dim) {
+template <class Layout>
+std::vector<std::pair<Int, Int>> held_runs(const Layout& attr, int rank, Int dim) {
   const IndexSet held = attr.held(rank, dim);
   std::vector<std::pair<Int, Int>> runs;
   for (auto run = held.next_run(); !run.empty(); run = held.next_run(run.end)) {
     runs.emplace_back(run.begin, run.end);
   }
   return runs;
+}
+
+/// What a DistAttr and a LayoutSpec both answer.
+template <class Layout>
+void bind_queries(const Scope& own) {
+  own.property<Layout>("shape", "", [](const Layout& attr) { return attr.shape(); });
+  own.property<Layout>("placements", "None for a reversed, pinned or striped layout.",
+                       [](const Layout& attr) { return attr.placements(); });
+  own.property<Layout>("pending", "The op of the Partial axes, if there are any.",
+                       [](const Layout& attr) {
+                         const std::optional<ReduceOp> op = attr.pending();
+                         return op ? std::optional(to_string(*op)) : std::nullopt;
+                       });
+  own.def_with_gil<Layout, int>("is_present(self, rank)",
+                                "Whether `rank` has a shard, even an empty one.",
+                                [](const Layout& attr, int rank) { return attr.is_present(rank); });
+  own.def_with_gil<Layout, int, Int>(
+      "held(self, rank, dim)", "The indices of `dim` that `rank` holds, as runs (start, stop).",
+      [](const Layout& attr, int rank, Int dim) { return held_runs(attr, rank, dim); });
+  own.def_with_gil<Layout, int>(
+      "local_shape(self, rank)", "The shape of that rank's shard.",
+      [](const Layout& attr, int rank) { return attr.local_shape(rank); });
+  own.def_with_gil<Layout, int>("replicas(self, rank)",
+                                "The ranks that hold the same values as `rank`, itself included.",
+                                [](const Layout& attr, int rank) { return attr.replicas(rank); });
+  bind_equality<Layout>([](const Layout& attr) { return attr.shape(); });
 }
 
 void bind_dist_attr(const Scopes& in) {
@@ -136,29 +164,44 @@ void bind_dist_attr(const Scopes& in) {
       "mesh"_a.none(), "shape"_a.none(), "placements"_a.none());
   const Scope own{type};
   own.property<DistAttr>("mesh", "", [](const DistAttr& attr) { return attr.mesh(); });
-  own.property<DistAttr>("shape", "", [](const DistAttr& attr) { return attr.shape(); });
-  own.property<DistAttr>("placements", "None for a reversed, pinned or striped layout.",
-                         [](const DistAttr& attr) { return attr.placements(); });
-  own.property<DistAttr>("pending", "The op of the Partial axes, if there are any.",
-                         [](const DistAttr& attr) {
-                           const std::optional<ReduceOp> op = attr.pending();
-                           return op ? std::optional(to_string(*op)) : std::nullopt;
-                         });
-  own.def_with_gil<DistAttr, int>(
-      "is_present(self, rank)", "Whether `rank` has a shard, even an empty one.",
-      [](const DistAttr& attr, int rank) { return attr.is_present(rank); });
-  own.def_with_gil<DistAttr, int, Int>(
-      "held(self, rank, dim)", "The indices of `dim` that `rank` holds, as runs (start, stop).",
-      held_runs);
-  own.def_with_gil<DistAttr, int>(
-      "local_shape(self, rank)", "The shape of that rank's shard.",
-      [](const DistAttr& attr, int rank) { return attr.local_shape(rank); });
-  own.def_with_gil<DistAttr, int>(
-      "replicas(self, rank)", "The ranks that hold the same values as `rank`, itself included.",
-      [](const DistAttr& attr, int rank) { return attr.replicas(rank); });
+  bind_queries<DistAttr>(own);
   own.def_with_gil<DistAttr>("__repr__", "",
                              [](const DistAttr& attr) { return concat("DistAttr(", attr, ")"); });
-  bind_equality<DistAttr>([](const DistAttr& attr) { return attr.shape(); });
+}
+
+void bind_layout_spec(const Scopes& in) {
+  nb::class_<LayoutSpec> type(in.module, "LayoutSpec",
+                              "A DistAttr as plain data, with no Context. It can be pickled, and "
+                              "str() gives a line of text\n"
+                              "that the constructor checks and reads back.");
+  type.def(
+      "__init__",
+      [](LayoutSpec* self, nb::handle source) {
+        const DistAttr* attr = instance_of<DistAttr>(source);
+        if (attr == nullptr && !nb::isinstance<nb::str>(source)) {
+          refuse({"LayoutSpec", "source"}, "a DistAttr or a str", source);
+        }
+        new (self) LayoutSpec(attr != nullptr ? LayoutSpec(*attr)
+                                              : LayoutSpec::parse(convert<std::string>(
+                                                    "LayoutSpec", "source", source)));
+      },
+      nb::sig("def __init__(self, source: DistAttr | str) -> None"), "source"_a.none());
+  const Scope own{type};
+  bind_queries<LayoutSpec>(own);
+  own.property<LayoutSpec>("mesh_shape", "",
+                           [](const LayoutSpec& spec) { return spec.mesh_shape(); });
+  own.property<LayoutSpec>("ranks", "Those of the mesh that it came from.",
+                           [](const LayoutSpec& spec) { return Tuple<int>{spec.ranks()}; });
+  own.def_with_gil<LayoutSpec, ProcessMesh>(
+      "bind(self, mesh)", "This layout on `mesh`, which has `mesh_shape` and may have other ranks.",
+      [](const LayoutSpec& spec, const ProcessMesh& mesh) { return spec.bind(mesh); });
+  own.def_with_gil<LayoutSpec>("__str__", "",
+                               [](const LayoutSpec& spec) { return to_string(spec); });
+  own.def_with_gil<LayoutSpec>(
+      "__repr__", "", [](const LayoutSpec& spec) { return concat("LayoutSpec('", spec, "')"); });
+  own.def_with_gil<LayoutSpec>("__reduce__", "", [](const LayoutSpec& spec) {
+    return nb::make_tuple(nb::type<LayoutSpec>(), nb::make_tuple(to_string(spec).c_str()));
+  });
 }
 
 }  // namespace
@@ -167,6 +210,7 @@ void bind_layouts(const Scopes& in) {
   bind_placements(in);
   bind_mesh(in);
   bind_dist_attr(in);
+  bind_layout_spec(in);
 }
 
 }  // namespace stridemesh::python

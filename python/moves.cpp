@@ -34,6 +34,21 @@ DistTensor with_own_array(const Site& site, nb::handle object, bool may_be_none,
   return run(array);
 }
 
+DistTensor join_shards(nb::handle shard, nb::handle where,
+                       const std::optional<Placements>& placements, bool mesh_only) {
+  constexpr std::string_view kOp = "from_local";
+  const DistAttr* attr = instance_of<DistAttr>(where);
+  const ProcessMesh* mesh = instance_of<ProcessMesh>(where);
+  if (attr == nullptr && mesh == nullptr)
+    refuse({kOp, "mesh"}, "a ProcessMesh or a DistAttr", where);
+  if (mesh != nullptr && !placements) fail<TypeError>(kOp, "a mesh needs placements");
+  if (attr != nullptr && placements) fail<TypeError>(kOp, "a DistAttr takes no placements");
+  return with_own_array({kOp, "shard"}, shard, true, [&](const DenseTensor& own) {
+    return attr != nullptr ? from_local(own, *attr)
+                           : from_local(own, *mesh, *placements, {mesh_only});
+  });
+}
+
 /// A handle's destructor waits for its peers, which may be threads that need the GIL.
 template <class Handle>
 class Pending {
@@ -75,16 +90,18 @@ void bind_moves(const Scopes& in) {
             {"distribute", "array"}, array, src.has_value(),
             [&](const DenseTensor& whole) { return distribute(whole, mesh, placements, src); });
       });
-  in.functions.def_with_gil<nb::handle, ProcessMesh, Placements>(
-      "from_local(shard: _Array | None, mesh, placements)",
+  in.functions.def_with_gil<nb::handle, nb::handle, std::optional<Placements>, bool>(
+      "from_local(shard: _Array | None, mesh: ProcessMesh | DistAttr, placements=None, "
+      "mesh_only=False)",
       "Makes `shard` this rank's part of a tensor, with no copy. Shards may be ragged and "
-      "strided.\n"
-      "All ranks of the context call it; those outside the mesh may pass None.",
-      [](nb::handle shard, const ProcessMesh& mesh, const Placements& placements) {
-        return with_own_array({"from_local", "shard"}, shard, true, [&](const DenseTensor& own) {
-          return from_local(own, mesh, placements);
-        });
-      });
+      "strided.\n\n"
+      "from_local(shard, mesh, placements) finds the global shape. All ranks of the context call\n"
+      "it, and those outside the mesh may pass None. With `mesh_only`, only the mesh's ranks "
+      "call.\n\n"
+      "from_local(shard, dist_attr) takes any layout, and needs only the ranks of its mesh. Where\n"
+      "the tensor is absent, pass None. A rank outside the mesh that will take part in a move\n"
+      "passes an empty array of the shards' dtype and device.",
+      [](const auto&... args) { return join_shards(args...); });
 
   const Scope ops{in.module, nb::type<DistTensor>()};
   ops.def<DistTensor, Placements, MaybeMesh>(

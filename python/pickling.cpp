@@ -87,7 +87,7 @@ void bind_pickling(const Scopes& in) {
       "__deepcopy__(self, memo) -> Self", "",
       [](nb::handle self, nb::handle) { return nb::borrow(self); });
   refuse_pickle(nb::type<DistTensor>(), "pickle its gather(), or call save()");
-  refuse_pickle(nb::type<DistAttr>(), "pickle its shape and placements");
+  refuse_pickle(nb::type<DistAttr>(), "pickle a LayoutSpec of it");
   refuse_pickle(nb::type<ProcessMesh>(), "pickle its shape, names and ranks");
   refuse_pickle(nb::type<Context>(), "each process calls init() for its own");
 }

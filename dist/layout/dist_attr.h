@@ -92,6 +92,7 @@ class DistAttr {
 
  private:
   friend struct detail::DistAccess;
+  friend class LayoutSpec;
 
   detail::Distribution formula_;
 };

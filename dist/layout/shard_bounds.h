@@ -28,6 +28,7 @@ class ShardBounds {
 
   std::int64_t length() const { return data_->length; }
   int parts() const { return data_->parts; }
+  bool is_even() const { return data_->bounds.empty(); }
 
   /// The part that holds `index`, which is clamped into range.
   int part_of(std::int64_t index) const;

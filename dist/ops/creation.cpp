@@ -53,6 +53,11 @@ DistTensor empty(const Dims& shape, const ProcessMesh& mesh, const Placements& p
   return detail::recorded("empty", create("empty", shape, mesh, placements, dtype));
 }
 
+DistTensor empty(const DistAttr& dist_attr, DType dtype) {
+  return detail::recorded("empty", detail::allocate("empty", detail::DistAccess::layout(dist_attr),
+                                                    dtype, dist_attr.mesh().context().device()));
+}
+
 DistTensor zeros(const Dims& shape, const ProcessMesh& mesh, const Placements& placements,
                  DType dtype) {
   return filled("zeros", create("zeros", shape, mesh, placements, dtype), 0);

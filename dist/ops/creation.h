@@ -13,6 +13,9 @@ namespace stridemesh {
 
 DistTensor empty(const Dims& shape, const ProcessMesh& mesh, const Placements& placements,
                  DType dtype = DType::float32);
+/// In any layout, such as that of a view.
+DistTensor empty(const DistAttr& dist_attr, DType dtype = DType::float32);
+
 DistTensor zeros(const Dims& shape, const ProcessMesh& mesh, const Placements& placements,
                  DType dtype = DType::float32);
 DistTensor ones(const Dims& shape, const ProcessMesh& mesh, const Placements& placements,

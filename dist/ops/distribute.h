@@ -14,11 +14,23 @@ namespace stridemesh {
 DistTensor distribute(const DenseTensor& whole, const ProcessMesh& mesh,
                       const Placements& placements, std::optional<int> src = std::nullopt);
 
+struct FromLocalOptions {
+  /// Only the ranks of the mesh call. The others cannot learn the shape, and must not call.
+  bool mesh_only = false;
+};
+
 /// Makes `shard` this rank's part of a tensor, with no copy. Shards may be ragged and strided; the
-/// global shape is found from them. All ranks of the context call it, and those outside the mesh
-/// pass any tensor.
+/// global shape is found from them. By default all ranks of the context call it, and those outside
+/// the mesh pass any tensor.
 DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
-                      const Placements& placements);
+                      const Placements& placements, const FromLocalOptions& options = {});
+
+/// The same for any known layout. Only the ranks of its mesh communicate, and all of them throw if
+/// a shard does not have its local_shape(). Where the tensor is absent, pass one with no elements.
+///
+/// A rank outside the mesh may call it too, to take part in later moves. It hears nothing, so its
+/// `shard` gives it the dtype, the type of device and the memory layout.
+DistTensor from_local(const DenseTensor& shard, const DistAttr& dist_attr);
 
 /// A copy of the whole value on every rank of the mesh. Outside it, the result has no storage.
 DenseTensor gather(const DistTensor& x);

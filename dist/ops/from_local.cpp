@@ -4,6 +4,7 @@
 
 #include <stridemesh/dense/int_math.h>
 #include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/layout/layout_spec.h>
 #include <stridemesh/dist/ops/distribute.h>
 #include <stridemesh/dist/ops/from_shards.h>
 #include <stridemesh/dist/ops/tensor_report.h>
@@ -152,7 +153,7 @@ void describe_strides(detail::DistParts& parts, const std::vector<TensorReport>&
   }
 }
 
-/// `shards` are in mesh order, and fit `layout`.
+/// `shards` are those of the ranks where the tensor is present, and fit `layout`.
 DistTensor assemble(std::string_view op, const DenseTensor& shard, const Distribution& layout,
                     const std::vector<TensorReport>& shards) {
   const ProcessMesh& mesh = layout.mesh;
@@ -160,11 +161,11 @@ DistTensor assemble(std::string_view op, const DenseTensor& shard, const Distrib
   detail::check_shape(op, layout.shape, element_size(first.dtype));
   if (!layout.partial.empty()) detail::check_reducible(op, layout.reduce, first.dtype);
 
-  const bool is_member = mesh.position() >= 0;
+  const bool has_shard = layout.is_present(mesh.position());
   const Device outside = mesh.context().state().own_device(first.device);
   DistTensor result =
-      detail::from_dense_shards(layout, is_member ? shard : DenseTensor({}, first.dtype, {}, {}),
-                                is_member ? shard.device() : outside, first.geometry.layout);
+      detail::from_dense_shards(layout, has_shard ? shard : DenseTensor({}, first.dtype, {}, {}),
+                                has_shard ? shard.device() : outside, first.geometry.layout);
   detail::DistParts& parts = detail::DistAccess::parts(result);
   if (std::any_of(shards.begin(), shards.end(), [](const auto& s) { return s.read_only; })) {
     parts.local = parts.local.as_read_only();
@@ -179,12 +180,18 @@ DistTensor assemble(std::string_view op, const DenseTensor& shard, const Distrib
 }  // namespace
 
 DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
-                      const Placements& placements) {
-  const std::vector<TensorReport> by_rank =
-      detail::exchange_reports(kFromLocal, shard, mesh, placements);
+                      const Placements& placements, const FromLocalOptions& options) {
+  if (options.mesh_only && mesh.position() < 0) {
+    fail<ValueError>(
+        kFromLocal, "rank ", mesh.context().rank(), " is not in ", mesh,
+        ", so with mesh_only it cannot learn the shape; skip the call, or pass a DistAttr");
+  }
+  const std::span<const int> callers = options.mesh_only ? mesh.ranks() : std::span<const int>();
+  const std::vector<TensorReport> reports =
+      detail::exchange_reports(kFromLocal, shard, mesh, placements, callers);
   std::vector<TensorReport> shards;
-  for (const int rank : mesh.ranks()) {
-    shards.push_back(by_rank[rank]);
+  for (int position = 0; position < mesh.size(); ++position) {
+    shards.push_back(reports[options.mesh_only ? position : mesh.ranks()[position]]);
     check_agrees(kFromLocal, shards.front(), shards.back());
   }
   Placements summed = placements;
@@ -194,8 +201,25 @@ DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
     if (partial != nullptr && std::exchange(partial->averages, false)) count *= mesh.shape()[axis];
   }
   DistTensor result = assemble(kFromLocal, shard, layout_of(shards, mesh, summed), shards);
-  detail::record_collective(kFromLocal, result);
+  detail::record_collective(kFromLocal, result, {}, callers);
   return summed == placements ? result : detail::averaged(kFromLocal, result, count);
+}
+
+DistTensor from_local(const DenseTensor& shard, const DistAttr& dist_attr) {
+  const Distribution& layout = detail::DistAccess::layout(dist_attr);
+  const Context& context = layout.mesh.context();
+  if (layout.mesh.position() < 0) {
+    const Device device =
+        shard.has_storage() ? context.state().own_device(shard.device().type) : context.device();
+    const bool has_order = shard.ndim() == layout.shape.ndim();
+    return detail::allocate(kFromLocal, layout, shard.dtype(), device,
+                            has_order ? shard.memory_layout() : MemoryLayout::nchw);
+  }
+  DistTensor result = detail::from_shards(kFromLocal, shard, layout);
+  detail::DistParts& parts = detail::DistAccess::parts(result);
+  parts.has_private_strides = layout.mesh.size() < context.world_size() &&
+                              !parts.strides.is_contiguous(layout.shape, result.memory_layout());
+  return result;
 }
 
 DistTensor detail::averaged(std::string_view op, const DistTensor& sum, std::int64_t count) {
@@ -211,15 +235,30 @@ DistTensor detail::averaged(std::string_view op, const DistTensor& sum, std::int
 DistTensor detail::from_shards(std::string_view op, const DenseTensor& shard,
                                const Distribution& layout) {
   const ProcessMesh& mesh = layout.mesh;
-  const std::vector<TensorReport> shards = exchange_reports(
-      op, shard, mesh, DistAttr(layout).placements().value_or(Placements()), mesh.ranks());
-  for (int position = 0; position < mesh.size(); ++position) {
-    const TensorReport& report = shards[position];
-    check_agrees(op, shards.front(), report);
-    if (report.geometry.shape != layout.local_shape(position)) {
-      fail<ValueError>(op, "rank ", report.rank, " has a shard of shape ", report.geometry.shape,
-                       ", but ", layout, " gives it ", layout.local_shape(position));
+  const DistAttr attr(layout);
+  const std::string text = to_string(LayoutSpec(attr));
+  const std::uint64_t digest = std::hash<std::string>()(text);
+  const std::vector<TensorReport> reports = exchange_reports(
+      op, shard, mesh, attr.placements().value_or(Placements()), mesh.ranks(), digest);
+  std::vector<TensorReport> shards;
+  for (const TensorReport& report : reports) {
+    const Dims& shape = report.geometry.shape;
+    const Dims expected = attr.local_shape(report.rank);
+    const bool is_present = attr.is_present(report.rank);
+    if (is_present) {
+      shards.push_back(report);
+      check_agrees(op, shards.front(), report);
     }
+    const bool has_elements = report.storage_bytes >= 0 && shape.product() > 0;
+    if (shape != expected && (is_present || has_elements)) {
+      fail<ValueError>(op, "rank ", report.rank, " has a shard of shape ", shape, ", but ", layout,
+                       " gives it ", is_present ? to_string(expected) : "none");
+    }
+  }
+  for (const TensorReport& report : reports) {
+    if (report.checksum == digest) continue;
+    fail<ValueError>(op, "rank ", mesh.context().rank(), " passed the layout '", text,
+                     "', but rank ", report.rank, " passed another");
   }
   DistTensor result = assemble(op, shard, layout, shards);
   record_collective(op, result, {}, mesh.ranks());

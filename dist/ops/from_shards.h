@@ -6,8 +6,7 @@
 
 namespace stridemesh::detail {
 
-/// from_local() for a layout that is known, and has a shard on every rank of its mesh. Only those
-/// ranks call it.
+/// from_local() for a layout that is known. Only the ranks of its mesh call it.
 DistTensor from_shards(std::string_view op, const DenseTensor& shard, const Distribution& layout);
 
 /// The tensor whose shards were given as Partial("avg") over `count` ranks, and taken for `sum`: a

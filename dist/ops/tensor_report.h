@@ -19,7 +19,7 @@ struct TensorReport {
   std::int64_t storage_bytes;  ///< -1 with no storage.
   std::int64_t misalignment;   ///< The storage's address, modulo the widest alignment of a dtype.
   Geometry geometry;
-  std::uint64_t checksum;  ///< Of the values, where the op compares them.
+  std::uint64_t checksum;  ///< Of the values or the layout, where the op compares them.
 };
 
 /// Every rank's report, in the order of `ranks`, which default to all of the context. Refuses

@@ -25,6 +25,7 @@ void describe_as_new(DistParts& parts, MemoryLayout order) {
   parts.model = Geometry::dense(layout.shape, order);
   parts.strides = ShardStrides::dense(layout, order);
   parts.mirrored_bytes = is_whole ? parts.model.numel() * element_size(parts.local.dtype()) : -1;
+  parts.has_private_strides = false;
   parts.base = ++bases;
   parts.history->bytes = parts.model.numel() * element_size(parts.local.dtype());
   settle_shard(parts);

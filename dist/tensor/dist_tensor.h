@@ -42,6 +42,8 @@ struct DistParts {
   std::uint64_t copied_view = 0;
   /// Set in a snapshot and its views.
   SnapshotBase snapshot_of{};
+  /// Ranks outside the mesh were not told the strides, and take the shards to be contiguous.
+  bool has_private_strides = false;
 };
 
 /// Refuses to read a snapshot whose base has been written since.

@@ -248,12 +248,17 @@ Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& 
             source.device(),
             target.device(),
             DistAccess::shards_are_contiguous(source) && DistAccess::shards_are_contiguous(target)};
-  for (int d = 0; d < source.ndim(); ++d) {
+  // Strides may shape the messages only if all ranks of the move know them.
+  const auto all_know = [&](const DistTensor& x) {
+    return !DistAccess::parts(x).has_private_strides || source.mesh() == target.mesh();
+  };
+  for (int d = 0; d < source.ndim() && all_know(source); ++d) {
     move.spec.repeated[d] =
         from.shape[d] > 1 && DistAccess::strides(source).repeats(d) && !from.is_cut(d);
   }
   move.spec.may_stay_partial = source.dtype() == target.dtype();
-  move.transposes = is_transposed(source) || is_transposed(target);
+  move.transposes =
+      (all_know(source) && is_transposed(source)) || (all_know(target) && is_transposed(target));
   move.source_history = HistoryRef(source);
   move.target_history = HistoryRef(target);
   return move;

@@ -4,10 +4,12 @@ target_sources(dist_tests PRIVATE comm/transport_test.cpp)
 target_sources(
   dist_tests
   PRIVATE fixtures.cpp
+          from_local_test.cpp
           grads_test.cpp
           history_test.cpp
           in_flight_test.cpp
           layout_enumeration_test.cpp
+          layout_spec_test.cpp
           layout_test.cpp
           oracle.cpp
           random_views.cpp

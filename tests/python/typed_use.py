@@ -15,6 +15,9 @@ def use(ctx: sm.Context) -> int:
         assert_type(sm.zeros((4, 4), mesh, [sm.Replicate()], dtype=np.float32), sm.DistTensor),
         assert_type(sm.arange(4, mesh, [sm.Shard(0)]), sm.DistTensor),
         assert_type(x[::-1, None][[0, 1]].T.reshape(2, -1).sum(0), sm.DistTensor),
+        assert_type(sm.empty(sm.LayoutSpec(x.dist_attr).bind(mesh), "int8"), sm.DistTensor),
+        assert_type(sm.empty((4, 4), mesh), sm.DistTensor),
+        assert_type(sm.from_local(x.local(), x.dist_attr), sm.DistTensor),
         assert_type(dense + x, sm.DistTensor),
         assert_type(sm.where(x > 0, array, 0), sm.DistTensor),
         assert_type(sm.cat([x, x]), sm.DistTensor),
@@ -23,6 +26,7 @@ def use(ctx: sm.Context) -> int:
         assert isinstance(sharded, sm.DistTensor)
     for local in (
         assert_type(sm.zeros(3), sm.DenseTensor),
+        assert_type(sm.empty(3), sm.DenseTensor),
         assert_type(2 * dense @ array, sm.DenseTensor),
         assert_type(sm.flip(dense, 0), sm.DenseTensor),
         assert_type(sm.exp(array), sm.DenseTensor),
