@@ -10,7 +10,6 @@
 #include <stridemesh/dist/layout/layout_spec.h>
 #include <stridemesh/dist/ops/call_kernel.h>
 #include <stridemesh/dist/ops/cat.h>
-#include <stridemesh/dist/ops/compute.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/dist/ops/distribute.h>
@@ -28,9 +27,12 @@
 #include <stridemesh/kernels/registry.h>
 #include <stridemesh/launch/init.h>
 #include <stridemesh/launch/run_threads.h>
+#include <stridemesh/transform/autograd/autograd.h>
 #include <stridemesh/transform/cat.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/ops/grads.h>
+#include <stridemesh/transform/ops/sparse.h>
+#include <stridemesh/transform/ops/view_grads.h>
 #include <stridemesh/transform/prepare_data.h>
-#include <stridemesh/transform/view_grads.h>
 #include <stridemesh/version.h>

@@ -12,9 +12,9 @@
 #include <vector>
 
 #include <stridemesh/dist/execute/dry_run.h>
-#include <stridemesh/dist/ops/compute.h>
 #include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/dist/ops/views.h>
+#include <stridemesh/stridemesh.h>
 
 namespace {
 std::int64_t allocations = 0;

@@ -3,6 +3,7 @@ stridemesh_add_layer(
   allocator.cpp
   dense_tensor.cpp
   device.cpp
+  differentiable.cpp
   dims.cpp
   dtype.cpp
   fork.cpp

@@ -38,7 +38,7 @@ void assign(const Target& target, const Value& value) {
 
 /// A strided tensor on one device. It is a cheap handle: copies and views share the elements, and
 /// `const` protects the handle, not them. Strides and the offset count elements.
-class DenseTensor {
+class DenseTensor : public Differentiable<DenseTensor> {
  public:
   /// A tensor with no storage, of shape (0,).
   DenseTensor() : geometry_{{0}, {1}} {}
@@ -125,7 +125,13 @@ class DenseTensor {
   }
 
  private:
+  friend class Differentiable<DenseTensor>;
   friend struct detail::DenseAccess;
+  friend struct detail::GradAccess;
+
+  detail::StorageGradSlot* storage_grad() const {
+    return storage_ ? &storage_.block()->grad : nullptr;
+  }
 
   Storage storage_;
   detail::Geometry geometry_;
@@ -154,11 +160,21 @@ struct DenseAccess {
   static const Geometry& geometry(const DenseTensor& x) { return x.geometry_; }
   /// An edit may change what dim 0 means, so this drops the LoD.
   static Geometry& geometry(DenseTensor& x) {
+    begin_view(x);
     x.lod_ = nullptr;
     return x.geometry_;
   }
   /// For a `result` whose dim 0 is that of `x`.
   static void share_lod(DenseTensor& result, const DenseTensor& x) { result.lod_ = x.lod_; }
+  /// It keeps no memory alive, and passes no gradient on.
+  static DenseTensor metadata_of(const DenseTensor& x) {
+    DenseTensor result;
+    result.storage_ = x.storage_.without_memory();
+    result.geometry_ = x.geometry_;
+    result.lod_ = x.lod_;
+    result.dtype_ = x.dtype_;
+    return result;
+  }
   static DType& dtype(DenseTensor& x) { return x.dtype_; }
 };
 
@@ -180,7 +196,8 @@ void check_no_self_overlap(std::string_view op, const Geometry& target);
 /// Before a write: waits for the asynchronous ops that use the target, and raises its version.
 void begin_write(const DenseTensor& target);
 
-/// Refuses a target that has no storage, is read-only or overlaps itself, and begins the write.
+/// Refuses a target that has no storage, is read-only, overlaps itself or needs the write to be
+/// recorded for autograd, and begins the write.
 void check_writable(std::string_view op, const DenseTensor& target);
 
 }  // namespace detail

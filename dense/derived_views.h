@@ -11,11 +11,22 @@
 
 namespace stridemesh {
 
-/// DenseTensor or DistTensor.
+/// DenseTensor, DistTensor or AnyTensor.
 template <class T>
 concept TensorLike = requires(const T& x) {
   { x.shape() } -> std::same_as<const Dims&>;
   { x.memory_layout() } -> std::same_as<MemoryLayout>;
+};
+
+/// One dim or several.
+struct DimList : Dims {
+  using Dims::Dims;
+  DimList() = default;
+  DimList(std::int64_t dim) : Dims{dim} {}
+  DimList(const Dims& dims) : Dims(dims) {}
+  /// A `keepdim` in the wrong place would name dim 0 or 1.
+  template <std::same_as<bool> Flag>
+  DimList(Flag) = delete;
 };
 
 template <TensorLike T>
@@ -56,19 +67,21 @@ T transpose(const T& x) {
   return permute(x, order);
 }
 
-/// Drops `dim` if its size is 1.
+/// Drops those of `dims` whose size is 1. As in PyTorch, an empty list drops none.
 template <TensorLike T>
-T squeeze(const T& x, std::int64_t dim) {
-  const int d = detail::wrap_dim("squeeze", dim, std::max(x.ndim(), 1));
-  return x.ndim() > 0 && x.shape()[d] == 1 ? select(x, d, 0) : x;
+T squeeze(const T& x, const DimList& dims) {
+  const Dims named = detail::wrap_dims("squeeze", dims, std::max(x.ndim(), 1));
+  T result = x;
+  for (int d = x.ndim() - 1; d >= 0; --d) {
+    if (x.shape()[d] == 1 && std::ranges::count(named, d) > 0) result = select(result, d, 0);
+  }
+  return result;
 }
 
 /// Drops every dim of size 1.
 template <TensorLike T>
 T squeeze(const T& x) {
-  T result = x;
-  for (int d = x.ndim() - 1; d >= 0; --d) result = squeeze(result, d);
-  return result;
+  return squeeze(x, detail::memory_order(x.ndim(), MemoryLayout::nchw));
 }
 
 /// Pieces of the given sizes along `dim`.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <stridemesh/dense/device.h>
+#include <stridemesh/dense/differentiable.h>
 
 namespace stridemesh {
 namespace detail {
@@ -31,6 +32,7 @@ struct StorageBlock {
   std::shared_ptr<void> binding;
   std::vector<BackgroundUse> background_uses;
   std::atomic<bool> is_in_flight = false;  ///< Whether there are any.
+  StorageGradSlot grad;
 };
 
 }  // namespace detail
@@ -60,6 +62,14 @@ class Storage {
   /// Ops call it on their targets. So does a program that writes through a pointer.
   void declare_write() const {
     if (block_) block_->version.fetch_add(1, std::memory_order_relaxed);
+  }
+
+  /// No memory, but still this one's size and device.
+  Storage without_memory() const {
+    Storage result;
+    result.bytes_ = bytes_;
+    result.device_ = device_;
+    return result;
   }
 
   /// Equal for the views of one storage, and null if there is none.

@@ -95,9 +95,11 @@ DenseTensor view(const DenseTensor& x, const Dims& shape) {
 }
 
 DenseTensor view(const DenseTensor& x, DType dtype) {
+  if (dtype == x.dtype()) return x;
   Geometry geometry = DenseAccess::geometry(x);
   retype(geometry, x.dtype(), dtype);
-  return checked_view(x, dtype, geometry);
+  const DenseTensor result = checked_view(x, dtype, geometry);
+  return x.requires_grad() ? result.detach() : result;
 }
 
 DenseTensor as_real(const DenseTensor& x) {

@@ -94,6 +94,8 @@ void register_backend(std::unique_ptr<DeviceBackend> backend, std::vector<Kernel
     detail::fail<ValueError>(kRegisterBackend, "cannot add ", name, ": a process has one custom ",
                              "back end, and ", DeviceType::custom, " is already registered");
   }
+  const std::vector<Kernel> reference = reference_kernels();
+  std::vector<Kernel> supplied;
   for (Kernel& kernel : kernels) {
     kernel.backend = DeviceType::custom;
     kernel.function = [run = std::move(kernel.function)](std::span<const DenseTensor> tensors,
@@ -101,8 +103,13 @@ void register_backend(std::unique_ptr<DeviceBackend> backend, std::vector<Kernel
       detail::begin_reads(tensors);
       run(tensors, attributes);
     };
-    register_kernel(std::move(kernel));
+    if (std::ranges::count(reference, kernel.op, &Kernel::op) > 0) {
+      supplied.push_back(std::move(kernel));
+    } else {
+      register_kernel(std::move(kernel));
+    }
   }
+  detail::set_custom_kernels(std::move(supplied));
   detail::set_custom_backend(std::move(backend));
 }
 

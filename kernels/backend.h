@@ -12,7 +12,8 @@
 namespace stridemesh {
 
 /// The CPU's built-in kernels. They list the ops, dtypes and needs that a back end can serve, and
-/// their functions, which take CPU tensors, are the reference for its own.
+/// their functions, which take CPU tensors, are the reference for its own. The list does not grow:
+/// a new op is made of these on a device for which it has no kernel.
 std::vector<Kernel> reference_kernels();
 
 /// Makes `backend` serve DeviceType::custom, with these kernels, for the rest of the process. It

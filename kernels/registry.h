@@ -51,10 +51,18 @@ struct Kernel {
   DimRule rule{};
 };
 
-/// Adds a kernel for all threads. Refuses a second one for the same op, back end and dtype.
+/// Adds a kernel for all threads. Refuses a second one for the same op, back end and dtype. The
+/// library's own kernels are kept apart, so any name is free and no built-in op changes.
 void register_kernel(Kernel kernel);
 
-/// The kernel, or a TypeError that says what there is. Never falls back to another back end.
+/// The user's kernel, or the library's if no user's has that name; else a TypeError that says what
+/// there is. Never falls back to another back end.
 const Kernel& find_kernel(std::string_view op, DeviceType backend, DType dtype);
+
+namespace detail {
+/// find_kernel() among those that every device supplies.
+const Kernel& device_kernel(std::string_view op, DeviceType backend, DType dtype);
+void set_custom_kernels(std::vector<Kernel> kernels);
+}  // namespace detail
 
 }  // namespace stridemesh

@@ -9,13 +9,12 @@ nanobind_add_module(
   stridemesh_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN stridemesh
   arguments.cpp
   arrays.cpp
-  compute.cpp
+  autograd.cpp
   context.cpp
   copies.cpp
   creation.cpp
   define.cpp
   dlpack.cpp
-  elementwise.cpp
   errors.cpp
   files.cpp
   gil.cpp
@@ -26,9 +25,10 @@ nanobind_add_module(
   link_communicator.cpp
   module.cpp
   moves.cpp
-  observer.cpp
+  op_call.cpp
   op_scope.cpp
   operands.cpp
+  ops.cpp
   pickling.cpp
   results.cpp
   sparse.cpp
@@ -36,6 +36,7 @@ nanobind_add_module(
   torch_cuda.cpp
   torch_support.cpp
   transform.cpp
+  user_ops.cpp
   views.cpp)
 target_link_libraries(stridemesh_python PRIVATE stridemesh DLPack::DLPack)
 target_compile_definitions(stridemesh_python PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})

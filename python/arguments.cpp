@@ -118,8 +118,7 @@ std::optional<DeviceName> as_device(nb::handle object) {
   return DeviceName{DeviceType::cuda, index};
 }
 
-int read_choice(const Site& site, nb::handle object,
-                std::initializer_list<std::string_view> choices) {
+int read_choice(const Site& site, nb::handle object, const std::vector<std::string_view>& choices) {
   const std::string text = read(As<std::string>(), site, object);
   int place = 0;
   for (const std::string_view choice : choices) {

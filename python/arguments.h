@@ -59,8 +59,7 @@ struct DeviceName {
 std::optional<DeviceName> as_device(nb::handle object);
 
 /// The place of a string among `choices`.
-int read_choice(const Site& site, nb::handle object,
-                std::initializer_list<std::string_view> choices);
+int read_choice(const Site& site, nb::handle object, const std::vector<std::string_view>& choices);
 
 bool read(As<bool>, const Site& site, nb::handle object);
 int read(As<int>, const Site& site, nb::handle object);

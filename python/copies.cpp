@@ -1,5 +1,5 @@
-#include <stridemesh/dist/ops/cat.h>
 #include <stridemesh/dist/ops/copy.h>
+#include <stridemesh/transform/autograd/autograd.h>
 
 #include "families.h"
 
@@ -33,39 +33,17 @@ T converted(const T& x, nb::handle device, std::optional<DType> dtype) {
 
 void bind_copies(const Scopes& in) {
   const Scope& ops = in.ops;
-  ops.def<Tensor, MemoryLayout>(
-      "contiguous(x, layout='nchw')", "x if it is one block in that order, else a copy that is.",
-      [](const auto& x, MemoryLayout layout) { return contiguous(x, layout); });
-  const auto cloned = [](const auto& x) { return clone(x); };
-  ops.def<Tensor>("clone(x)", "A writable copy with the same layout.", cloned);
-  in.methods.def<Tensor>("__copy__", "", cloned);
-  in.methods.def<Tensor, nb::handle>("__deepcopy__(self, memo)", "",
-                                     [](const auto& x, nb::handle) { return clone(x); });
+  const auto copied = [](const auto& x, nb::handle /*memo*/) {
+    return clone(x.detach()).requires_grad_(x.requires_grad());
+  };
+  in.methods.def<Tensor>("__copy__", "", [](const auto& x) { return clone(x); });
+  in.methods.def<Tensor, nb::handle>("__deepcopy__(self, memo)", "", copied);
   ops.def_with_gil<Tensor, nb::handle, std::optional<DType>>(
       "to(x, device: _Device | _DType | None=None, dtype=None)",
       "x with another dtype, device or both; no copy if nothing changes. A dtype may come first.",
       [](const auto& x, nb::handle device, std::optional<DType> dtype) {
         return converted(x, device, dtype);
       });
-  in.functions.def<std::vector<Tensor>, Int>(
-      "cat(tensors, dim=0)", "Joins tensors along `dim`. The result is sharded like the largest.",
-      [](const auto& tensors, Int dim) { return cat(tensors, dim); });
-  in.functions.def<std::vector<Tensor>, Int>(
-      "stack(tensors, dim=0)", "Joins tensors of one shape along a new `dim`.",
-      [](const auto& tensors, Int dim) { return stack(tensors, dim); });
-
-  ops.def<Target, Operand>(
-      "copy_(target, source)",
-      "Writes `source` into `target`, with broadcasting and a cast, from any layout and mesh.\n"
-      "If they overlap, the source is read first. Returns the target.",
-      [](const auto& target, const Operand& source) { return assign(target, source); });
-  ops.def<Target, Operand>("fill_(target, value)",
-                           "Sets every element to a number. Returns the target.",
-                           [](const auto& target, const Operand& value) {
-                             if (value.ndim() > 0)
-                               fail<ValueError>("fill_", "the value must be one number; use copy_");
-                             return assign(target, value);
-                           });
   ops.def<Target>("zero_(target)", "Sets every element to 0. Returns the target.",
                   [](const auto& target) { return fill_(target, 0); });
   in.functions.def<std::vector<Target>, std::vector<Tensor>>(

@@ -13,8 +13,8 @@ AnyTensor create(std::string_view op, const MaybeMesh& mesh,
                  const std::optional<Placements>& placements, Type dtype,
                  std::optional<Device> device, const Make& make) {
   check_destination(op, mesh.has_value(), placements.has_value(), device.has_value());
-  if (mesh) return make(*mesh, or_replicated(placements, *mesh), dtype);
-  return make(dtype, device.value_or(Device()));
+  if (mesh) return AnyTensor(make(*mesh, or_replicated(placements, *mesh), dtype));
+  return AnyTensor(make(dtype, device.value_or(Device())));
 }
 
 /// empty(shape, mesh, placements, dtype, device), or empty(dist_attr, dtype).
@@ -28,13 +28,13 @@ AnyTensor create_empty(nb::handle shape, nb::handle mesh,
     }
     if (!mesh.is_none()) dtype = convert<DType>(kOp, "dtype", mesh);
     const WithoutGil released;
-    return empty(*attr, dtype.value_or(DType::float32));
+    return AnyTensor(empty(*attr, dtype.value_or(DType::float32)));
   }
   const auto sizes = convert<Dims>(kOp, "shape", shape);
   return create(kOp, convert<MaybeMesh>(kOp, "mesh", mesh), placements,
                 dtype.value_or(DType::float32), device, [&](const auto&... where) {
                   const WithoutGil released;
-                  return empty(sizes, where...);
+                  return AnyTensor(empty(sizes, where...));
                 });
 }
 
@@ -78,7 +78,7 @@ void bind_creation(const Scopes& in) {
   const Scope& functions = in.functions;
   const auto text = [](const char* name, const char* first, const char* last) {
     return concat(name, "(", first, ", mesh=None, placements=None, dtype=float32, device=None",
-                  last, ") -> @");
+                  last, ") -> _Tensor");
   };
   const auto doc = [](const char* what) {
     return concat(what, ": a DistTensor on `mesh`, or else a DenseTensor on `device`.");
@@ -87,7 +87,7 @@ void bind_creation(const Scopes& in) {
   functions
       .def_with_gil<nb::handle, nb::handle, MaybePlacements, std::optional<DType>, MaybeDevice>(
           "empty(shape: _Dims | _LayoutFor[_Tensor], mesh: _MeshFor[_Tensor] | _DType | None=None, "
-          "placements=None, dtype=None, device=None) -> @",
+          "placements=None, dtype=None, device=None) -> _Tensor",
           concat(doc("Uninitialised elements"),
                  "\nempty(dist_attr, dtype) gives a DistTensor in any layout. The default dtype is "
                  "float32.")
@@ -135,7 +135,8 @@ void bind_creation(const Scopes& in) {
       "arange(start, end: _Number | _MeshFor[_Tensor] | None=None, "
       "step: _Number | _MeshFor[_Tensor] | _Placements | None=None, "
       "mesh: _MeshFor[_Tensor] | _Placements | _DType | None=None, "
-      "placements: _Placements | _DType | None=None, dtype: _DType | None=None, device=None) -> @",
+      "placements: _Placements | _DType | None=None, dtype: _DType | None=None, device=None) -> "
+      "_Tensor",
       "start, start + step, ... short of `end`; one number alone is the end. The mesh may follow\n"
       "the last number: arange(n, mesh, placements). Integers give int64, and floats float32.",
       create_range);

@@ -12,25 +12,15 @@
 
 #include <nanobind/eval.h>
 
-#include "observer.h"
 #include "op_scope.h"
 
 namespace stridemesh::python {
 namespace {
 
-struct Definition {
-  std::string_view text;
-  const char* doc;
-  std::vector<std::string> parameter_types;
-  std::string dense_result;
-  std::string dist_result;
-  std::function<nb::object(const Call&)> run;
-};
-
 struct Parameter {
   std::string name;
   std::string type;
-  std::string fallback;
+  nb::object fallback;  ///< Null if there is none.
   bool is_variadic = false;
 };
 
@@ -40,56 +30,37 @@ struct Signature {
   std::string result;
 };
 
-/// Removes `mark` and what follows it from `text`, and returns the latter.
-std::string cut_off(std::string& text, std::string_view mark) {
-  const std::size_t place = text.find(mark);
-  if (place == std::string::npos) return {};
-  std::string tail = text.substr(place + mark.size());
-  text.resize(place);
-  return tail;
-}
+/// Python compiles the text, and so reads it.
+Signature read_signature(const Definition& definition) {
+  const std::string& text = definition.text;
+  const std::size_t open = std::min(text.find('('), text.size());
+  const std::string rest = open < text.size() ? text.substr(open) : "(self)";
+  nb::dict names;
+  names["float32"] = DType::float32;
+  nb::exec(nb::str(concat("from __future__ import annotations\ndef f", rest, ": pass").c_str()),
+           names);
+  const nb::object function = names["f"];
+  const nb::dict annotations = function.attr("__annotations__");
+  const auto annotation = [&](nb::handle name, const std::string& otherwise) {
+    return annotations.contains(name) ? nb::str(annotations[name]).c_str() : otherwise;
+  };
+  const nb::object code = function.attr("__code__");
+  const nb::object defaults = function.attr("__defaults__");
+  const auto plain = nb::cast<std::size_t>(code.attr("co_argcount"));
+  const std::size_t required = plain - (defaults.is_none() ? 0 : nb::len(defaults));
 
-Parameter parse_parameter(std::string text) {
-  Parameter parameter;
-  parameter.fallback = cut_off(text, "=");
-  parameter.type = cut_off(text, ": ");
-  parameter.is_variadic = text.starts_with('*');
-  parameter.name = text.substr(parameter.is_variadic ? 1 : 0);
-  return parameter;
-}
-
-Signature parse_signature(const Definition& definition) {
-  Signature signature{std::string(definition.text), {}, {}};
-  signature.result = cut_off(signature.name, " -> ");
-  std::string list = cut_off(signature.name, "(");
-  if (list.empty()) list = "self)";
-  list.back() = ',';
-  std::string text;
-  int depth = 0;
-  for (const char letter : list) {
-    depth += (letter == '[' || letter == '(') - (letter == ']' || letter == ')');
-    if (letter == ',' && depth == 0) {
-      signature.parameters.push_back(parse_parameter(std::exchange(text, {})));
-    } else if (letter != ' ' || !text.empty()) {
-      text += letter;
-    }
+  Signature signature{text.substr(0, open), {}, annotation(nb::str("return"), "")};
+  for (const nb::handle name : code.attr("co_varnames")) {
+    const std::size_t i = signature.parameters.size();
+    signature.parameters.push_back(
+        {nb::str(name).c_str(), annotation(name, definition.parameter_types.at(i)),
+         i >= required && i < plain ? nb::object(defaults[i - required]) : nb::object(),
+         i >= plain});
   }
   if (signature.parameters.size() != definition.parameter_types.size()) {
-    throw std::logic_error(concat("the types do not match ", definition.text));
-  }
-  for (std::size_t i = 0; i < signature.parameters.size(); ++i) {
-    Parameter& parameter = signature.parameters[i];
-    if (parameter.type.empty()) parameter.type = definition.parameter_types[i];
+    throw std::logic_error(concat("the types do not match ", text));
   }
   return signature;
-}
-
-std::string replaced(std::string text, std::string_view from, std::string_view to) {
-  for (std::size_t at = text.find(from); at != std::string::npos; at = text.find(from, at)) {
-    text.replace(at, from.size(), to);
-    at += to.size();
-  }
-  return text;
 }
 
 /// The line that help() and the stub show.
@@ -102,16 +73,16 @@ std::string declaration(const Signature& signature, const Definition& definition
       parts.emplace_back("self");
       continue;
     }
-    const std::string fallback =
-        parameter.fallback.empty() ? "" : concat(" = ", parameter.fallback);
+    const nb::handle value = parameter.fallback;
+    const std::string fallback = !value ? "" : " = " + replaced(repr_of(value), "stridemesh.", "");
     parts.push_back(concat(parameter.name, ": ", parameter.type, fallback));
     if (parameter.is_variadic) parts.emplace_back("*more: SupportsIndex");
   }
   const std::string list = detail::join(parts);
-  if (signature.result.find('@') != std::string::npos) {
+  if (signature.result.find("_Tensor") != std::string::npos) {
     return concat("def ", signature.name, "(",
                   replaced(list, "ProcessMesh | None", "_MeshFor[_Tensor] | None"), ") -> ",
-                  replaced(signature.result, "@", "_Tensor"));
+                  signature.result);
   }
 
   const bool is_dist = owner.is(nb::type<DistTensor>());
@@ -126,21 +97,23 @@ std::string declaration(const Signature& signature, const Definition& definition
 
 /// What a function object owns. It holds nothing of Python's, which the collector could not see.
 struct Body {
-  Signature signature;
+  Scope::Kind kind;
   std::function<nb::object(const Call&)> run;
+  std::vector<std::string> names;  ///< Of the function, and of each parameter.
   std::vector<Site> sites;
 
-  Body(Signature parsed, const Definition& definition)
-      : signature(std::move(parsed)), run(definition.run) {
-    for (const Parameter& parameter : signature.parameters) {
-      sites.push_back({signature.name, parameter.name});
-    }
+  Body(Scope::Kind own_kind, const Signature& signature, const Definition& definition)
+      : kind(own_kind), run(definition.run), names{signature.name} {
+    for (const Parameter& parameter : signature.parameters) names.push_back(parameter.name);
+    for (const std::string& name : std::span(names).subspan(1)) sites.push_back({names[0], name});
   }
 
   nb::object call(std::span<const nb::handle> objects) const {
-    const auto run_on = [this](const nb::handle* given) { return run({sites.data(), given}); };
-    if (current_observer == nullptr) return run_on(objects.data());
-    return call_observed(signature.name, objects, sites.back().name == "out", run_on);
+    using Kind = Scope::Kind;
+    if (kind == Kind::binary_operator && !is_operand(objects[1]))
+      return nb::borrow(Py_NotImplemented);
+    const bool uses_data = kind != Kind::metadata && kind != Kind::property;
+    return OpScope::run(uses_data, [&] { return run({sites.data(), objects.data()}); });
   }
 };
 
@@ -206,38 +179,35 @@ nb::object make_callable(const Draft& draft) {
   }
 }
 
-nb::object evaluate(const std::string& text) {
-  if (text.empty()) return {};
-  nb::dict names;
-  names["float32"] = DType::float32;
-  return nb::eval(nb::str(text.c_str()), names);
-}
-
 }  // namespace
+
+std::string replaced(std::string text, std::string_view from, std::string_view to) {
+  for (std::size_t at = text.find(from); at != std::string::npos; at = text.find(from, at)) {
+    text.replace(at, from.size(), to);
+    at += to.size();
+  }
+  return text;
+}
 
 void Scope::add(Kind kind, std::string_view text, const char* doc, const Erased& erased,
                 const void* function) const {
-  Definition definition{text, doc, {}, erased.dense_result(), erased.dist_result(), {}};
+  Definition definition{std::string(text), doc, {}, erased.dense_result(), erased.dist_result()};
   for (std::size_t i = 0; i < erased.parameter_count; ++i) {
     definition.parameter_types.push_back(erased.parameter_types[i]());
   }
   std::vector<std::byte> bytes(erased.function_size);
   std::memcpy(bytes.data(), function, bytes.size());
-  definition.run = [kind, run = erased.run, bytes](const Call& call) {
-    const bool declines = kind == Kind::binary_operator && !is_operand(call.objects[1]);
-    if (declines) return nb::borrow(Py_NotImplemented);
-    const bool uses_data = kind != Kind::metadata && kind != Kind::property;
-    return OpScope::run(uses_data, [&] { return run(bytes.data(), call); });
-  };
+  definition.run = [run = erased.run, bytes](const Call& call) { return run(bytes.data(), call); };
+  add(kind, definition);
+}
 
-  Draft draft{std::make_shared<const Body>(parse_signature(definition), definition),
-              {},
-              definition.doc,
-              {},
-              {}};
-  const Signature& signature = draft.body->signature;
-  for (const Parameter& parameter : signature.parameters) {
-    draft.annotations.emplace_back(nb::arg(parameter.name.c_str()), evaluate(parameter.fallback));
+void Scope::add(Kind kind, const Definition& definition) const {
+  const Signature signature = read_signature(definition);
+  Draft draft{
+      std::make_shared<const Body>(kind, signature, definition), {}, definition.doc, {}, {}};
+  for (std::size_t i = 0; i < signature.parameters.size(); ++i) {
+    draft.annotations.emplace_back(nb::arg(draft.body->names[i + 1].c_str()),
+                                   nb::object(signature.parameters[i].fallback));
   }
   for (const nb::handle owner : owners_) {
     draft.owner = owner;

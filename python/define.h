@@ -2,13 +2,15 @@
 
 // Note [Defining a function]
 //
+// An op gets its functions from its OpDef, in ops.cpp. Any other function is defined like this:
+//
 //   ops.def<Tensor, Int, Int>("select(x, dim, index=0)", "The docstring.",
 //                             [](const auto& x, Int dim, Int index) { return select(x, dim, index);
 //                             });
 //
 // The types say how each argument is read (arguments.h, operands.h). The text gives Python's names
 // and defaults; it may also override an annotation, and `*dims` takes several integers or one
-// tuple. A result of `@` is a DistTensor if a mesh is given, else a DenseTensor.
+// tuple. A result of `_Tensor` is a DistTensor if a mesh is given, else a DenseTensor.
 //
 // If an argument may be a tensor, the function is compiled for both tensor types. It runs
 // without the GIL. The type stub is generated from all this when the module is built.
@@ -18,6 +20,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -37,6 +40,18 @@ struct Call {
   const Site* sites;
   const nb::handle* objects;
 };
+
+/// A function, as Scope binds it.
+struct Definition {
+  std::string text{};
+  const char* doc;
+  std::vector<std::string> parameter_types{};
+  std::string dense_result{};
+  std::string dist_result{};
+  std::function<nb::object(const Call&)> run{};
+};
+
+std::string replaced(std::string text, std::string_view from, std::string_view to);
 
 /// A function with its types erased. It is plain data, as there are hundreds of them to compile.
 struct Erased {
@@ -127,6 +142,8 @@ using InvokerOf = Invoker<Gil, Function, std::index_sequence_for<P...>, P...>;
 /// Where definitions go: the module, classes, or both. A class takes the first parameter for self.
 class Scope {
  public:
+  enum class Kind : std::uint8_t { function, metadata, binary_operator, property, data_property };
+
   Scope(std::initializer_list<nb::handle> owners) : owners_(owners) {}
 
   template <class... P, class Function>
@@ -146,12 +163,6 @@ class Scope {
     add(Kind::metadata, text, doc, InvokerOf<KeptGil, Function, P...>::kErased, &function);
   }
 
-  /// A method that returns NotImplemented if its second argument is no operand.
-  template <class... P, class Function>
-  void def_operator(std::string_view text, Function function) const {
-    add(Kind::binary_operator, text, "", InvokerOf<WithoutGil, Function, P...>::kErased, &function);
-  }
-
   template <class Self, class Function>
   void property(std::string_view text, const char* doc, Function function) const {
     add(Kind::property, text, doc, InvokerOf<KeptGil, Function, Self>::kErased, &function);
@@ -163,9 +174,10 @@ class Scope {
     add(Kind::data_property, text, doc, InvokerOf<KeptGil, Function, Self>::kErased, &function);
   }
 
- private:
-  enum class Kind : std::uint8_t { function, metadata, binary_operator, property, data_property };
+  /// A binary operator returns NotImplemented if its second argument is no operand.
+  void add(Kind kind, const Definition& definition) const;
 
+ private:
   void add(Kind kind, std::string_view text, const char* doc, const Erased& erased,
            const void* function) const;
 

@@ -234,6 +234,7 @@ nb::object export_array(const DenseTensor& x, std::optional<std::intptr_t> strea
                         std::optional<bool> copy) {
   return OpScope::run(true, [&] {
     declare_use("__dlpack__", x);
+    if (detail::is_recorded(x)) refuse_export(x, "requires a gradient; call detach() first");
     nb::object capsule = export_capsule(x, stream, max_version, dl_device, copy);
     const nb::object watcher = watcher_of(x);
     if (copy != true && !watcher.is_none()) watcher.attr("forbid_resizing")();

@@ -31,8 +31,9 @@ void bind_moves(const Scopes& in);
 void bind_creation(const Scopes& in);
 void bind_indexing(const Scopes& in);
 void bind_sparse(const Scopes& in);
-void bind_elementwise(const Scopes& in);
-void bind_compute(const Scopes& in);
+void bind_ops(const Scopes& in);
+void bind_user_ops(const Scopes& in);
+void bind_autograd(const Scopes& in);
 void bind_grads(const Scopes& in);
 void bind_transform(const Scopes& in);
 void bind_files(const Scopes& in);
@@ -53,17 +54,6 @@ Placements or_replicated(const std::optional<Placements>& placements, const Proc
 /// The tensor type that a generic function was called with.
 template <class X>
 using TypeOf = std::decay_t<X>;
-
-/// squeeze() for several dims, or for all.
-template <class T>
-T squeezed(const T& x, const std::optional<Dims>& dims) {
-  if (!dims) return squeeze(x);
-  Dims order = detail::wrap_dims("squeeze", *dims, std::max(x.ndim(), 1));
-  std::sort(order.rbegin(), order.rend());
-  T result = x;
-  for (const Int dim : order) result = squeeze(result, dim);
-  return result;
-}
 
 /// Gives a class `==` and a hash.
 template <class T, class Hash>

@@ -86,8 +86,8 @@ AnyTensor load_array(const Path& path, const MaybeMesh& mesh,
                      nb::handle progress) {
   check_destination("load_npy", mesh.has_value(), placements.has_value(), device.has_value());
   return FileCall("load_npy", progress).run([&](const Progress& listener) -> AnyTensor {
-    if (!mesh) return load_npy(path, device.value_or(Device()), listener);
-    return load_npy(path, *mesh, or_replicated(placements, *mesh), listener);
+    if (!mesh) return AnyTensor(load_npy(path, device.value_or(Device()), listener));
+    return AnyTensor(load_npy(path, *mesh, or_replicated(placements, *mesh), listener));
   });
 }
 
@@ -174,7 +174,8 @@ void bind_files(const Scopes& in) {
   const Scope& files = in.functions;
   bind_skipped_keys(in.module);
   files.def<Path, MaybeMesh, std::optional<Placements>, MaybeDevice, nb::handle>(
-      "load_npy(path, mesh=None, placements=None, device=None, progress: _Progress=None) -> @",
+      "load_npy(path, mesh=None, placements=None, device=None, progress: _Progress=None) -> "
+      "_Tensor",
       "Reads an .npy file. With a mesh, all ranks of the context call it and each reads its own\n"
       "shard. progress(done, total) hears of the bytes.",
       load_array);
@@ -198,7 +199,7 @@ void bind_files(const Scopes& in) {
   files.def_with_gil<Path, MaybeMesh, nb::handle, std::optional<std::vector<std::string>>,
                      MaybeDevice, nb::handle>(
       "load(path, mesh=None, placements: _PlacementRule=None, names=None, device=None, "
-      "progress: _Progress=None) -> dict[str, @]",
+      "progress: _Progress=None) -> dict[str, _Tensor]",
       "Reads a safetensors file or a Hugging Face folder: all its tensors, or `names`. With a "
       "mesh,\n"
       "all ranks of the context call it. `placements` is a function (name, shape) -> list or a "

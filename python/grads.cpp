@@ -46,8 +46,7 @@ void bind_grads(const Scopes& in) {
   grads.def<Tensor, Tensor, std::optional<Dims>>(
       "squeeze_grad(x, dout, dim=None)", doc,
       [](const auto& x, const auto& dout, const std::optional<Dims>& dims) {
-        return detail::scattered_grad("squeeze_grad", x, dout,
-                                      [&](const auto& grad) { return squeezed(grad, dims); });
+        return dims ? squeeze_grad(x, dout, *dims) : squeeze_grad(x, dout);
       });
   grads.def<Tensor, Tensor, Int>("unsqueeze_grad(x, dout, dim)", doc,
                                  [](const auto&... args) { return unsqueeze_grad(args...); });
@@ -76,10 +75,6 @@ void bind_grads(const Scopes& in) {
       });
   grads.def<Tensor, Tensors, Int>("unbind_grad(x, douts, dim=0)", "The gradient of unbind().",
                                   [](const auto&... args) { return unbind_grad(args...); });
-  grads.def<Tensors, Tensor, Int>("cat_grad(tensors, dout, dim=0)", "One gradient per input.",
-                                  [](const auto&... args) { return cat_grad(args...); });
-  grads.def<Tensors, Tensor, Int>("stack_grad(tensors, dout, dim=0)", "One gradient per input.",
-                                  [](const auto&... args) { return stack_grad(args...); });
   grads.def<Tensor, Tensor>(
       "copy_grad(source, dout)",
       "The gradient of the source of copy_, and so of clone, contiguous, to and reshard.",

@@ -175,6 +175,8 @@ DistTensor& read(As<DistTensor>, const Site& site, nb::handle object) {
 
 void OperandFitter::note(const Tensor& x) {
   if (dist_ == nullptr) dist_ = x.dist;
+  is_recorded_ |= x.dist != nullptr ? detail::is_recorded(*x.dist)
+                                    : x.dense != nullptr && detail::is_recorded(*x.dense);
   if (x.dense != nullptr && device_.is_cpu()) device_ = x.dense->device();
 }
 
@@ -187,8 +189,13 @@ void OperandFitter::note(const Key& key) {
   for (const auto& array : key.arrays) note(array.second);
 }
 
+void OperandFitter::keep(Tensor& x) const {
+  if (is_recorded_ && x.is_foreign) hold(x, clone(*x.dense));
+}
+
 // Beside a DistTensor an array stays on the host, where the ranks can compare it.
 void OperandFitter::follow(Tensor& x) const {
+  keep(x);
   if (dist_ != nullptr || device_.is_cpu()) return;
   if (x.is_foreign && x.dense->device().is_cpu()) hold(x, to(*x.dense, device_));
 }
@@ -200,6 +207,7 @@ const DenseTensor& OperandFitter::fit(As<DenseTensor>, Tensor& x) const {
 
 const DistTensor& OperandFitter::fit(As<DistTensor>, Tensor& x) const {
   if (x.dist != nullptr) return *x.dist;
+  keep(x);
   x.owner = nb::cast([&] {
     const WithoutGil released;
     const DistTensor whole = detail::replicated(*x.dense, dist_->mesh());
@@ -211,7 +219,7 @@ const DistTensor& OperandFitter::fit(As<DistTensor>, Tensor& x) const {
   return *x.dist;
 }
 
-const DistTensor& OperandFitter::fit(As<DistTensor>, Target& x) const {
+const DistTensor& OperandFitter::sharded_target(const Tensor& x) const {
   if (x.dist == nullptr) {
     fail<TypeError>(op_,
                     "the target is dense, but an operand is a DistTensor; gather() that first");

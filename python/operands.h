@@ -43,9 +43,6 @@ struct Operand : Tensor {
   }
 };
 
-/// An Operand of arithmetic. Host data follows the other arguments to their device.
-struct Input : Operand {};
-
 /// `target[...] = value`. Returns the target.
 DenseTensor assign(const DenseTensor& target, const Operand& value);
 DistTensor assign(const DistTensor& target, const Operand& value);
@@ -82,9 +79,6 @@ bool is_operand(nb::handle object);
 Tensor read(As<Tensor>, const Site& site, nb::handle object);
 Target read(As<Target>, const Site& site, nb::handle object);
 Operand read(As<Operand>, const Site& site, nb::handle object);
-inline Input read(As<Input>, const Site& site, nb::handle object) {
-  return {read(As<Operand>(), site, object)};
-}
 Ids read(As<Ids>, const Site& site, nb::handle object);
 Key read(As<Key>, const Site& site, nb::handle object);
 Indices read(As<Indices>, const Site& site, nb::handle object);
@@ -96,7 +90,6 @@ DistTensor& read(As<DistTensor>, const Site& site, nb::handle object);
 inline std::string accepted(As<Tensor>) { return "$ | _Array"; }
 inline std::string accepted(As<Target>) { return "$ | _Array"; }
 inline std::string accepted(As<Operand>) { return "$ | _Array"; }
-inline std::string accepted(As<Input>) { return "$ | _Array"; }
 inline std::string accepted(As<Ids>) { return "$ | _Array"; }
 inline std::string accepted(As<Key>) { return "_Key"; }
 inline std::string accepted(As<Indices>) { return "_Key"; }
@@ -132,16 +125,13 @@ class OperandFitter {
   const DenseTensor& fit(As<DenseTensor>, Tensor& x) const;
   const DistTensor& fit(As<DistTensor>, Tensor& x) const;
   const DenseTensor& fit(As<DenseTensor>, Target& x) const { return *x.dense; }
-  const DistTensor& fit(As<DistTensor>, Target& x) const;
-  template <class T>
-  const Operand& fit(As<T>, Input& x) const {
-    follow(x);
-    return x;
-  }
-  template <class T>
-  const Operand* fit(As<T> type, std::optional<Input>& x) const {
-    return x ? &fit(type, *x) : nullptr;
-  }
+  const DistTensor& fit(As<DistTensor>, Target& x) const { return sharded_target(x); }
+  const DistTensor& sharded_target(const Tensor& x) const;
+
+  /// Autograd could not see a later write to an array, so it gets a copy.
+  void keep(Tensor& x) const;
+  /// keep(), and host data follows the other arguments to their device.
+  void follow(Tensor& x) const;
 
   template <class T, std::derived_from<Tensor> X>
   std::optional<T> fit(As<T> type, std::optional<X>& x) const {
@@ -165,6 +155,9 @@ class OperandFitter {
   /// Other arguments are passed as they are.
   template <class T, class X>
   X& fit(As<T>, X& x) const {
+    if constexpr (std::derived_from<X, Key>) {
+      for (auto& array : x.arrays) keep(array.second);
+    }
     return x;
   }
 
@@ -185,12 +178,11 @@ class OperandFitter {
     for (const auto& entry : named) note(entry.second);
   }
 
-  void follow(Tensor& x) const;
-
   std::string_view op_;
   const DistTensor* dist_ = nullptr;
   Device device_;
   nb::handle target_;
+  bool is_recorded_ = false;
 };
 
 }  // namespace stridemesh::python

@@ -43,7 +43,8 @@ nb::object to_python(As<DistTensor>, DistTensor&& x) {
   return nb::cast(std::move(x));
 }
 nb::object to_python(As<AnyTensor>, AnyTensor&& x) {
-  return std::visit([](auto& tensor) { return to_python(std::move(tensor)); }, x);
+  const auto moved = [&]<class T>(As<T> type) { return to_python(type, std::move(x).as<T>()); };
+  return x.is_distributed() ? moved(As<DistTensor>()) : moved(As<DenseTensor>());
 }
 
 }  // namespace stridemesh::python

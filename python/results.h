@@ -13,6 +13,7 @@
 #include <vector>
 
 #include <stridemesh/dist/tensor/dist_tensor.h>
+#include <stridemesh/transform/any_tensor.h>
 
 #include "arguments.h"
 
@@ -23,9 +24,6 @@ template <class T>
 struct Tuple {
   std::vector<T> items;
 };
-
-/// For a function whose arguments' types do not say which it returns.
-using AnyTensor = std::variant<DenseTensor, DistTensor>;
 
 template <class T>
 std::string returned(As<T>) {

@@ -15,19 +15,29 @@ std::optional<DenseTensor> if_present(const DenseTensor& x) {
   return x.has_storage() ? std::optional(x) : std::nullopt;
 }
 
+/// What is computed from it would silently lack a gradient.
+template <class T>
+const T& untracked(std::string_view op, const T& x) {
+  if (detail::is_recorded(x)) {
+    fail<ValueError>(op,
+                     "the tensor requires a gradient, which would stop here; call detach() first");
+  }
+  return x;
+}
+
 nb::object numpy_of(const DenseTensor& x) { return to_numpy(x); }
 nb::object numpy_of(const DistTensor& x) {
   DenseTensor whole;
   {
     const WithoutGil released;
-    whole = gather(x);
+    whole = gather(x.detach());
   }
   return whole.has_storage() ? to_numpy(whole) : nb::none();
 }
 
 /// For those who only read the values: an array on PyTorch's memory would forbid resizing it.
 nb::object values_of(const DenseTensor& x) {
-  return to_numpy(x.device().is_cpu() && !watcher_of(x).is_none() ? clone(x) : x);
+  return to_numpy(x.device().is_cpu() && !watcher_of(x).is_none() ? clone(x.detach()) : x.detach());
 }
 nb::object values_of(const DistTensor& x) { return numpy_of(x); }
 
@@ -89,10 +99,10 @@ void bind_values(const Scopes& in) {
                      [](const auto& x) { return std::optional<Scalar>(item(x)); });
   in.dense.def_with_gil<Tensor>("numpy(self) -> NDArray[Any]",
                                 "An array on the same memory, or a copy from a GPU.",
-                                [](const auto& x) { return numpy_of(x); });
-  in.dist.def_with_gil<DistTensor>("numpy(self) -> NDArray[Any] | Any",
-                                   "gather() as an array; None outside the mesh.",
-                                   [](const DistTensor& x) { return numpy_of(x); });
+                                [](const auto& x) { return numpy_of(untracked("numpy", x)); });
+  in.dist.def_with_gil<DistTensor>(
+      "numpy(self) -> NDArray[Any] | Any", "gather() as an array; None outside the mesh.",
+      [](const DistTensor& x) { return numpy_of(untracked("numpy", x)); });
   in.methods.def_with_gil<Tensor>("tolist", "numpy() as nested lists.", [](const auto& x) {
     const nb::object array = values_of(x);
     return array.is_none() ? array : array.attr("tolist")();
@@ -116,6 +126,7 @@ void bind_values(const Scopes& in) {
   in.dense.def_with_gil<DenseTensor, nb::handle, nb::handle>(
       "__array__(self, dtype=None, copy=None) -> NDArray[Any]", "",
       [](const DenseTensor& x, nb::handle dtype, nb::handle copy) {
+        untracked("numpy", x);
         if (copy.is(nb::bool_(false)) && !x.device().is_cpu()) {
           fail<ValueError>("numpy", "a tensor on ", x.device(), " must be copied to the host");
         }
@@ -166,8 +177,9 @@ void bind_own_parts(const Scopes& in) {
   in.dist.property<DistTensor>("context", "", [](const DistTensor& x) { return x.context(); });
   in.dist.property<DistTensor>("placements", "None where only dist_attr can describe the layout.",
                                [](const DistTensor& x) { return x.dist_attr().placements(); });
-  in.dist.def_with_gil<DistTensor>("local", "This rank's shard, or None where it is absent.",
-                                   [](const DistTensor& x) { return if_present(x.local()); });
+  in.dist.def_with_gil<DistTensor>(
+      "local", "This rank's shard, or None where it is absent.",
+      [](const DistTensor& x) { return if_present(untracked("local", x).local()); });
   in.dist.def_metadata<DistTensor>("__repr__", "",
                                    [](const DistTensor& x) { return to_string(x); });
 }

@@ -14,7 +14,6 @@
 #include "define.h"
 #include "dlpack.h"
 #include "link_communicator.h"
-#include "observer.h"
 #include "op_scope.h"
 #include "torch_cuda.h"
 
@@ -161,8 +160,6 @@ void bind_torch_support(nb::module_& module) {
                                           return copy;
                                         });
 
-  // Not through define.h, whose calls are watched.
-  bridge.def("exchange_observer", exchange_observer, nb::arg("observer").none());
   bridge.def("import_array", [](nb::handle array) {
     return OpScope::run(true, [&] { return nb::cast(import_array(array)); });
   });

@@ -1,65 +1,41 @@
 #pragma once
 
-// Runs a registered kernel on DenseTensor. docs/extending.md shows how.
+// Runs a kernel of register_kernel(), on DenseTensor or, by its DimRule, on DistTensor.
 
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include <stridemesh/kernels/dim_rule.h>
+#include <stridemesh/transform/dispatch.h>
 #include <stridemesh/transform/prepare_data.h>
 
 namespace stridemesh {
-
-/// Finds the kernel for the first tensor's device and dtype, prepares every argument on that
-/// device, runs it and writes the outputs back.
-void call_kernel(std::string_view op, const std::vector<DenseTensor>& tensors,
-                 const std::vector<Scalar>& attributes = {}, TransformFlag flag = {});
-
-/// call_kernel() for a kernel with a DimRule, given only the arguments that it reads, of which the
-/// first chooses the kernel. Returns those that it writes. A new one has the dtype that the kernel
-/// needs, or else the first input's.
-std::vector<DenseTensor> call_op(std::string_view op, const std::vector<DenseTensor>& inputs,
-                                 const std::vector<Scalar>& attributes = {});
-
 namespace detail {
 
-/// call_kernel() without the checks of its arguments.
-void run_kernel(const Kernel& kernel, std::span<const DenseTensor> tensors,
-                std::span<const Scalar> attributes, TransformFlag flag);
-
-template <class T>
-const Kernel& kernel_for(std::string_view op, const std::vector<T>& tensors) {
-  if (tensors.empty()) fail<ValueError>(op, "a kernel takes at least one tensor");
-  return find_kernel(op, tensors.front().device().type, tensors.front().dtype());
-}
-
-/// One entry for each of the kernel's arguments: the next of `tensors`, or null for an output if
-/// those are not given.
-template <class T>
-std::vector<const T*> arguments_of(const Kernel& kernel, const std::vector<T>& tensors,
-                                   bool with_outputs) {
-  std::vector<const T*> arguments;
-  std::size_t taken = 0;
-  for (const ArgNeeds& needs : kernel.args) {
-    const bool is_given = with_outputs || needs.access != Access::out;
-    arguments.push_back(is_given && taken < tensors.size() ? &tensors[taken] : nullptr);
-    taken += is_given ? 1 : 0;
-  }
-  if (taken != tensors.size()) {
-    fail<ValueError>(kernel.op, "the kernel ", with_outputs ? "takes " : "reads ", taken,
-                     " tensors, not ", tensors.size());
-  }
-  return arguments;
-}
-
-template <class T>
-BoundRule bind_rule(const Kernel& kernel, const std::vector<const T*>& arguments) {
-  std::vector<const Dims*> shapes;
-  shapes.reserve(arguments.size());
-  for (const T* x : arguments) shapes.push_back(x != nullptr ? &x->shape() : nullptr);
-  return bind_rule(kernel, std::span<const Dims* const>(shapes));
-}
+/// `tensors` lack the kernel's outputs unless `with_outputs`.
+OpResults call_registered(std::string_view op, const std::vector<AnyTensor>& tensors,
+                          bool with_outputs, std::span<const Scalar> attributes,
+                          TransformFlag flag);
 
 }  // namespace detail
+
+/// `tensors` are all the kernel's arguments, of which the first chooses it by its device and dtype.
+/// Sharded ones may have any layouts on one mesh: the outputs keep theirs, and the inputs move to
+/// fit the first of them.
+template <TensorLike T = DenseTensor>
+void call_kernel(std::string_view op, const std::vector<T>& tensors,
+                 const std::vector<Scalar>& attributes = {}, TransformFlag flag = {}) {
+  detail::call_registered(op, std::vector<AnyTensor>(tensors.begin(), tensors.end()), true,
+                          attributes, flag);
+}
+
+/// call_kernel() for a kernel with a DimRule, given only the arguments that it reads. Returns those
+/// that it writes. A new one has the dtype that the kernel needs, or else the first input's.
+template <TensorLike T = DenseTensor>
+std::vector<T> call_op(std::string_view op, const std::vector<T>& inputs,
+                       const std::vector<Scalar>& attributes = {}) {
+  return detail::typed_list<T>(detail::call_registered(
+      op, std::vector<AnyTensor>(inputs.begin(), inputs.end()), false, attributes, {}));
+}
+
 }  // namespace stridemesh

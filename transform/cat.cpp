@@ -1,5 +1,6 @@
 #include <stridemesh/transform/cat.h>
 #include <stridemesh/transform/copy.h>
+#include <stridemesh/transform/ops/copies.h>
 
 namespace stridemesh {
 namespace {
@@ -21,10 +22,12 @@ DenseTensor concatenate(std::string_view op, const std::vector<DenseTensor>& ten
 }  // namespace
 
 DenseTensor cat(const std::vector<DenseTensor>& tensors, std::int64_t dim) {
+  if (detail::any_recorded(tensors)) return detail::run_op(detail::kCatOp, tensors, dim);
   return concatenate("cat", tensors, dim);
 }
 
 DenseTensor stack(const std::vector<DenseTensor>& tensors, std::int64_t dim) {
+  if (detail::any_recorded(tensors)) return detail::run_op(detail::kStackOp, tensors, dim);
   return concatenate("stack", detail::unsqueeze_all("stack", tensors, dim), dim);
 }
 

@@ -5,8 +5,10 @@
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dense/views.h>
 #include <stridemesh/kernels/registry.h>
+#include <stridemesh/transform/autograd/graph.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/footprint.h>
+#include <stridemesh/transform/ops/copies.h>
 
 namespace stridemesh {
 namespace {
@@ -17,7 +19,7 @@ void run(std::string_view op, std::span<const DenseTensor> tensors,
          std::span<const Scalar> attributes = {}) {
   const DenseTensor& out = tensors.front();
   if (out.numel() > 0)
-    find_kernel(op, out.device().type, out.dtype()).function(tensors, attributes);
+    detail::device_kernel(op, out.device().type, out.dtype()).function(tensors, attributes);
 }
 
 /// One copy of each repeated element.
@@ -35,7 +37,7 @@ DenseTensor copy_as(std::string_view op, const DenseTensor& x, DType dtype, Devi
   DenseTensor result = empty(x.shape(), dtype, device, layout);
   detail::copy_disjoint(result, x);
   detail::DenseAccess::share_lod(result, x);
-  return result;
+  return detail::with_gradient(op, std::move(result), x);
 }
 
 /// Moves one block between the host and a device, in the narrower dtype. Strides and casts are
@@ -127,6 +129,9 @@ int check_assignable(std::string_view op, const Dims& target, const Dims& source
 }  // namespace detail
 
 DenseTensor copy_(const DenseTensor& target, const DenseTensor& source) {
+  if (detail::is_recorded(target) || detail::is_recorded(source)) {
+    return detail::run_op(detail::kCopyOp, target, source);
+  }
   const detail::TraceScope span("copy_");
   detail::check_writable("copy_", target);
   detail::check_has_storage("copy_", source);
@@ -138,6 +143,7 @@ DenseTensor copy_(const DenseTensor& target, const DenseTensor& source) {
 }
 
 void copy_many_(const std::vector<DenseTensor>& targets, const std::vector<DenseTensor>& sources) {
+  if (detail::record_copies(targets, sources)) return;
   const detail::TraceScope span("copy_many_");
   detail::check_pairs(targets.size(), sources.size());
   const detail::Footprint written(targets);
@@ -152,6 +158,7 @@ void copy_many_(const std::vector<DenseTensor>& targets, const std::vector<Dense
 }
 
 DenseTensor fill_(const DenseTensor& target, const Scalar& value) {
+  if (detail::is_recorded(target)) return detail::run_op(detail::kFillOp, target, value);
   const detail::TraceScope span("fill_");
   detail::check_writable("fill_", target);
   run("fill", std::array{target}, std::array{detail::checked_cast("fill_", value, target.dtype())});

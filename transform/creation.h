@@ -53,6 +53,7 @@ DenseTensor from_vector(const std::vector<T>& values, const Dims& shape = {-1}) 
 /// The elements in row-major order, cast to T.
 template <Element T>
 std::vector<T> to_vector(const DenseTensor& x) {
+  const GradMode off(false);
   // Bytes of bool that are neither 0 nor 1 are mended by a cast.
   const DenseTensor values = x.dtype() == DType::bool_ ? to(x, DType::uint8) : x;
   const DenseTensor host = copy_(empty(x.shape(), dtype_of<T>()), values);

@@ -42,7 +42,7 @@ Sequence::Sequence(const Scalar& first, const Scalar& end, const Scalar& stride,
 
 DType Sequence::check_kernel(Device device) const {
   const DType computed = (kind_of(dtype) & kReals) != 0 ? dtype : start.dtype();
-  find_kernel("arange", device.type, computed);
+  device_kernel("arange", device.type, computed);
   return computed;
 }
 
@@ -50,7 +50,7 @@ void Sequence::write(const DenseTensor& out, std::int64_t first) const {
   if (out.numel() == 0) return;
   const DType computed = check_kernel(out.device());
   const DenseTensor values = prepare_data(out, {.access = Access::out, .dtype = computed});
-  find_kernel("arange", out.device().type, computed)
+  device_kernel("arange", out.device().type, computed)
       .function(std::array{values}, std::array{start, step, Scalar(first)});
   write_back(out, values);
 }
@@ -59,7 +59,7 @@ void check_random(std::string_view op, DType dtype, Device device) {
   if (kind_of(dtype) != kFloats) {
     fail<TypeError>(op, "the dtype must be a float of 16 bits or more, not ", dtype);
   }
-  find_kernel(op, device.type, dtype);
+  device_kernel(op, device.type, dtype);
 }
 
 std::uint64_t next_seed() {
@@ -77,7 +77,7 @@ void write_random(std::string_view op, const DenseTensor& out, std::uint64_t see
   for (int d = 0; d < shape.ndim(); ++d) first += corner[d] * steps[d];
   std::vector<Scalar> attributes{seed, first};
   attributes.insert(attributes.end(), steps.begin(), steps.end());
-  find_kernel(op, out.device().type, out.dtype()).function(std::array{out}, attributes);
+  device_kernel(op, out.device().type, out.dtype()).function(std::array{out}, attributes);
 }
 
 }  // namespace stridemesh::detail

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <stridemesh/dense/trace.h>
+#include <stridemesh/transform/autograd/graph.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/prepare_data.h>
 
@@ -28,7 +29,7 @@ DenseTensor fit_one(const DenseTensor& x, const ArgNeeds& needs, TransformFlag f
       empty(x.shape(), fit.dtype, fit.device, fit.order.value_or(x.memory_layout()));
   if (needs.access != Access::out) detail::copy_disjoint(result, x);
   detail::DenseAccess::share_lod(result, x);
-  return result;
+  return detail::with_gradient("prepare_data", std::move(result), x);
 }
 
 }  // namespace

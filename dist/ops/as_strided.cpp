@@ -6,11 +6,11 @@
 #include <limits>
 
 #include <stridemesh/dist/ops/as_strided.h>
-#include <stridemesh/dist/ops/compute.h>
 #include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/dist/ops/indexing/indexing.h>
 #include <stridemesh/dist/ops/view_editor.h>
 #include <stridemesh/dist/ops/views.h>
+#include <stridemesh/transform/ops/elementwise.h>
 
 namespace stridemesh {
 namespace {
@@ -73,7 +73,7 @@ DistTensor as_strided(const DistTensor& x, const Dims& shape, const Dims& stride
     const DistTensor ids = indices_of_places(kOp, x, model);
     const DistTensor flat = reshape(in_memory_order(x, parts.model), {x.numel()});
     return detail::as_snapshot(
-        detail::IndexOps<DistTensor>::read(detail::select_along(kOp, flat, 0, ids)), x, model);
+        detail::run_as<DistTensor>(kOp, detail::kEmbeddingOp, flat, ids, false), x, model);
   }
   detail::check_within(kOp, model, x.dtype(), parts.mirrored_bytes / element_size(x.dtype()));
   return detail::edited(x, [&](detail::ViewEditor& view) {
@@ -96,7 +96,7 @@ DistTensor detail::sharded_as_strided_grad(const DistTensor& x, const DistTensor
   const DistTensor sums =
       to(zeros({x.numel()}, x.mesh(), Placements(x.mesh().ndim(), Shard(0)), x.dtype()),
          grad.device().type);
-  accumulate_grad(select_along(kOp, sums, 0, ids), dout);
+  index_put_(sums, {ids}, dout, true);
   copy_(block, reshape(sums, block.shape()));
   return grad;
 }

@@ -4,6 +4,7 @@
 #include <stridemesh/dist/ops/views.h>
 #include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/dist/tensor/move.h>
+#include <stridemesh/transform/ops/copies.h>
 
 namespace stridemesh {
 namespace {
@@ -73,10 +74,12 @@ DistTensor concatenate(std::string_view op, const std::vector<DistTensor>& tenso
 }  // namespace
 
 DistTensor cat(const std::vector<DistTensor>& tensors, std::int64_t dim) {
+  if (detail::any_recorded(tensors)) return detail::run_op(detail::kCatOp, tensors, dim);
   return concatenate("cat", tensors, dim);
 }
 
 DistTensor stack(const std::vector<DistTensor>& tensors, std::int64_t dim) {
+  if (detail::any_recorded(tensors)) return detail::run_op(detail::kStackOp, tensors, dim);
   return concatenate("stack", detail::unsqueeze_all("stack", tensors, dim), dim);
 }
 

@@ -12,6 +12,8 @@
 #include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/dist/tensor/history.h>
 #include <stridemesh/dist/tensor/move.h>
+#include <stridemesh/transform/autograd/graph.h>
+#include <stridemesh/transform/ops/copies.h>
 
 namespace stridemesh {
 namespace {
@@ -104,7 +106,8 @@ DistTensor copy_shards(std::string_view op, const DistTensor& x, Device device,
   detail::check_readable(op, x);
   DistTensor result = detail::allocate(op, DistAccess::layout(x), x.dtype(), device, order);
   if (x.has_local()) detail::copy_disjoint(result.local(), x.local());
-  return detail::recorded(op, std::move(result), x);
+  detail::share_shard_lod(result, x);
+  return detail::with_gradient(op, detail::recorded(op, std::move(result), x), x);
 }
 
 }  // namespace
@@ -112,9 +115,11 @@ DistTensor copy_shards(std::string_view op, const DistTensor& x, Device device,
 DistTensor detail::replicated(const DenseTensor& whole, const ProcessMesh& mesh) {
   DistParts parts{DistAttr(Distribution{mesh, whole.shape()}),
                   Geometry::dense(whole.shape(), whole.memory_layout()),
-                  ShardStrides::unknown(whole.ndim()), whole.as_read_only(), whole.device()};
+                  ShardStrides::unknown(whole.ndim()),
+                  (whole.requires_grad() ? whole.detach() : whole).as_read_only(), whole.device()};
   settle_shard(parts);
-  return recorded("an array", DistTensor(std::move(parts)), whole);
+  return with_gradient("an array", recorded("an array", DistTensor(std::move(parts)), whole),
+                       whole);
 }
 
 void detail::fill_shard(const DistTensor& x, const Scalar& element) {
@@ -125,6 +130,9 @@ void detail::fill_shard(const DistTensor& x, const Scalar& element) {
 }
 
 DistTensor copy_(const DistTensor& target, const DistTensor& source) {
+  if (detail::is_recorded(target) || detail::is_recorded(source)) {
+    return detail::run_op(detail::kCopyOp, target, source);
+  }
   detail::run_moves("copy_", target.context(), {assignment("copy_", target, source)});
   return target;
 }
@@ -135,6 +143,7 @@ DistTensor copy_(const DistTensor& target, const DenseTensor& source) {
 }
 
 void copy_many_(const std::vector<DistTensor>& targets, const std::vector<DistTensor>& sources) {
+  if (detail::record_copies(targets, sources)) return;
   std::vector<detail::Move> moves = assignments("copy_many_", targets, sources);
   if (moves.empty()) return;
   const AliasedTargets aliased(moves, targets);
@@ -145,6 +154,7 @@ void copy_many_(const std::vector<DistTensor>& targets, const std::vector<DistTe
 CopyHandle copy_many_async_(const std::vector<DistTensor>& targets,
                             const std::vector<DistTensor>& sources) {
   constexpr std::string_view kOp = "copy_many_async_";
+  if (detail::record_copies(targets, sources)) return {};
   std::vector<detail::Move> moves = assignments(kOp, targets, sources);
   if (moves.empty()) return {};
   const AliasedTargets aliased(moves, targets);
@@ -157,6 +167,7 @@ CopyHandle copy_many_async_(const std::vector<DistTensor>& targets,
 }
 
 DistTensor fill_(const DistTensor& target, const Scalar& value) {
+  if (detail::is_recorded(target)) return detail::run_op(detail::kFillOp, target, value);
   detail::check_writable("fill_", target);
   const Scalar element = detail::checked_cast("fill_", value, target.dtype());
   detail::fill_shard(target, element);

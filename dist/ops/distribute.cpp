@@ -7,6 +7,7 @@
 #include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/dist/tensor/history.h>
 #include <stridemesh/dist/tensor/move.h>
+#include <stridemesh/transform/autograd/graph.h>
 
 namespace stridemesh {
 namespace {
@@ -65,6 +66,9 @@ DistTensor passed_by_one(const DenseTensor& whole, const ProcessMesh& mesh,
 
 DistTensor distribute(const DenseTensor& whole, const ProcessMesh& mesh,
                       const Placements& placements, std::optional<int> src) {
+  if (src && mesh.context().rank() == *src && detail::is_recorded(whole)) {
+    detail::refuse_gradient(kDistribute, [&] { distribute({}, mesh, placements, src); });
+  }
   const DistTensor source =
       src ? passed_by_one(whole, mesh, placements, *src) : passed_by_all(whole, mesh, placements);
   DistTensor result = detail::allocate(
@@ -72,12 +76,21 @@ DistTensor distribute(const DenseTensor& whole, const ProcessMesh& mesh,
       source.dtype(), mesh.context().device(), source.memory_layout());
   detail::move_into(kDistribute, result, source);
   detail::record_collective(kDistribute, result, {}, src ? std::span<const int>() : mesh.ranks());
-  return result;
+  return src ? result : detail::with_gradient(kDistribute, result, whole);
+}
+
+void detail::refuse_gradient(std::string_view op, const std::function<void()>& without_tensor) {
+  try {
+    without_tensor();
+  } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): this rank knows the real cause.
+  }
+  fail<ValueError>(op, "the tensor requires a gradient, which other ranks would not know; pass ",
+                   "its detach(), and call requires_grad_() on the result");
 }
 
 DenseTensor gather(const DistTensor& x) {
   const DistTensor whole = detail::moved_to("gather", x, {x.mesh(), x.shape()}, x.dtype());
-  if (whole.has_local()) return whole.local();
+  if (whole.has_local()) return detail::with_gradient("gather", whole.local(), whole);
   return {{}, x.dtype(), x.shape(), detail::Geometry::dense(x.shape()).strides};
 }
 

@@ -2,6 +2,7 @@
 
 // Between whole tensors, or shards that a program already has, and DistTensor.
 
+#include <functional>
 #include <optional>
 
 #include <stridemesh/dist/tensor/dist_tensor.h>
@@ -37,5 +38,11 @@ DenseTensor gather(const DistTensor& x);
 
 /// The value of a tensor with one element, on every rank of the mesh. It communicates as gather().
 std::optional<Scalar> item(const DistTensor& x);
+
+namespace detail {
+/// For a collective that takes a tensor of this rank's own. It takes part with none, so that the
+/// others throw too.
+[[noreturn]] void refuse_gradient(std::string_view op, const std::function<void()>& without_tensor);
+}  // namespace detail
 
 }  // namespace stridemesh

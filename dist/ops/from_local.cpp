@@ -10,7 +10,7 @@
 #include <stridemesh/dist/ops/tensor_report.h>
 #include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/dist/tensor/history.h>
-#include <stridemesh/transform/compute/elementwise.h>
+#include <stridemesh/transform/ops/elementwise.h>
 
 namespace stridemesh {
 namespace {
@@ -186,6 +186,9 @@ DistTensor from_local(const DenseTensor& shard, const ProcessMesh& mesh,
         kFromLocal, "rank ", mesh.context().rank(), " is not in ", mesh,
         ", so with mesh_only it cannot learn the shape; skip the call, or pass a DistAttr");
   }
+  if (detail::is_recorded(shard)) {
+    detail::refuse_gradient(kFromLocal, [&] { from_local({}, mesh, placements, options); });
+  }
   const std::span<const int> callers = options.mesh_only ? mesh.ranks() : std::span<const int>();
   const std::vector<TensorReport> reports =
       detail::exchange_reports(kFromLocal, shard, mesh, placements, callers);
@@ -214,6 +217,9 @@ DistTensor from_local(const DenseTensor& shard, const DistAttr& dist_attr) {
     const bool has_order = shard.ndim() == layout.shape.ndim();
     return detail::allocate(kFromLocal, layout, shard.dtype(), device,
                             has_order ? shard.memory_layout() : MemoryLayout::nchw);
+  }
+  if (detail::is_recorded(shard)) {
+    detail::refuse_gradient(kFromLocal, [&] { from_local({}, dist_attr); });
   }
   DistTensor result = detail::from_shards(kFromLocal, shard, layout);
   detail::DistParts& parts = detail::DistAccess::parts(result);

@@ -52,14 +52,6 @@ Distribution summed_layout(Distribution layout, const Dims& shape) {
 
 }  // namespace
 
-DistTensor detail::GradOps<DistTensor>::empty_grad(const DistTensor& x, const DistTensor& dout) {
-  return allocate("grad", DistAccess::layout(x), x.dtype(), dout.device(), x.memory_layout());
-}
-
-DistTensor detail::GradOps<DistTensor>::with_every_view(const DistTensor& x) {
-  return allocate("grad", DistAccess::layout(x).reduced().balanced(), x.dtype(), x.device());
-}
-
 DistTensor expand_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape) {
   constexpr std::string_view kOp = "expand_grad";
   detail::check_grad_shape(kOp, expand(x, shape).shape(), dout.shape());

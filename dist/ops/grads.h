@@ -1,15 +1,15 @@
 #pragma once
 
-// Gradients on DistTensor. transform/view_grads.h defines most of them for both tensor types; here
-// are the ones whose terms add up across ranks. Each moves dout to where x's elements are, and no
-// rank holds more of the gradient than it holds of x.
+// Gradients on DistTensor. transform/ops/view_grads.h defines most of them for both tensor types;
+// here are the ones whose terms add up across ranks. Each moves dout to where x's elements are, and
+// no rank holds more of the gradient than it holds of x.
 
 #include <optional>
 
 #include <stridemesh/dist/ops/cat.h>
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/views.h>
-#include <stridemesh/transform/view_grads.h>
+#include <stridemesh/transform/ops/view_grads.h>
 
 namespace stridemesh {
 
@@ -20,15 +20,5 @@ DistTensor unfold_grad(const DistTensor& x, const DistTensor& dout, std::int64_t
 
 DistTensor as_strided_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape,
                            const Dims& strides, std::optional<std::int64_t> offset = std::nullopt);
-
-template <>
-struct detail::GradOps<DistTensor> {
-  static DistTensor empty_grad(const DistTensor& x, const DistTensor& dout);
-  /// An uninitialised tensor like x, in a layout where no slice, diagonal or as_real() copies.
-  static DistTensor with_every_view(const DistTensor& x);
-  static std::optional<DistTensor> view_if_any(const DistTensor& x, const Dims& shape) {
-    return try_view(x, shape);
-  }
-};
 
 }  // namespace stridemesh

@@ -1,6 +1,7 @@
 #include <stridemesh/dist/ops/prepare_data.h>
 #include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/dist/tensor/history.h>
+#include <stridemesh/transform/autograd/graph.h>
 
 namespace stridemesh {
 namespace {
@@ -29,7 +30,8 @@ DistTensor with_prepared_shard(const DistTensor& x, const DenseTensor& prepared,
   const DenseTensor shard = x.has_local() ? prepared : DenseTensor({}, fit.dtype, {}, {});
   if (all_copy) {
     const DistTensor copy = from_dense_shards(DistAccess::layout(x), shard, fit.device, order);
-    return needs.access == Access::out ? copy : detail::recorded(kPrepareData, copy, x);
+    if (needs.access == Access::out) return copy;
+    return detail::with_gradient(kPrepareData, detail::recorded(kPrepareData, copy, x), x);
   }
 
   DistTensor result = x;
@@ -51,7 +53,8 @@ DistTensor with_prepared_shard(const DistTensor& x, const DenseTensor& prepared,
   parts.mirrored_bytes = -1;
   detail::settle_shard(parts);
   if (needs.access == Access::in) parts.local = parts.local.as_read_only();
-  return result;
+  // It keeps the history of x, but not its storage.
+  return detail::with_gradient(kPrepareData, result.detach(), x);
 }
 
 void check_prepared_argument(const DistTensor& x, const ArgNeeds& needs) {

@@ -7,6 +7,7 @@
 #include <stridemesh/dist/ops/views.h>
 #include <stridemesh/dist/tensor/history.h>
 #include <stridemesh/dist/tensor/move.h>
+#include <stridemesh/transform/autograd/graph.h>
 
 namespace stridemesh {
 namespace {
@@ -26,6 +27,11 @@ DistTensor merged(std::string_view op, const DistTensor& x, const Dims& shape) {
 }
 
 DistTensor reshaped_copy(std::string_view op, const DistTensor& x, const Dims& shape) {
+  if (detail::is_recorded(x)) {
+    return detail::with_gradient(
+        op, reshaped_copy(op, x.detach(), shape), x,
+        [](const AnyTensor& input, const AnyTensor& dout) { return reshape(dout, input.shape()); });
+  }
   detail::check_readable(op, x);
   const Distribution& layout = DistAccess::layout(x);
   if (std::optional<Distribution> same_owners = try_reshape(layout, shape)) {
@@ -45,7 +51,7 @@ DistTensor reshaped_copy(std::string_view op, const DistTensor& x, const Dims& s
 
 /// Turns `alias`, a handle on x, into its view of `shape`. One that fails leaves `alias` unusable.
 bool try_alias(DistTensor& alias, const DistTensor& x, const Dims& shape) {
-  detail::ViewEditor view(DistAccess::parts(alias));
+  detail::ViewEditor view(alias);
   if (!try_view_in_place(view.model, shape) || !try_reshape_in_place(view.layout, shape) ||
       !view.strides.try_view(x.shape(), view.layout)) {
     return false;

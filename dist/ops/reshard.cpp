@@ -1,6 +1,8 @@
+#include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/reshard.h>
 #include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/dist/tensor/move.h>
+#include <stridemesh/transform/autograd/graph.h>
 
 namespace stridemesh {
 
@@ -10,7 +12,8 @@ DistTensor detail::moved_to(std::string_view op, const DistTensor& x, const Dist
                             DType dtype) {
   DistTensor result = allocate_target(op, x, layout, dtype);
   move_into_new(op, result, x);
-  return result;
+  if (x.local().lod() != nullptr && layout == DistAccess::layout(x)) share_shard_lod(result, x);
+  return with_gradient(op, std::move(result), x);
 }
 
 DistTensor detail::aligned(std::string_view op, const DistTensor& x, const Distribution& layout,
@@ -33,6 +36,7 @@ DistTensor reshard_into(const DistTensor& out, const DistTensor& x) {
     detail::fail<ValueError>(kOp, "the output has shape ", out.shape(),
                              ", but the input has shape ", x.shape());
   }
+  if (detail::is_recorded(out) || detail::is_recorded(x)) return copy_(out, x);
   detail::check_writable(kOp, out);
   detail::move_into(kOp, out, x);
   return out;
@@ -49,7 +53,7 @@ ReshardHandle reshard_async(const DistTensor& x, const Placements& placements,
       kOp, x, Distribution::from(kOp, mesh.value_or(x.mesh()), x.shape(), placements), x.dtype());
   detail::Move move = detail::copy_move(kOp, out, x);
   move.target_is_new = true;
-  return {out, detail::start_moves(kOp, x.context(), {move})};
+  return {detail::with_gradient(kOp, out, x), detail::start_moves(kOp, x.context(), {move})};
 }
 
 }  // namespace stridemesh

@@ -5,6 +5,7 @@
 #include <stridemesh/dist/ops/view_editor.h>
 #include <stridemesh/dist/ops/views.h>
 #include <stridemesh/dist/tensor/move.h>
+#include <stridemesh/transform/autograd/graph.h>
 
 namespace stridemesh {
 namespace {
@@ -43,7 +44,7 @@ void settle(ViewEditor& view, DType dtype) {
 /// view(), or nothing where the mesh has none. It throws where one rank has none either.
 std::optional<DistTensor> try_retype(const DistTensor& x, DType dtype) {
   std::optional<DistTensor> alias = x;
-  ViewEditor view(DistAccess::parts(*alias));
+  ViewEditor view(*alias);
   retype(view.model, x.dtype(), dtype);
   const std::int64_t from = element_size(x.dtype());
   const std::int64_t to = element_size(dtype);
@@ -92,7 +93,9 @@ DistTensor complex_copy(const DistTensor& x, DType dtype) {
   select_index(layout, x.ndim() - 1, 0);
   DistTensor copy = detail::allocate(kOp, layout, dtype, x.device());
   detail::move_into_new(kOp, as_real(copy), x);
-  return copy;
+  return detail::with_gradient(
+      kOp, std::move(copy), x,
+      [](const AnyTensor&, const AnyTensor& dout) { return as_real(dout); });
 }
 
 }  // namespace
@@ -113,7 +116,7 @@ DistTensor as_real(const DistTensor& x) {
 
 DistTensor as_complex(const DistTensor& x) {
   DistTensor alias = x;
-  ViewEditor view(DistAccess::parts(alias));
+  ViewEditor view(alias);
   const DType dtype = join_complex(view.model, x.dtype());
   if (!reduces_by_parts(view.layout) || !try_join_last_dim(view)) {
     return detail::as_snapshot(complex_copy(x, dtype), x, view.model);
@@ -126,6 +129,7 @@ DistTensor as_complex(const DistTensor& x) {
 
 DistTensor view(const DistTensor& x, DType dtype) {
   if (dtype == x.dtype()) return x;
+  if (x.requires_grad()) return view(x.detach(), dtype);
   if (std::optional<DistTensor> alias = try_retype(x, dtype)) return std::move(*alias);
   Geometry model = DistAccess::parts(x).model;
   retype(model, x.dtype(), dtype);

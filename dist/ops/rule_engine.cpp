@@ -8,7 +8,9 @@
 namespace stridemesh::detail {
 namespace {
 
-constexpr std::uint64_t bit_of(std::int64_t label) { return std::uint64_t{1} << label; }
+constexpr std::uint64_t bit_of(std::int64_t label) {
+  return label == kNoLabel ? 0 : std::uint64_t{1} << label;
+}
 
 int dim_labelled(const Dims& labels, std::int64_t label) {
   const auto found = std::find(labels.begin(), labels.end(), label);
@@ -83,7 +85,7 @@ Alignment::Alignment(std::string_view op, std::span<const Labelled> inputs,
     chosen_.partial = first.partial;
     reduce_ = chosen_.reduce = first.reduce;
   }
-  std::uint64_t allowed = ~options.whole;
+  std::uint64_t allowed = ~options.unsharded;
   // A target that the kernel can write where it lies admits no further cuts.
   if (!targets.empty() && adopt_splits(targets.front(), allowed, true)) {
     allowed &= ~label_bits(targets.front().labels);
@@ -102,8 +104,8 @@ Alignment::Alignment(std::string_view op, std::span<const Labelled> inputs,
   if (options.contracted != 0) {
     for (const Labelled* input : sorted) adopt_splits(*input, allowed, false);
   }
-  if (options.whole != 0 && !sorted.empty()) {
-    reassign(*sorted.front(), options.whole, allowed & ~options.contracted);
+  if (options.unsharded != 0 && !sorted.empty()) {
+    reassign(*sorted.front(), options.unsharded, allowed & ~options.contracted);
   }
 }
 
@@ -141,11 +143,10 @@ bool Alignment::adopt_splits(const Labelled& operand, std::uint64_t allowed, boo
   return took_all;
 }
 
-void Alignment::reassign(const Labelled& operand, std::uint64_t whole, std::uint64_t allowed) {
+void Alignment::reassign(const Labelled& operand, std::uint64_t kept, std::uint64_t allowed) {
   const Dims& shape = operand.tensor->shape();
   for (const Split& split : DistAccess::layout(*operand.tensor).splits) {
-    if (split.dim == Split::kHeldByOne || (whole & bit_of(operand.labels[split.dim])) == 0)
-      continue;
+    if (split.dim == Split::kHeldByOne || (kept & bit_of(operand.labels[split.dim])) == 0) continue;
     int longest = -1;
     for (int d = 0; d < shape.ndim(); ++d) {
       const bool is_open = (unsharded(allowed) & bit_of(operand.labels[d])) != 0;
@@ -212,15 +213,6 @@ std::optional<ReduceOp> shared_partial(std::span<const Labelled> operands) {
     return first.reduce;
   }
   return std::nullopt;
-}
-
-Dims broadcast_labels(const Dims& shape, const Dims& joint) {
-  const int added = joint.ndim() - shape.ndim();
-  Dims labels;
-  for (int d = 0; d < shape.ndim(); ++d) {
-    labels.push_back(shape[d] == joint[added + d] ? added + d : kNoLabel);
-  }
-  return labels;
 }
 
 }  // namespace stridemesh::detail

@@ -26,8 +26,8 @@ struct Labelled {
 };
 
 struct RuleOptions {
-  /// A bit for each label that the kernel needs whole.
-  std::uint64_t whole = 0;
+  /// A bit for each label that the kernel must see all of.
+  std::uint64_t unsharded = 0;
   /// Joins the results of ranks that share out a label which the result lacks.
   ReduceOp reduce = ReduceOp::sum;
   /// The op commutes with the reduction that shared_partial() found, so addends stay apart.
@@ -59,7 +59,7 @@ class Alignment {
   /// `allowed` has a bit for each label that may be cut. Returns whether all Splits were taken.
   bool adopt_splits(const Labelled& operand, std::uint64_t allowed, bool may_hold_on_one);
   /// Cuts another dim of `operand` along the axes that cut a label which must be whole.
-  void reassign(const Labelled& operand, std::uint64_t whole, std::uint64_t allowed);
+  void reassign(const Labelled& operand, std::uint64_t kept, std::uint64_t allowed);
   bool is_free(const Axes& axes) const;
   std::uint64_t unsharded(std::uint64_t labels) const;
 
@@ -71,8 +71,5 @@ class Alignment {
 
 /// The reduce op, if all the tensors are Partial in the same way.
 std::optional<ReduceOp> shared_partial(std::span<const Labelled> operands);
-
-/// The labels of a shape that broadcasts to `joint`, whose dims are labelled 0, 1, 2, ...
-Dims broadcast_labels(const Dims& shape, const Dims& joint);
 
 }  // namespace stridemesh::detail

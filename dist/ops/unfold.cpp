@@ -1,10 +1,13 @@
 #include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dist/layout/layout_views.h>
+#include <stridemesh/dist/ops/grads.h>
 #include <stridemesh/dist/ops/unfold.h>
 #include <stridemesh/dist/ops/view_editor.h>
 #include <stridemesh/dist/ops/views.h>
 #include <stridemesh/dist/tensor/history.h>
 #include <stridemesh/dist/tensor/move.h>
+#include <stridemesh/transform/autograd/graph.h>
+#include <stridemesh/transform/tensor_type.h>
 
 namespace stridemesh {
 namespace detail {
@@ -49,10 +52,20 @@ DistTensor unfold(const DistTensor& x, std::int64_t dim, std::int64_t size, std:
       if (view.stays_present()) unfold_dim(view.shard, d, size, step);
     });
   }
+  const auto differentiable = [&](DistTensor windows) {
+    const auto adjoint = [=](const AnyTensor& input, const AnyTensor& dout) {
+      const DistTensor like =
+          input.type()
+              .empty_grad(kOp, input, input.device(), detail::GradLayout::reduced)
+              .as<DistTensor>();
+      return AnyTensor(unfold_grad(like, dout.as<DistTensor>(), d, size, step));
+    };
+    return detail::with_gradient(kOp, std::move(windows), x, adjoint);
+  };
   if (model.numel() == 0) {
     const detail::Distribution& layout = DistAccess::layout(x);
-    return detail::allocate(kOp, {layout.mesh, model.shape, {}, layout.partial, layout.reduce},
-                            x.dtype(), x.device());
+    return differentiable(detail::allocate(
+        kOp, {layout.mesh, model.shape, {}, layout.partial, layout.reduce}, x.dtype(), x.device()));
   }
 
   detail::Move fetch = detail::copy_move(kOp, x, x);
@@ -70,7 +83,7 @@ DistTensor unfold(const DistTensor& x, std::int64_t dim, std::int64_t size, std:
   }
   DistTensor result = detail::from_dense_shards(layout, shard, x.device());
   DistAccess::parts(result).strides = detail::ShardStrides::unknown(result.ndim());
-  return detail::as_snapshot(detail::recorded(kOp, std::move(result), x), x, model);
+  return differentiable(detail::as_snapshot(detail::recorded(kOp, std::move(result), x), x, model));
 }
 
 }  // namespace stridemesh

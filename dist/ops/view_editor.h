@@ -14,6 +14,7 @@ struct ViewEditor {
   DType& dtype;
   bool has_shard;
 
+  explicit ViewEditor(DistTensor& x) : ViewEditor(DistAccess::parts(x)) { begin_view(x); }
   explicit ViewEditor(DistParts& parts)
       : model(parts.model),
         layout(DistAccess::layout(parts)),
@@ -38,7 +39,7 @@ inline DistTensor snapshot_in(std::string_view op, const DistTensor& x,
 
 template <class Edit>
 void edit_in_place(DistTensor& x, Edit edit) {
-  ViewEditor view(DistAccess::parts(x));
+  ViewEditor view(x);
   edit(view);
   settle_shard(DistAccess::parts(x));
 }

@@ -33,6 +33,12 @@ DistTensor allocate_like(std::string_view op, const DistTensor& x, DType dtype);
 /// if the layout does not give it to this rank.
 void settle_shard(DistParts& parts);
 
+/// For a `result` whose shards have the rows of x's.
+void share_shard_lod(DistTensor& result, const DistTensor& x);
+
+/// Makes check_readable() refuse a tensor of which autograd has kept only the metadata.
+SnapshotBase unsaved_elements();
+
 /// Marks a copy that stands in for the view `model` of `base`.
 DistTensor as_snapshot(DistTensor copy, const DistTensor& base, const Geometry& model);
 

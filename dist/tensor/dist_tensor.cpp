@@ -3,12 +3,17 @@
 
 #include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/dist/tensor/history.h>
+#include <stridemesh/transform/autograd/graph.h>
 #include <stridemesh/transform/copy.h>
 
 namespace stridemesh {
 
 std::string to_string(const DistTensor& x) {
   return detail::concat("DistTensor(", x.dtype(), ", ", x.dist_attr(), ")");
+}
+
+detail::StorageGradSlot* DistTensor::storage_grad() const {
+  return parts_.history ? &parts_.history->grad : nullptr;
 }
 
 namespace detail {
@@ -53,14 +58,14 @@ DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Devic
 
 DistTensor allocate_like(std::string_view op, const DistTensor& x, DType dtype) {
   if (dtype != x.dtype()) check_shape(op, x.shape(), element_size(dtype));
-  DistTensor result = x;
-  DistParts& parts = DistAccess::parts(result);
-  parts.local = x.has_local() ? empty(parts.local.shape(), dtype, x.device(), x.memory_layout())
-                              : DenseTensor({}, dtype, {}, {});
-  parts.history = new_history();
-  parts.copied_view = 0;
-  parts.snapshot_of = {};
-  describe_as_new(parts, x.memory_layout());
+  const DenseTensor& shard = DistAccess::parts(x).local;
+  DistTensor result({x.dist_attr(),
+                     {},
+                     {},
+                     x.has_local() ? empty(shard.shape(), dtype, x.device(), x.memory_layout())
+                                   : DenseTensor({}, dtype, {}, {}),
+                     x.device()});
+  describe_as_new(DistAccess::parts(result), x.memory_layout());
   return result;
 }
 
@@ -76,7 +81,21 @@ void settle_shard(DistParts& parts) {
   parts.local = parts.local.is_read_only() ? absent.as_read_only() : absent;
 }
 
+void share_shard_lod(DistTensor& result, const DistTensor& x) {
+  const DenseTensor& shard = DistAccess::parts(x).local;
+  if (shard.lod() != nullptr && result.has_local()) {
+    DenseAccess::share_lod(DistAccess::parts(result).local, shard);
+  }
+}
+
+SnapshotBase unsaved_elements() {
+  static const auto* const kNowhere = new std::shared_ptr<const History>(new_history());
+  return {*kNowhere, UINT64_MAX};
+}
+
 DistTensor as_snapshot(DistTensor copy, const DistTensor& base, const Geometry& model) {
+  // The graph knows a result by its geometry, so a new one takes a new node.
+  const std::optional<DistTensor> before = is_recorded(copy) ? std::optional(copy) : std::nullopt;
   DistParts& parts = DistAccess::parts(copy);
   parts.local = parts.local.as_read_only();
   parts.model = model;
@@ -85,11 +104,15 @@ DistTensor as_snapshot(DistTensor copy, const DistTensor& base, const Geometry& 
   parts.snapshot_of = source.snapshot_of.history
                           ? source.snapshot_of
                           : SnapshotBase{source.history, source.history->writes};
-  return copy;
+  return before ? with_gradient("view", std::move(copy), *before) : copy;
 }
 
 void check_base_unchanged(std::string_view op, const DistParts& snapshot) {
   if (snapshot.snapshot_of.history->writes == snapshot.snapshot_of.writes) return;
+  if (snapshot.snapshot_of.writes == unsaved_elements().writes) {
+    fail<ValueError>(op,
+                     "a gradient uses the elements of a tensor that it does not list in `reads`");
+  }
   fail<ValueError>(op, "the tensor of shape ", snapshot.model.shape,
                    " is a copy in place of a view, and its base has been written since; take the "
                    "view again, or clone() it before the write");
@@ -101,6 +124,7 @@ void check_writable(std::string_view op, const DistTensor& target) {
                      " is read-only: a write would not reach the tensor that it came from; call "
                      "clone() for a copy that can be written, or reshard() that tensor first");
   }
+  if (is_recorded(target)) refuse_unrecorded_write(op);
   check_no_self_overlap(op, DistAccess::parts(target).model);
   begin_write(target.local());
 }

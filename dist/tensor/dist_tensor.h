@@ -13,6 +13,7 @@ namespace stridemesh {
 namespace detail {
 
 struct History;
+class TensorType;
 std::shared_ptr<History> new_history();
 
 /// The tensor that a snapshot was copied from, and how often it had been written by then.
@@ -54,7 +55,7 @@ void check_base_unchanged(std::string_view op, const DistParts& snapshot);
 /// A tensor spread over the ranks of a mesh: global dims, a DistAttr, and this rank's shard. Like
 /// DenseTensor it is a cheap handle. Every rank of the mesh runs the same ops on it, in the same
 /// order; a rank outside the mesh may do so too, and holds only the metadata.
-class DistTensor {
+class DistTensor : public Differentiable<DistTensor> {
  public:
   explicit DistTensor(detail::DistParts parts) : parts_(std::move(parts)) {}
 
@@ -87,7 +88,8 @@ class DistTensor {
   const ProcessMesh& mesh() const { return dist_attr().mesh(); }
   const Context& context() const { return mesh().context(); }
 
-  /// This rank's shard, which has no storage where it is absent. An empty shard is present.
+  /// This rank's shard, which has no storage where it is absent. An empty shard is present. No
+  /// gradient flows through it.
   const DenseTensor& local() const {
     if (parts_.snapshot_of.history) check_base_unchanged("local", parts_);
     return parts_.local;
@@ -125,12 +127,19 @@ class DistTensor {
   }
 
  private:
+  friend class Differentiable<DistTensor>;
   friend struct detail::DistAccess;
+  friend struct detail::GradAccess;
+
+  detail::StorageGradSlot* storage_grad() const;
 
   detail::DistParts parts_;
 };
 
 /// The metadata on one line.
 std::string to_string(const DistTensor& x);
+
+/// Lets it be an AnyTensor, and so an argument of every op.
+const detail::TensorType& tensor_type_of(const DistTensor& x);
 
 }  // namespace stridemesh

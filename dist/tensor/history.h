@@ -32,12 +32,17 @@ namespace stridemesh::detail {
 
 class RankSet;
 
-struct History {
+struct HistoryHashes {
   Step last;
   Residue balance;
   Step last_partial_write;   ///< Of those in the balance.
   std::int64_t bytes = -1;   ///< Of the whole tensor, if it is known.
   std::uint64_t writes = 0;  ///< By the ops on DistTensor that this rank ran, with a shard or not.
+};
+
+/// What the views of one tensor share on every rank, with a shard or not.
+struct History : HistoryHashes {
+  StorageGradSlot grad;
 };
 
 /// A tensor's history without the tensor.

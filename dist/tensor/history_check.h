@@ -29,7 +29,7 @@ class HistoryCheck final : public OperandCheck {
     std::string name;
     bool is_kept;
     std::uint64_t view;
-    History history;
+    HistoryHashes history;
   };
 
   ContextState& state_;

@@ -9,7 +9,6 @@
 #include <optional>
 #include <random>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include <stridemesh/stridemesh.h>
@@ -62,10 +61,11 @@ class Corpus {
   std::mt19937_64 random_{1};
 };
 
-/// A weight with its gradient and Adam's two averages, all in one layout.
+/// A weight, whose gradient and Adam's two averages all have its layout.
 struct Parameter {
+  explicit Parameter(sm::DistTensor initial) : value(std::move(initial).requires_grad_()) {}
+
   sm::DistTensor value;
-  sm::DistTensor grad = sm::zeros_like(value);
   sm::DistTensor mean = sm::zeros_like(value);
   sm::DistTensor square = sm::zeros_like(value);
 };
@@ -83,7 +83,9 @@ class Model {
 
   /// Learns from one batch, and returns its loss.
   float step(const Batch& batch) {
-    const sm::DistTensor loss = differentiate(batch);
+    const sm::DistTensor loss = forward(batch);
+    sm::backward(loss);  // Each gradient comes in its weight's layout, which takes the all-reduces.
+    const auto updating = sm::no_grad();
     clip_gradients();
     update();
     return sm::item(sm::gather(loss)).to<float>();
@@ -91,8 +93,8 @@ class Model {
 
  private:
   static sm::DistTensor drawn(const sm::ProcessMesh& mesh, const sm::Dims& shape,
-                              const sm::Shard& cut, std::uint64_t seed) {
-    return sm::randn(shape, seed, mesh, {sm::Replicate(), cut}) / std::sqrt(shape[0]);
+                              const sm::Shard& shard, std::uint64_t seed) {
+    return sm::randn(shape, seed, mesh, {sm::Replicate(), shard}) / std::sqrt(shape[0]);
   }
 
   /// The sharded ones come first, so that their Partial norms add up before any is reduced.
@@ -100,42 +102,25 @@ class Model {
     return {&table_, &up_, &down_, &head_, &up_bias_, &gain_, &shift_};
   }
 
-  sm::DistTensor differentiate(const Batch& batch) {
-    const sm::DistTensor vectors = sm::embedding(table_.value, batch.contexts);
-    const sm::DistTensor x = sm::flatten(vectors, 1);
-    const sm::DistTensor product = sm::matmul(x, up_.value);  // Column-parallel: nothing moves.
-    const sm::DistTensor hidden = product + up_bias_.value;
-    const sm::DistTensor active = sm::gelu(hidden);
-    const sm::DistTensor sum = x + sm::matmul(active, down_.value);  // Partial, reduced by the add.
+  sm::DistTensor forward(const Batch& batch) const {
+    const sm::DistTensor x = sm::flatten(sm::embedding(table_.value, batch.contexts), 1);
+    // Column-parallel: nothing moves.
+    const sm::DistTensor hidden = sm::gelu(sm::matmul(x, up_.value) + up_bias_.value);
+    // Row-parallel: the product is Partial, and the add reduces it.
+    const sm::DistTensor sum = x + sm::matmul(hidden, down_.value);
     const sm::DistTensor normal = sm::layer_norm(sum, {kWidth}, gain_.value, shift_.value);
-    const sm::DistTensor logits = sm::matmul(normal, head_.value);
-    sm::DistTensor loss = sm::cross_entropy(logits, batch.next);
-
-    // Each gradient comes in the layout of its input, which is where the all-reduces happen.
-    const sm::DistTensor one = sm::ones({}, loss.mesh(), {sm::Replicate(), sm::Replicate()});
-    sm::DistTensor flow = sm::cross_entropy_grad(logits, one, batch.next);
-    std::tie(flow, head_.grad) = sm::matmul_grad(normal, flow, head_.value);
-    const auto of_norm = sm::layer_norm_grad(sum, flow, {kWidth}, gain_.value, shift_.value);
-    gain_.grad = of_norm.weight.value();
-    shift_.grad = of_norm.bias.value();
-    std::tie(flow, down_.grad) = sm::matmul_grad(active, of_norm.x, down_.value);
-    std::tie(flow, up_bias_.grad) =
-        sm::add_grad(product, sm::gelu_grad(hidden, flow), up_bias_.value);
-    std::tie(flow, up_.grad) = sm::matmul_grad(x, flow, up_.value);
-    flow = sm::reshape(flow + of_norm.x, vectors.shape());
-    table_.grad = sm::embedding_grad(table_.value, flow, batch.contexts);
-    return loss;
+    return sm::cross_entropy(sm::matmul(normal, head_.value), batch.next);
   }
 
   void clip_gradients() {
     constexpr double kLargestNorm = 1;
     std::optional<sm::DistTensor> squares;
     for (const Parameter* p : parameters()) {
-      const sm::DistTensor own = sm::sum(p->grad * p->grad);
+      const sm::DistTensor own = sm::sum(p->value.grad() * p->value.grad());
       squares = squares ? *squares + own : own;
     }
     const sm::DistTensor factor = sm::minimum(kLargestNorm * sm::rsqrt(squares.value()), 1);
-    for (const Parameter* p : parameters()) p->grad *= factor;
+    for (const Parameter* p : parameters()) p->value.grad() *= factor;
   }
 
   /// Adam.
@@ -146,8 +131,10 @@ class Model {
     constexpr double kEps = 1e-6;
     ++steps_;
     for (const Parameter* p : parameters()) {
-      p->mean += (p->grad - p->mean) * (1 - kMeanDecay);
-      p->square += (p->grad * p->grad - p->square) * (1 - kSquareDecay);
+      const sm::DistTensor grad = p->value.grad();
+      p->value.zero_grad();
+      p->mean += (grad - p->mean) * (1 - kMeanDecay);
+      p->square += (grad * grad - p->square) * (1 - kSquareDecay);
       const sm::DistTensor spread = sm::sqrt(p->square / (1 - std::pow(kSquareDecay, steps_)));
       p->value -= p->mean / (spread + kEps) * (kRate / (1 - std::pow(kMeanDecay, steps_)));
     }

@@ -81,6 +81,7 @@ DenseTensor load_npy(const fs::path& path, Device device, const Progress& progre
 }
 
 void load_npy_into(const fs::path& path, const DenseTensor& target, const Progress& progress) {
+  const GradMode off(false);
   load_existing("load_npy_into", path, Format::npy, {{"", target}}, {.progress = progress});
 }
 
@@ -99,6 +100,7 @@ SkippedKeys load_into(const fs::path& path, const DenseTensorMap& targets,
 
 SkippedKeys load_into(const fs::path& path, const DenseTensorMap& targets,
                       const LoadIntoOptions& options) {
+  const GradMode off(false);
   return load_existing("load_into", path, Format::safetensors, targets, options);
 }
 

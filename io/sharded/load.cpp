@@ -114,6 +114,7 @@ DistTensor load_npy(const fs::path& path, const ProcessMesh& mesh, const Placeme
 }
 
 void load_npy_into(const fs::path& path, const DistTensor& target, const Progress& progress) {
+  const GradMode off(false);
   detail::load_existing("load_npy_into", path, detail::Format::npy, {{"", target}},
                         {.progress = progress});
 }
@@ -130,6 +131,7 @@ SkippedKeys load_into(const fs::path& path, const DistTensorMap& targets,
 
 SkippedKeys load_into(const fs::path& path, const DistTensorMap& targets,
                       const LoadIntoOptions& options) {
+  const GradMode off(false);
   return detail::load_existing("load_into", path, detail::Format::safetensors, targets, options);
 }
 

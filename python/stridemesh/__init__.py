@@ -16,6 +16,10 @@ from . import _nccl  # noqa: F401
 # isort: split
 from . import _core
 from ._core import *  # noqa: F403
+from ._custom_op import CustomOp as CustomOp
+from ._custom_op import custom_op as custom_op
+from ._grad_mode import no_grad as no_grad
+from ._grad_mode import set_grad_enabled as set_grad_enabled
 
 __version__ = _core.__version__
 bool = _core.DType.bool

@@ -1,10 +1,10 @@
-// Loading this registers a kernel, and an allocator that counts its bytes.
+// Loading this registers a kernel, an op, and an allocator that counts its bytes.
 
 #include <atomic>
 #include <cstdlib>
 
 #include <stridemesh/dense/allocator.h>
-#include <stridemesh/kernels/registry.h>
+#include <stridemesh/transform/ops/elementwise.h>
 
 namespace sm = stridemesh;
 
@@ -13,6 +13,11 @@ namespace {
 std::atomic<std::size_t> bytes_allocated = 0;
 
 [[gnu::constructor]] void register_plugin() {
+  sm::register_op({.name = "plugin_scale",
+                   .params = {{"x"}, {"by", sm::ArgType::real, 2}},
+                   .composite = [](const sm::OpArgs& args) -> sm::OpResults {
+                     return {args.tensor("x") * args.real("by")};
+                   }});
   sm::register_kernel({.op = "plugin_answer",
                        .dtypes = {sm::DType::int32},
                        .args = {{.access = sm::Access::out}},

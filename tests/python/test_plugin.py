@@ -11,3 +11,15 @@ def test_tensors_take_their_memory_from_a_plugins_allocator() -> None:
         print(plugin.plugin_bytes_allocated())
         """
     assert succeed(*python(program)).split() == ["4096"]
+
+
+def test_a_plugins_op_is_called_and_differentiated() -> None:
+    program = f"""
+        import ctypes
+        ctypes.CDLL("{BUILD_DIR}/lib/libtest_plugin.so")
+        x = sm.ones((2,)).requires_grad_()
+        scale = sm.find_op("plugin_scale")
+        scale(scale(x), by=3).sum().backward()
+        print(*x.grad.tolist())
+        """
+    assert succeed(*python(program)).split() == ["6.0", "6.0"]

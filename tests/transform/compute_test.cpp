@@ -4,8 +4,8 @@
 #include <complex>
 
 #include <stridemesh/dense/lod.h>
-#include <stridemesh/transform/compute/layer_grads.h>
 #include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/ops/grads.h>
 
 #include "support/refusals.h"
 #include "support/test_devices.h"

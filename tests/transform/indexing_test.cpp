@@ -1,6 +1,6 @@
 #include <stridemesh/dense/lod.h>
 #include <stridemesh/transform/creation.h>
-#include <stridemesh/transform/indexing/sparse.h>
+#include <stridemesh/transform/ops/sparse.h>
 
 #include "support/refusals.h"
 #include "support/test_devices.h"

@@ -95,7 +95,7 @@ class Run {
 
     const auto begin = std::chrono::steady_clock::now();
     const DistTensor view = apply_view_chain(x, job_.view);
-    const Kernel& kernel = find_kernel("checksum", view.device().type, view.dtype());
+    const Kernel& kernel = detail::device_kernel("checksum", view.device().type, view.dtype());
     const DistTensor block = prepare_data(view, kernel.args.front());
     RankReport own{.view_checksum = checksum(block.local())};
     const DistTensor result = job_.target ? reshard(view, job_.target->placements(view.ndim()),

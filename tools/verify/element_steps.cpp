@@ -2,8 +2,8 @@
 #include <cmath>
 #include <numbers>
 
-#include <stridemesh/dist/ops/compute.h>
 #include <stridemesh/dist/ops/creation.h>
+#include <stridemesh/stridemesh.h>
 #include <stridemesh/tools/verify/steps.h>
 #include <stridemesh/transform/creation.h>
 
@@ -229,7 +229,7 @@ void element_step(Case& c) {
   }
 
   std::vector<Word> words;
-  std::vector<detail::Operand<DistTensor>> operands;
+  std::vector<OpArg> operands;
   if (out && !in_place) words.emplace_back(*out);
   for (const Variable& x : draw.inputs) {
     words.emplace_back(x);
@@ -242,8 +242,9 @@ void element_step(Case& c) {
   const std::string name = draw.name() + (in_place ? "_" : (out ? "_out" : ""));
   out ? c.state(name, words) : c.define(name, words);
   // All that add(), add_() and add_out() do, without a hundred templates to compile.
-  const DistTensor result = detail::ComputeOps<DistTensor>::elementwise(
-      {name, draw.op, draw.on_truth}, operands, out ? &out->tensor : nullptr);
+  std::vector<AnyTensor> outputs;
+  if (out) outputs.emplace_back(out->tensor);
+  const auto result = dispatch({find_op(draw.name()), name, operands, outputs})[0].as<DistTensor>();
   if (out) return c.expect_written(*out, expected);
   c.expect(result, expected);
 }

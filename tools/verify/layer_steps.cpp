@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include <stridemesh/dist/ops/compute.h>
 #include <stridemesh/dist/ops/creation.h>
+#include <stridemesh/stridemesh.h>
 #include <stridemesh/tools/verify/steps.h>
 #include <stridemesh/transform/creation.h>
 
@@ -89,7 +89,9 @@ void layer_norm_step(Case& c) {
     const double* g = &incoming[first];
     double centre = 0;
     double variance = 0;
-    for (std::size_t i = 0; i < length; ++i) centre += v[i] / count;
+    // The sum is exact, so a mean of 0 is too.
+    for (std::size_t i = 0; i < length; ++i) centre += v[i];
+    centre /= count;
     for (std::size_t i = 0; i < length; ++i) variance += (v[i] - centre) * (v[i] - centre) / count;
     const double scale = 1 / std::sqrt(variance + 1e-5);
     const auto normal_times = [&](std::size_t i, double factor) {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include <stridemesh/dist/ops/compute.h>
 #include <stridemesh/dist/ops/creation.h>
+#include <stridemesh/stridemesh.h>
 #include <stridemesh/tools/verify/steps.h>
 #include <stridemesh/transform/creation.h>
 

@@ -45,7 +45,7 @@ void run_key_kernel(std::string_view op, std::initializer_list<DenseTensor> tens
                     std::initializer_list<Scalar> attributes) {
   const DenseTensor& out = *tensors.begin();
   if (out.numel() > 0) {
-    find_kernel(op, out.device().type, out.dtype()).function(tensors, attributes);
+    device_kernel(op, out.device().type, out.dtype()).function(tensors, attributes);
   }
 }
 

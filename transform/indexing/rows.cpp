@@ -12,7 +12,7 @@ namespace {
 void run(std::string_view op, const DenseTensor& out, const DenseTensor& in, int key_dims,
          const DenseTensor& keys) {
   if (out.numel() == 0 || in.numel() == 0) return;
-  find_kernel(op, out.device().type, out.dtype())
+  device_kernel(op, out.device().type, out.dtype())
       .function(
           std::array{out, may_share_memory(out, in) ? snapshot(in) : in, to(keys, out.device())},
           std::array{Scalar(key_dims)});

@@ -8,7 +8,7 @@
 
 #include <stridemesh/dist/ops/grads.h>
 #include <stridemesh/dist/ops/prepare_data.h>
-#include <stridemesh/transform/indexing/sparse.h>
+#include <stridemesh/transform/ops/sparse.h>
 
 namespace stridemesh {
 

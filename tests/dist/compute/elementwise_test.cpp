@@ -8,13 +8,17 @@
 namespace stridemesh::test {
 namespace {
 
-using Arguments = std::vector<detail::Operand<DistTensor>>;
+using Arguments = std::vector<OpArg>;
 using detail::ElementOp;
 
 enum class Gives : std::uint8_t { promoted, floats, bools };
 
 struct ElementCase {
-  detail::ElementSpec spec;
+  struct {
+    const char* name;
+    ElementOp op;
+    bool on_truth;
+  } spec;
   Gives gives;
   double (*oracle)(double a, double b, double c);
 };
@@ -139,8 +143,10 @@ void check_an_elementwise_op(const Context& ctx, Random& random) {
   if (random.one_in(3)) out = sampler.draw_beside(leader, shape, result).tensor;
   if (result == dtype && random.one_in(3)) out = leader.tensor;
   SCOPED_TRACE(out ? detail::concat(trace, "\n  into ", *out) : trace);
-  const DistTensor got =
-      detail::ComputeOps<DistTensor>::elementwise(op.spec, arguments, out ? &*out : nullptr);
+  std::vector<AnyTensor> outputs;
+  if (out) outputs.emplace_back(*out);
+  const auto got =
+      dispatch({find_op(op.spec.name), op.spec.name, arguments, outputs})[0].as<DistTensor>();
   expect_close(out.value_or(got), expected, result);
 }
 

@@ -1,0 +1,166 @@
+"""Ops that are defined in Python."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ._core import DenseTensor, Op, _bridge
+
+Function = Callable[..., Any]
+
+# The keywords through which a kernel can ask for more.
+_EXTRAS = ("out", "offset")
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+class CustomOp:
+    """What custom_op() makes of a kernel. Call it as the kernel, on dense or sharded tensors."""
+
+    def __init__(self, kernel: Function, dims: str, mutates: Sequence[str], **rule: Any) -> None:
+        functools.update_wrapper(self, kernel)
+        self._kernel, self._name = kernel, kernel.__name__
+        everything = inspect.signature(kernel).parameters
+        self._extras = [name for name, p in everything.items() if self._is_extra(p)]
+        self._signature = inspect.Signature(
+            [p for name, p in everything.items() if name not in self._extras]
+        )
+        inputs = dims.replace(" ", "").partition("->")[0]
+        self._labels = {letter for letter in dims if letter.isalpha()}
+        self._tensors = len(inputs.split(","))
+        self._mutates = list(mutates)
+        self._fields = {
+            **rule,
+            "name": self._name,
+            "params": self._parameters(inputs.split(",")),
+            "dims": dims.replace("*", ""),
+            "kernel": self._run_kernel,
+            "composite": None,
+            "gradient": None,
+        }
+        self._define()
+
+    @staticmethod
+    def _is_extra(parameter: inspect.Parameter) -> bool:
+        return parameter.name in _EXTRAS and parameter.kind == parameter.KEYWORD_ONLY
+
+    def _parameters(self, terms: list[str]) -> list[tuple[str, str]]:
+        names = list(self._signature.parameters)
+        if unknown := set(self._mutates) - set(names[: len(terms)]):
+            raise ValueError(f"[{self._name}] {unknown.pop()!r} is no tensor parameter")
+        kinds = []
+        for term, p in zip(terms, self._signature.parameters.values(), strict=False):
+            is_written = p.name in self._mutates
+            plain = "written" if is_written else "optional" if p.default is None else "tensor"
+            kinds.append("list" if term.startswith("*") else plain)
+        return list(zip(names, kinds + ["object"] * len(names), strict=False))
+
+    def _define(self, **fields: Any) -> None:
+        self._fields.update(fields)
+        for key in ("shapes", "check"):
+            function = self._fields[key]
+            fields[key] = function and functools.partial(self._call, function)
+        self._op: Op = _bridge.define_op(**{**self._fields, **fields})
+
+    def _call(self, function: Function, values: list[Any], *first: Any, **extras: Any) -> Any:
+        named = dict(zip(self._signature.parameters, values, strict=True))
+        bound = inspect.BoundArguments(self._signature, named)  # type: ignore[arg-type]
+        return function(*first, *bound.args, **bound.kwargs, **extras)
+
+    def _run_kernel(
+        self, values: list[Any], outputs: list[DenseTensor], offset_of: Callable[[str], int]
+    ) -> None:
+        extras: dict[str, Any] = {}
+        if "out" in self._extras:
+            extras["out"] = outputs[0] if len(outputs) == 1 else tuple(outputs)
+        if "offset" in self._extras:
+            extras["offset"] = {label: offset_of(label) for label in self._labels}
+        returned = self._call(self._kernel, values, **extras)
+        if "out" in extras or not outputs:
+            return
+        results = () if returned is None else _as_tuple(returned)
+        shapes = [tuple(getattr(result, "shape", ())) for result in results]
+        if shapes != [out.shape for out in outputs]:
+            raise ValueError(
+                f"[{self._name}] the kernel returned the shapes {shapes}, but the rule gives this "
+                f"rank {[out.shape for out in outputs]}"
+            )
+        for out, result in zip(outputs, results, strict=True):
+            out.copy_(result)
+
+    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"[{self._name}] {error}") from None
+        bound.apply_defaults()
+        return self._op(*bound.arguments.values(), out=out)
+
+    def gradient(self, function: Function) -> Function:
+        """Decorates function(dout, *arguments), which returns one gradient for each tensor.
+
+        It works on the tensors as they were passed, and not on shards. With several results,
+        `dout` is a tuple. A gradient may be None where none is ever needed.
+        """
+
+        def run(douts: list[Any], values: list[Any]) -> list[list[Any]]:
+            found = self._call(function, values, douts[0] if len(douts) == 1 else tuple(douts))
+            grads = _as_tuple(found)
+            if len(grads) != self._tensors:
+                raise ValueError(
+                    f"[{self._name}] there are {len(grads)} gradients for {self._tensors} tensors"
+                )
+            return [[] if g is None else g if isinstance(g, list) else [g] for g in grads]
+
+        self._define(gradient=run)
+        return function
+
+    def composite(self, function: Function) -> Function:
+        """Decorates the op written with other ops, which runs where the kernel would gather.
+
+        Without a gradient function, autograd differentiates it.
+        """
+        self._define(composite=lambda values: _as_tuple(self._call(function, values)))
+        return function
+
+
+def custom_op(
+    dims: str,
+    *,
+    unsharded: str = "",
+    reduce: str | None = None,
+    mutates: Sequence[str] = (),
+    accumulates: bool = False,
+    shapes: Callable[..., Iterable[Any]] | None = None,
+    dtypes: Iterable[Any] = (),
+    check: Callable[..., object] | None = None,
+) -> Callable[[Function], CustomOp]:
+    """Makes an op of a kernel, which gets this rank's part of each tensor and returns its results'.
+
+    `dims` has a term for each of the kernel's first parameters, as in "...d,d->...d". A term that
+    begins with "*" takes a list, and a parameter whose default is None may be left out. The kernel
+    sees all of the labels in `unsharded`. With `reduce`, an output that lacks a sharded label is
+    Partial. `mutates` names the tensors that it writes; with `accumulates` it only adds to them.
+
+    `shapes` and `check` get the op's arguments: one returns the shapes of the new outputs, and the
+    other raises for bad arguments. `dtypes` are those of the new outputs.
+
+    A kernel with the keyword-only parameter `offset` gets, for each label, the global index at
+    which its part begins. One with `out` writes its results there.
+    """
+    if not isinstance(dims, str):
+        raise TypeError('[custom_op] it takes the dims, as in @custom_op("ij->ij")')
+    return functools.partial(
+        CustomOp,
+        dims=dims,
+        mutates=[mutates] if isinstance(mutates, str) else mutates,
+        unsharded=unsharded,
+        reduce=reduce,
+        accumulates=accumulates,
+        shapes=shapes,
+        dtypes=list(dtypes),
+        check=check,
+    )

@@ -1,0 +1,109 @@
+"""Ops that are defined in Python, and autograd as Python spells it."""
+
+import copy
+
+import numpy as np
+import pytest
+import stridemesh as sm
+
+from jobs import on_mesh
+
+VALUES = np.random.default_rng(0).normal(size=(4, 6))
+
+
+@sm.custom_op("...d,d->...d", unsharded="d")
+def rms_norm(x, weight, eps=1e-6):
+    """Rows of length 1."""
+    rows = x.numpy()
+    return rows / np.sqrt((rows * rows).mean(-1, keepdims=True) + eps) * weight.numpy()
+
+
+@rms_norm.gradient
+def rms_norm_gradient(dout, x, weight, eps):
+    scale = ((x * x).mean(-1, True) + eps).rsqrt()
+    g = dout * weight * scale
+    return g - x * scale * scale * (g * x).mean(-1, True), dout * x * scale
+
+
+@on_mesh(2)
+def test_a_kernel_trains_as_its_composite_does(mesh):
+    x = sm.distribute(VALUES, mesh, "S1").requires_grad_()
+    weight = sm.distribute(VALUES[0], mesh, "S0").requires_grad_()
+    fused = rms_norm(x, weight, eps=0.1)
+    plain = x * ((x * x).mean(-1, True) + 0.1).rsqrt() * weight
+    np.testing.assert_allclose(fused.detach().numpy(), plain.detach().numpy())
+    grads = [sm.grad(y, [x, weight], [VALUES]) for y in (fused, plain)]
+    for found, expected in zip(*grads, strict=True):
+        assert found.placements == expected.placements
+        np.testing.assert_allclose(found.numpy(), expected.numpy())
+    assert (rms_norm.__name__, rms_norm.__doc__) == ("rms_norm", "Rows of length 1.")
+
+
+@on_mesh(3)
+def test_offsets_lists_shapes_and_accumulation(mesh):
+    @sm.custom_op("*ij,j->ijk", shapes=lambda xs, bias, depth: [(*xs[0].shape, depth)])
+    def ramp(xs, bias=None, depth=2, *, out, offset):
+        rows = offset["i"] + np.arange(xs[0].shape[0])[:, None]
+        out.copy_((sum(xs) + rows + (0 if bias is None else bias))[..., None])
+
+    @sm.custom_op("j,ij->j", mutates="totals", accumulates=True)
+    def add_columns(totals, x):
+        totals += x.sum(0)
+
+    x = sm.distribute(VALUES, mesh, "S0")
+    totals = sm.zeros((6,), mesh, "P", sm.float64)
+    with sm.no_communication(mesh.context):
+        y = ramp([x, x], depth=3)
+        assert add_columns(totals, x) is totals
+    expected = 2 * VALUES + np.arange(4)[:, None]
+    np.testing.assert_allclose(y.numpy(), np.stack([expected] * 3, -1))
+    np.testing.assert_allclose(totals.numpy(), VALUES.sum(0))
+    out = sm.zeros((4, 6, 2), mesh, "S2", sm.float64)
+    assert ramp([x, x], VALUES[0], out=out) is out
+    np.testing.assert_allclose(out[..., 1].numpy(), expected + VALUES[0])
+
+
+@on_mesh(2)
+def test_a_composite_spares_the_gather_and_is_differentiated(mesh):
+    @sm.custom_op("i->i", unsharded="i")
+    def centred(x):
+        raise AssertionError("the kernel would need all of x")
+
+    centred.composite(lambda x: x - x.mean())
+    x = sm.distribute(VALUES[0], mesh, "S0").requires_grad_()
+    centred(x)[0].backward()
+    np.testing.assert_allclose(x.grad.numpy(), np.eye(6)[0] - 1 / 6)
+
+
+def test_mistakes_are_named():
+    x = sm.ones((2, 3)).requires_grad_()
+    with pytest.raises(TypeError, match=r"\[rms_norm\] missing a required argument: 'weight'"):
+        rms_norm(x)
+    with pytest.raises(ValueError, match=r"\(2, 3\) and \(2,\) do not fit"):
+        rms_norm(x, sm.ones((2,)))
+    with pytest.raises(ValueError, match=r"returned the shapes \[\(3,\)\]"):
+        sm.custom_op("ij->ij")(lambda x: x[0])(x)
+    with pytest.raises(ValueError, match="has no gradient for `x`"):
+        sm.custom_op("ij->ij")(lambda x: x * 2)(x).sum().backward()
+    with pytest.raises(ValueError, match="would read 2 tensors"):
+        sm.custom_op("i,i->i")(lambda x: x)
+    with pytest.raises(ValueError, match="call detach"):
+        x.numpy()
+
+
+def test_a_training_step():
+    w = sm.ones((3,)).requires_grad_()
+    data = np.array([1, 2, 3], np.float32)
+    loss = (w * data).sum()
+    data[:] = 0  # The graph has its own copy.
+    loss.backward()
+    w.grad *= 2
+    with sm.no_grad():
+        w -= w.grad
+    assert sm.is_grad_enabled()
+    assert (w.tolist(), w.requires_grad) == ([-1, -3, -5], True)
+    twin = copy.deepcopy(w)
+    w.grad = None
+    twin.sum().backward()
+    assert (w.grad, twin.grad.tolist()) == (None, [1, 1, 1])
+    assert sm.grad(twin.sum(), [w], allow_unused=True) == (None,)

@@ -1,0 +1,161 @@
+#pragma once
+
+// Ops and their gradients are written once, on AnyTensor, and compiled once.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <stridemesh/dense/selected_rows.h>
+#include <stridemesh/dense/views.h>
+
+namespace stridemesh {
+
+class AnyTensor;
+
+/// The entries of an advanced index, such as `{rows, Slice(), mask}`.
+template <class T>
+using AdvancedIndices = std::vector<AdvancedIndex<T>>;
+
+namespace detail {
+class TensorType;
+}  // namespace detail
+
+const detail::TensorType& tensor_type_of(const DenseTensor& x);
+
+/// A DenseTensor or a DistTensor. Every op takes it, and then returns one.
+class AnyTensor {
+ public:
+  template <TensorLike T>
+  requires(!std::same_as<T, AnyTensor>) explicit AnyTensor(T x)
+      : AnyTensor(new T(std::move(x)), true) {}
+
+  /// Refers to `x`, which must outlive it. Its copies have handles of their own.
+  template <TensorLike T>
+  static AnyTensor borrow(const T& x) {
+    if constexpr (std::same_as<T, AnyTensor>) {
+      return {x, x.handle_, false};
+    } else {
+      return {const_cast<T*>(&x), false};
+    }
+  }
+  /// AnyTensor(make()), but without a move of the handle.
+  template <class Make>
+  static AnyTensor made_by(const Make& make) {
+    return {new auto(make()), true};
+  }
+
+  AnyTensor(const AnyTensor& other);
+  AnyTensor(AnyTensor&& other) noexcept
+      : AnyTensor(other, other.handle_, std::exchange(other.owns_, false)) {}
+  AnyTensor& operator=(AnyTensor other) & noexcept {
+    std::swap(type_, other.type_);
+    std::swap(handle_, other.handle_);
+    std::swap(shape_, other.shape_);
+    std::swap(dtype_, other.dtype_);
+    std::swap(is_distributed_, other.is_distributed_);
+    std::swap(owns_, other.owns_);
+    return *this;
+  }
+  ~AnyTensor() {
+    if (owns_) destroy();
+  }
+
+  DType dtype() const { return dtype_; }
+  const Dims& shape() const { return *shape_; }
+  int ndim() const { return shape().ndim(); }
+  std::int64_t size(std::int64_t dim) const {
+    return shape()[detail::wrap_dim("size", dim, ndim())];
+  }
+  std::int64_t numel() const { return shape().product(); }
+  std::int64_t nbytes() const { return numel() * element_size(dtype_); }
+  Device device() const;
+  MemoryLayout memory_layout() const;
+  bool is_contiguous(MemoryLayout order = MemoryLayout::nchw) const;
+  bool is_read_only() const;
+  bool requires_grad() const;
+  /// Whether it is a DistTensor.
+  bool is_distributed() const { return is_distributed_; }
+
+  AnyTensor operator[](IndexList entries) const;
+
+  /// The tensor itself. Throws TypeError if it is of the other type.
+  template <TensorLike T>
+  const T& as() const& {
+    if constexpr (std::same_as<T, AnyTensor>) {
+      return *this;
+    } else {
+      if (is_distributed() == std::same_as<T, DenseTensor>) refuse_type();
+      return *static_cast<const T*>(handle_);
+    }
+  }
+  template <TensorLike T>
+  T as() && {
+    if (!owns_) return as<T>();
+    return std::move(const_cast<T&>(as<T>()));
+  }
+
+  const detail::TensorType& type() const { return *type_; }
+  /// Equal for two borrowers of one handle.
+  void* handle() const { return handle_; }
+
+ private:
+  template <class T>
+  AnyTensor(T* x, bool owns)
+      : type_(&tensor_type_of(*x)),
+        handle_(x),
+        shape_(&x->shape()),
+        dtype_(x->dtype()),
+        is_distributed_(!std::same_as<T, DenseTensor>),
+        owns_(owns) {}
+  AnyTensor(const AnyTensor& like, void* handle, bool owns)
+      : type_(like.type_),
+        handle_(handle),
+        shape_(like.shape_),
+        dtype_(like.dtype_),
+        is_distributed_(like.is_distributed_),
+        owns_(owns) {}
+
+  void destroy() noexcept;
+  [[noreturn]] void refuse_type() const;
+
+  const detail::TensorType* type_;
+  void* handle_;
+  const Dims* shape_;
+  DType dtype_;
+  bool is_distributed_;
+  bool owns_;
+};
+
+// The views and copies that each tensor type makes in its own way.
+AnyTensor slice(const AnyTensor& x, std::int64_t dim, const Slice& range);
+AnyTensor select(const AnyTensor& x, std::int64_t dim, std::int64_t index);
+AnyTensor permute(const AnyTensor& x, const Dims& dims);
+AnyTensor unsqueeze(const AnyTensor& x, std::int64_t dim);
+AnyTensor diagonal(const AnyTensor& x, std::int64_t offset = 0, std::int64_t dim1 = 0,
+                   std::int64_t dim2 = 1);
+AnyTensor unfold(const AnyTensor& x, std::int64_t dim, std::int64_t size, std::int64_t step);
+AnyTensor expand(const AnyTensor& x, const Dims& shape);
+AnyTensor view(const AnyTensor& x, const Dims& shape);
+AnyTensor reshape(const AnyTensor& x, const Dims& shape);
+AnyTensor as_real(const AnyTensor& x);
+AnyTensor as_complex(const AnyTensor& x);
+AnyTensor as_strided(const AnyTensor& x, const Dims& shape, const Dims& strides,
+                     std::optional<std::int64_t> offset = std::nullopt);
+AnyTensor clone(const AnyTensor& x);
+AnyTensor contiguous(const AnyTensor& x, MemoryLayout layout = MemoryLayout::nchw);
+AnyTensor to(const AnyTensor& x, DType dtype);
+AnyTensor copy_(const AnyTensor& target, const AnyTensor& source);
+AnyTensor fill_(const AnyTensor& target, const Scalar& value);
+AnyTensor cat(const std::vector<AnyTensor>& tensors, std::int64_t dim = 0);
+AnyTensor stack(const std::vector<AnyTensor>& tensors, std::int64_t dim = 0);
+AnyTensor nonzero(const AnyTensor& x);
+/// In x's layout, with Partial axes replicated.
+AnyTensor zeros_like(const AnyTensor& x);
+
+}  // namespace stridemesh

@@ -1,0 +1,103 @@
+#pragma once
+
+// Reverse-mode autograd for both tensor types; see docs/autograd.md. The ranks of all the meshes in
+// a graph call backward() or grad() together.
+
+#include <optional>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include <stridemesh/transform/op_def.h>
+
+namespace stridemesh {
+namespace detail {
+
+struct BackwardCall {
+  std::string_view op;
+  std::vector<AnyTensor> outputs;
+  std::vector<AnyTensor> douts;  ///< If there are none, each output is one number.
+  /// If set, their gradients are returned, and no leaf's changes.
+  std::optional<std::vector<AnyTensor>> inputs{};
+  bool retain_graph = false;
+  /// Sees each tensor whose elements will be used, before any is.
+  std::function<void(const AnyTensor&)> before_use{};
+};
+
+/// An input that no output depends on gets nothing.
+std::vector<std::optional<GradientValue>> run_backward(const BackwardCall& call);
+
+/// The gradient of x as a tensor. Throws if there is none.
+AnyTensor dense_gradient(std::string_view op, const AnyTensor& x,
+                         const std::optional<GradientValue>* gradient);
+
+void set_leaf(const AnyTensor& x, bool needed);
+/// Null unless x is a leaf.
+std::optional<GradientValue>* grad_of_leaf(const AnyTensor& x);
+
+template <class T>
+struct Autograd {
+  static std::optional<GradientValue>* slot(const T& x) {
+    return grad_of_leaf(AnyTensor::borrow(x));
+  }
+  static void set_leaf(T& x, bool needed) { detail::set_leaf(AnyTensor::borrow(x), needed); }
+  static bool has_grad(const T& x) { return slot(x) != nullptr && slot(x)->has_value(); }
+  static T grad(const T& x) {
+    return dense_gradient("grad", AnyTensor::borrow(x), slot(x)).template as<T>();
+  }
+  static SelectedRowsOf<T> sparse_grad(const T& x) {
+    const auto* rows = has_grad(x) ? std::get_if<SelectedRowsOf<AnyTensor>>(&**slot(x)) : nullptr;
+    if (rows == nullptr) fail<ValueError>("sparse_grad", "the tensor has no sparse gradient");
+    return {rows->rows().template as<T>(), rows->values().template as<T>(), rows->height()};
+  }
+  static void zero_grad(const T& x) {
+    if (slot(x) != nullptr) slot(x)->reset();
+  }
+};
+
+template <class T>
+std::vector<AnyTensor> erased_list(const std::vector<T>& tensors) {
+  return std::vector<AnyTensor>(tensors.begin(), tensors.end());
+}
+
+}  // namespace detail
+
+/// Adds the gradient of the outputs to the grad() of every leaf that they depend on. `douts` are
+/// the outputs' own gradients, in any layouts; an output that is one number needs none. The saved
+/// tensors are then freed, unless `retain_graph`.
+template <TensorLike T>
+void backward(const std::vector<T>& outputs, const std::vector<T>& douts = {},
+              bool retain_graph = false) {
+  detail::run_backward(
+      {"backward", detail::erased_list(outputs), detail::erased_list(douts), {}, retain_graph});
+}
+
+template <TensorLike T>
+void backward(const T& output, const std::optional<std::type_identity_t<T>>& dout = std::nullopt,
+              bool retain_graph = false) {
+  backward(std::vector{output}, dout ? std::vector{*dout} : std::vector<T>(), retain_graph);
+}
+
+/// backward(), but it returns the gradients of `inputs` and changes no leaf.
+template <TensorLike T>
+std::vector<T> grad(const std::vector<T>& outputs, const std::vector<T>& inputs,
+                    const std::vector<T>& douts = {}, bool retain_graph = false) {
+  const std::vector<AnyTensor> wanted = detail::erased_list(inputs);
+  std::vector<T> grads;
+  for (const auto& found :
+       detail::run_backward({"grad", detail::erased_list(outputs), detail::erased_list(douts),
+                             wanted, retain_graph})) {
+    if (!found) {
+      detail::fail<ValueError>("grad", "no output depends on input ", grads.size());
+    }
+    grads.push_back(detail::dense_gradient("grad", wanted[grads.size()], &found).template as<T>());
+  }
+  return grads;
+}
+
+template <TensorLike T>
+std::vector<T> grad(const T& output, const std::vector<std::type_identity_t<T>>& inputs) {
+  return grad(std::vector{output}, inputs);
+}
+
+}  // namespace stridemesh

@@ -1,0 +1,305 @@
+// Each rank reduces its own shard, which leaves a Partial result.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <stridemesh/kernels/compute_ops.h>
+#include <stridemesh/transform/ops/definitions.h>
+#include <stridemesh/transform/ops/reductions.h>
+#include <stridemesh/transform/prepare_data.h>
+
+namespace stridemesh::detail {
+namespace {
+
+constexpr std::array kReductionNames{"sum", "prod", "amax", "amin"};
+
+bool compares(ReduceOp how) { return how == ReduceOp::max || how == ReduceOp::min; }
+
+ReducedDims reduced_by(const OpArgs& args) {
+  return {args.name, args.tensor(0).shape(), args.dims("dim")};
+}
+
+std::vector<OpParam> reduction_params() {
+  return {{"x"}, {"dim", ArgType::dims, kOptional}, {"keepdim", ArgType::flag, false}};
+}
+
+OpSamples reduction_samples(DenseTensor (*draw)(const Dims&)) {
+  return {{draw({3, 5})}, {draw({3, 5}), 1}, {draw({3, 2, 4}), Dims{0, -1}, true}};
+}
+
+/// With `is_wide`, a narrow float's result stays in float32 and a dim may have no elements.
+OpRule reduction_rule(const OpArgs& args, ReduceOp how, bool is_wide) {
+  const AnyTensor& x = args.tensor(0);
+  check_kind(args.name, x.dtype(), compares(how) ? kOrdered : kAllKinds);
+  const ReducedDims over = reduced_by(args);
+  if (compares(how) && !is_wide) over.check_not_empty();
+  const DType carried = compares(how) ? x.dtype() : sum_dtype_of(x.dtype());
+  OpRule rule =
+      over.rule(is_wide || !is_floating_point(carried) ? carried : x.dtype(), args.flag(2));
+  rule.outputs[0].partial_dtype = rule.compute_dtype = carried;
+  rule.reduce = how;
+  rule.device_kernel =
+      &device_kernel(kReductionNames[static_cast<int>(how)], x.device().type, x.dtype());
+  return rule;
+}
+
+void run_reduction(const KernelArgs& local) {
+  const DenseTensor& x = *local.inputs[0];
+  if (local.output().numel() == 0) return;
+  const DenseTensor out =
+      prepare_data(local.output(),
+                   {.access = Access::out, .contiguous = true, .dtype = local.rule.compute_dtype});
+  const Dims kept = ReducedDims(local.args.name, x.shape(), local.args.dims(1)).result_shape(true);
+  local.rule.device_kernel->function(std::array{view(out, kept), x}, {});
+  if (!same_elements(local.output(), out)) write_back(local.output(), out);
+}
+
+/// Partial values that wrap in a narrow integer add up to another value in a wide one.
+bool reduction_commutes(const OpArgs& args, const OpRule& rule, ReduceOp reduce) {
+  return reduce == rule.reduce &&
+         (rule.compute_dtype == args.tensor(0).dtype() || is_floating_point(rule.compute_dtype));
+}
+
+AnyTensor spread(const AnyTensor& dout, const OpArgs& args) {
+  return reduced_by(args).beside_input(args.tensor(0), dout);
+}
+
+GradientValue sum_gradient(const AnyTensor& dout, const GradientArgs& args) {
+  return expand(spread(dout, args), args.tensor(0).shape());
+}
+
+/// The product of the others. It divides, but never by 0.
+GradientValue prod_gradient(const AnyTensor& dout, const GradientArgs& args) {
+  const ReducedDims over = reduced_by(args);
+  const AnyTensor x = widened(args.name, args.tensor(0));
+  const AnyTensor is_zero = x == 0;
+  const AnyTensor factors = where(is_zero, 1, x);
+  const AnyTensor has_other_zero = over.statistic(is_zero, ReduceOp::sum) > is_zero;
+  return spread(dout, args) *
+         where(has_other_zero, 0, over.statistic(factors, ReduceOp::prod) / factors);
+}
+
+/// Equal elements share it.
+AnyTensor shared_among_best(const AnyTensor& x, const AnyTensor& dout, const GradientArgs& args) {
+  const AnyTensor is_best = x == spread(args.result(), args);
+  return spread(dout, args) / reduced_by(args).statistic(is_best, ReduceOp::sum) * is_best;
+}
+
+const OpDef& define_reduction(ReduceOp how, const char* doc, OpGradient gradient) {
+  return define_builtin({
+      .name = kReductionNames[static_cast<int>(how)],
+      .doc = doc,
+      .params = reduction_params(),
+      .rule = [how](const OpArgs& args) { return reduction_rule(args, how, false); },
+      .commutes = reduction_commutes,
+      .kernels = {on_any_device(run_reduction)},
+      .gradients = {std::move(gradient)},
+      .samples = [] { return reduction_samples(sample); },
+      .traits = {.is_method = true},
+  });
+}
+
+OpGradient gradient_of_best() {
+  const auto formula = [](const AnyTensor& dout, const GradientArgs& args) {
+    return shared_among_best(settled(args.name, args.tensor(0)), dout, args);
+  };
+  return {"x", formula, Names{"x", "result"}};
+}
+
+/// Only sums of it are differentiated.
+const OpDef& wide_reduction = define_builtin({
+    .name = "_reduce",
+    .params = {{"x"}, {"dim", ArgType::dims}, {"keepdim", ArgType::flag}, {"how", ArgType::choice}},
+    .rule =
+        [](const OpArgs& args) {
+          return reduction_rule(args, static_cast<ReduceOp>(args.integer(3)), true);
+        },
+    .commutes = reduction_commutes,
+    .kernels = {on_any_device(run_reduction)},
+    .gradients = {{"x", sum_gradient, kReadsNothing}},
+});
+
+const OpDef& define_truth(const char* name, ReduceOp how, const char* doc) {
+  return define_builtin({
+      .name = name,
+      .doc = doc,
+      .params = reduction_params(),
+      .composite = [how](const OpArgs& args) -> OpResults {
+        return {reduced_by(args).reduce(to(args.tensor(0), DType::bool_), how, args.flag(2))};
+      },
+      .samples = [] { return reduction_samples(mask_sample); },
+      .traits = {.is_method = true},
+  });
+}
+
+/// The rule of a reduction that is made of others.
+OpRule inexact_rule(const OpArgs& args) {
+  check_kind(args.name, args.tensor(0).dtype(), kInexact);
+  return reduced_by(args).rule(args.tensor(0).dtype(), args.flag("keepdim"));
+}
+
+AnyTensor squared_magnitude(const AnyTensor& x) {
+  const AnyTensor size = is_complex(x.dtype()) ? abs(x) : x;
+  return size * size;
+}
+
+OpResults variance(const OpArgs& args) {
+  const AnyTensor& x = args.tensor(0);
+  inexact_rule(args);
+  const ReducedDims over = reduced_by(args);
+  const AnyTensor values = widened(args.name, x);
+  const AnyTensor centred = values - over.statistic(values, ReduceOp::sum) / over.count();
+  const double divisor = std::max(static_cast<double>(over.count()) - args.real(3), 0.0);
+  const AnyTensor total = over.reduce(squared_magnitude(centred), ReduceOp::sum, args.flag(2));
+  return {to(total / divisor, real_dtype_of(x.dtype()))};
+}
+
+OpResults vector_norm(const OpArgs& args) {
+  inexact_rule(args);
+  const ReducedDims over = reduced_by(args);
+  const double p = args.real("p");
+  const bool keepdim = args.flag("keepdim");
+  if (std::isinf(p)) over.check_not_empty();
+  const AnyTensor x = widened(args.name, args.tensor(0));
+  const auto total = [&](const AnyTensor& terms) {
+    return settled(args.name, over.reduce(terms, ReduceOp::sum, keepdim));
+  };
+  const auto result = [&] {
+    if (std::isinf(p)) return over.reduce(abs(x), p > 0 ? ReduceOp::max : ReduceOp::min, keepdim);
+    if (p == 0) return total(ne(x, 0));
+    if (p == 1) return total(abs(x));
+    if (p == 2) return sqrt(total(squared_magnitude(x)));
+    return pow(total(pow_(abs(x), p)), 1 / p);
+  };
+  return {to(result(), real_dtype_of(args.tensor(0).dtype()))};
+}
+
+GradientValue norm_gradient(const AnyTensor& dout, const GradientArgs& args) {
+  const double p = args.real("p");
+  if (p == 0) return zeros_like(args.tensor(0));
+  const AnyTensor x = widened(args.name, args.tensor(0));
+  if (std::isinf(p)) return sign_of(x) * shared_among_best(abs(x), dout, args);
+  const AnyTensor size = spread(args.result(), args);
+  const AnyTensor slope = p == 2 ? x / size : sign_of(x) * pow(abs(x) / size, p - 1);
+  return where((x == 0) | (size == 0), 0, slope * spread(dout, args));
+}
+
+}  // namespace
+
+ReducedDims::ReducedDims(std::string_view op, const Dims& shape, const Dims& dims)
+    : op_(op), shape_(shape), dims_(wrap_dims(op, dims, std::max(shape.ndim(), 1))) {
+  if (dims.empty() || shape.empty()) dims_ = memory_order(shape.ndim(), MemoryLayout::nchw);
+  std::sort(dims_.begin(), dims_.end());
+  Dims sizes;
+  for (const std::int64_t d : dims_) sizes.push_back(shape[d]);
+  count_ = sizes.product();
+}
+
+void ReducedDims::check_not_empty() const {
+  if (count_ == 0) {
+    fail<ValueError>(op_, "there are no elements to choose from in dims ", dims_, " of shape ",
+                     shape_);
+  }
+}
+
+Dims ReducedDims::result_shape(bool keepdim) const {
+  Dims shape = shape_;
+  for (int k = dims_.ndim() - 1; k >= 0; --k)
+    keepdim ? void(shape[dims_[k]] = 1) : shape.erase_at(dims_[k]);
+  return shape;
+}
+
+OpRule ReducedDims::rule(DType dtype, bool keepdim) const {
+  OpRule rule{.labels = {broadcast_labels(shape_, shape_)}};
+  Dims labels = rule.labels[0];
+  for (int k = dims_.ndim() - 1; k >= 0; --k) {
+    keepdim ? void(labels[dims_[k]] = kNoLabel) : labels.erase_at(dims_[k]);
+  }
+  rule.outputs.push_back({result_shape(keepdim), dtype, labels});
+  return rule;
+}
+
+AnyTensor ReducedDims::reduce(const AnyTensor& x, ReduceOp how, bool keepdim) const {
+  return run_as(op_, wide_reduction, x, dims_, keepdim, how);
+}
+
+AnyTensor ReducedDims::statistic(const AnyTensor& x, ReduceOp how) const {
+  return settled(op_, reduce(x, how));
+}
+
+AnyTensor ReducedDims::beside_input(const AnyTensor& x, AnyTensor reduced) const {
+  if (reduced.ndim() < shape_.ndim()) {
+    for (const std::int64_t d : dims_) reduced = unsqueeze(reduced, d);
+  }
+  return placed_like(op_, x, reduced);
+}
+
+const OpDef& kSumOp = define_reduction(
+    ReduceOp::sum, "Bool and integers give int64. Over a sharded dim it is Partial.",
+    {"x", sum_gradient, kReadsNothing});
+const OpDef& kProdOp =
+    define_reduction(ReduceOp::prod, "The product. Bool and integers give int64.",
+                     holomorphic({"x", prod_gradient, Names{"x"}}));
+const OpDef& kAmaxOp =
+    define_reduction(ReduceOp::max, "The largest element. It keeps NaN.", gradient_of_best());
+const OpDef& kAminOp =
+    define_reduction(ReduceOp::min, "The smallest element. It keeps NaN.", gradient_of_best());
+const OpDef& kAnyOp = define_truth("any", ReduceOp::max, "Whether any element is not 0.");
+const OpDef& kAllOp = define_truth("all", ReduceOp::min, "Whether no element is 0.");
+
+const OpDef& kMeanOp = define_builtin({
+    .name = "mean",
+    .doc = "The mean of floats or complex numbers.",
+    .params = reduction_params(),
+    .rule = inexact_rule,
+    .composite = [](const OpArgs& args) -> OpResults {
+      const AnyTensor& x = args.tensor(0);
+      check_kind(args.name, x.dtype(), kInexact);
+      const ReducedDims over = reduced_by(args);
+      return {to(over.reduce(x, ReduceOp::sum, args.flag(2)) / over.count(), x.dtype())};
+    },
+    .gradients = {{"x",
+                   [](const AnyTensor& dout, const GradientArgs& args) {
+                     return expand(spread(dout, args) / reduced_by(args).count(),
+                                   args.tensor(0).shape());
+                   },
+                   kReadsNothing}},
+    .samples = [] { return reduction_samples(sample); },
+    .traits = {.is_method = true},
+});
+
+const OpDef& kVarOp = define_builtin({
+    .name = "var",
+    .doc = "The squared distances from the mean, summed and divided by their number less "
+           "`correction`.",
+    .params = {{"x"},
+               {"dim", ArgType::dims, kOptional},
+               {"keepdim", ArgType::flag, false},
+               {"correction", ArgType::real, 1}},
+    .composite = variance,
+    .samples = [] { return reduction_samples(sample); },
+    .traits = {.is_method = true},
+});
+
+const OpDef& kNormOp = define_builtin({
+    .name = "norm",
+    .doc = "The vector p-norm. `p` may be infinite.",
+    .params = {{"x"},
+               {"p", ArgType::real, 2},
+               {"dim", ArgType::dims, kOptional},
+               {"keepdim", ArgType::flag, false}},
+    .rule = inexact_rule,
+    .composite = vector_norm,
+    .gradients = {{"x", norm_gradient, Names{"x", "result"}}},
+    .samples =
+        [] {
+          return OpSamples{{sample({3, 5})},
+                           {sample({3, 5}), 1, 0},
+                           {sample({3, 5}), 2.5, 1, true},
+                           {sample({3, 5}), HUGE_VAL, 1}};
+        },
+    .traits = {.is_method = true},
+});
+
+}  // namespace stridemesh::detail
