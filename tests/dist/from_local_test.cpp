@@ -13,7 +13,7 @@ TEST(FromLocal, TakesTheShardsOfAnyViewAndMovesThemToOtherRanks) {
                               random.one_in(5) ? std::optional(ReduceOp::sum) : std::nullopt);
     const Ints values = iota(product(shape));
     DistTensor x = tensor_with(ctx, layout, shape, values, DType::int32);
-    Picked picked = Picked::whole(shape);
+    Picked picked = positions_in(shape);
     const auto take_views = [&](int steps) {
       for (; steps > 0; --steps) {
         const ViewStep step = random_view(random, picked);
@@ -29,9 +29,9 @@ TEST(FromLocal, TakesTheShardsOfAnyViewAndMovesThemToOtherRanks) {
     EXPECT_EQ(x.local().storage().data(), original.local().storage().data());
 
     const DistTensor everywhere = reshard(x, {Replicate()}, ProcessMesh(ctx, {ctx.world_size()}));
-    EXPECT_TRUE(has_value(everywhere, picked.shape, picked.take(values)));
+    EXPECT_TRUE(has_value(everywhere, picked.shape, values_at(picked, values)));
     take_views(2);
-    EXPECT_TRUE(has_value(x, picked.shape, picked.take(values)));
+    EXPECT_TRUE(has_value(x, picked.shape, values_at(picked, values)));
   });
 }
 

@@ -13,7 +13,7 @@ DistAttr random_attr(const Context& ctx, Random& random) {
   const RandomLayout layout(random, ctx.world_size(), shape,
                             random.one_in(4) ? std::optional(ReduceOp::max) : std::nullopt);
   DistTensor x = zeros(shape, mesh_of(ctx, layout), layout.placements);
-  Picked picked = Picked::whole(shape);
+  Picked picked = positions_in(shape);
   for (int steps = random.between(0, 5); steps > 0; --steps) {
     const ViewStep step = random_view(random, picked);
     x = step.dist.forward(x);

@@ -1,3 +1,4 @@
+#include <stridemesh/transform/cat.h>
 #include <stridemesh/dense/lod.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/ops/sparse.h>

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <string>
 
+#include <stridemesh/kernels/element_op.h>
+
 #include "operands.h"
 
 namespace stridemesh::test {
