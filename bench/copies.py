@@ -22,7 +22,7 @@ from memory import (
     set_threads,
     torch,
 )
-from timing import FLOOR, MIB, OURS, PEERS, Settings, Table, Work, check, scores
+from timing import BASELINE, MIB, OURS, PEERS, Settings, Table, Work, check, scores
 
 TWO_THREADS = "2 threads"
 
@@ -138,9 +138,9 @@ class Workbench:
             return target.torch(to.unflipped()), self.input.torch(origin.unflipped()), flips
 
         # A memcpy reads and writes each of its bytes.
-        floor = memcpy(self.output, self.input, (origin.line_bytes() + to.nbytes) // 2)
+        baseline = memcpy(self.output, self.input, (origin.line_bytes() + to.nbytes) // 2)
         ours = functools.partial(sm.copy_, self.output.ours(to), self.input.ours(origin))
-        rivals: dict[str, Work] = {FLOOR: floor, OURS: ours}
+        rivals: dict[str, Work] = {BASELINE: baseline, OURS: ours}
         if self.input.on_host:
             if in_full and not self.settings.thread_time:
                 rivals[TWO_THREADS] = functools.partial(on_two_threads, ours)
@@ -172,7 +172,7 @@ def measure_all(settings: Settings, cases: list[Case], in_full: bool = False) ->
 
 
 def our_scores(table: Table) -> list[float]:
-    return [seconds[FLOOR] / seconds[OURS] for seconds in table.seconds.values()]
+    return [seconds[BASELINE] / seconds[OURS] for seconds in table.seconds.values()]
 
 
 def add_score_goals(settings: Settings, table: Table) -> None:

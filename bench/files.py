@@ -10,7 +10,7 @@ import numpy as np
 import stridemesh as sm
 
 from pair import Matrix, Pair
-from timing import FLOOR, MIB, OURS, Settings, Table, check
+from timing import BASELINE, MIB, OURS, Settings, Table, check
 
 COLUMNS = 4096
 
@@ -48,8 +48,8 @@ def measure(settings: Settings, pair: Pair, table: Table, dim: int) -> None:
         (load_into, lambda: list(shards.values()), 0),
     ):
         name = f"`{op.__name__}`, sharded by {'columns' if dim else 'rows'}"
-        floor = functools.partial(read_plainly, path, pair.rank, memory)
-        seconds = pair.timer(3 if settings.quick else 5).medians({OURS: op, FLOOR: floor})
+        baseline = functools.partial(read_plainly, path, pair.rank, memory)
+        seconds = pair.timer(3 if settings.quick else 5).medians({OURS: op, BASELINE: baseline})
         for shard in shards.values():
             shard.fill(-1)
         extra = pair.peak_mib(op) - made / MIB
@@ -59,7 +59,7 @@ def measure(settings: Settings, pair: Pair, table: Table, dim: int) -> None:
         )
         check(pair.largest(not is_right) == 0, name)
         table.seconds[name] = seconds
-        times = {f"{who}, ms": 1e3 * seconds[who] for who in (FLOOR, OURS)}
+        times = {f"{who}, ms": 1e3 * seconds[who] for who in (BASELINE, OURS)}
         table.rows.append({"Op": name, **times, "Extra, MiB": max(extra, 0.0)})
 
 
@@ -67,6 +67,6 @@ def run(settings: Settings, pair: Pair) -> Table:
     table = Table()
     for dim in (0, 1):
         measure(settings, pair, table, dim)
-    slowest = max(seconds[OURS] / seconds[FLOOR] for seconds in table.seconds.values())
-    table.at_most(1.5, "Slowest load, over the floor", slowest)
+    slowest = max(seconds[OURS] / seconds[BASELINE] for seconds in table.seconds.values())
+    table.at_most(1.5, "Slowest load, over the baseline", slowest)
     return table

@@ -8,7 +8,7 @@ import numpy as np
 import stridemesh as sm
 
 from memory import Buffer, Layout, TorchTensor, compiled, device_timer, memcpy, torch
-from timing import FLOOR, OURS, Settings, Table, Work, check, scores
+from timing import BASELINE, OURS, Settings, Table, Work, check, scores
 
 SOME = slice(None, None, 255)
 WINDOW, STEP = 512, 128
@@ -47,7 +47,7 @@ def on_host(x: sm.DenseTensor, dtype: sm.DType = sm.float32) -> np.ndarray:
 class Case:
     name: str
     gpu_goal: float
-    floor_bytes: int
+    baseline_bytes: int
     ours: Work
     numpy: Work | None
     torch: Work
@@ -168,9 +168,11 @@ def run(settings: Settings) -> Table:
     table = Table()
     for cases in (row_cases, matrix_cases, unfold_cases):
         for case in cases(settings):
-            source = Buffer(settings, case.floor_bytes, seed=settings.seed)
+            source = Buffer(settings, case.baseline_bytes, seed=settings.seed)
             rivals = {
-                FLOOR: memcpy(Buffer(settings, case.floor_bytes), source, case.floor_bytes),
+                BASELINE: memcpy(
+                    Buffer(settings, case.baseline_bytes), source, case.baseline_bytes
+                ),
                 OURS: case.ours,
                 "NumPy": case.numpy if source.on_host else None,
                 "PyTorch": case.torch if torch else None,
@@ -183,7 +185,7 @@ def run(settings: Settings) -> Table:
             table.rows.append({"Case": case.name, **scores(seconds)})
             peers = [seconds[name] for name in ("NumPy", "PyTorch") if name in seconds]
             if not source.on_host:
-                table.at_least(case.gpu_goal, case.name, seconds[FLOOR] / seconds[OURS])
+                table.at_least(case.gpu_goal, case.name, seconds[BASELINE] / seconds[OURS])
             elif peers:
                 table.at_least(
                     1, f"{case.name}, relative to the best peer", min(peers) / seconds[OURS]

@@ -57,8 +57,8 @@ def new_and_repeated(timer: Timer, tensors: list[Any]) -> tuple[float, float]:
 
 def in_python(settings: Settings, pair: Pair) -> Table:
     def tensors(*shape: int) -> dict[str, Any]:
-        whole = np.random.default_rng(settings.seed).random(shape, np.float32)
-        shard = np.split(whole, 2)[pair.rank]
+        unsharded = np.random.default_rng(settings.seed).random(shape, np.float32)
+        shard = np.split(unsharded, 2)[pair.rank]
         peer = {"DTensor": pair.as_dtensor(shard, 0)} if pair.dtensor else {}
         return {OURS: sm.from_local(shard, pair.mesh, [sm.Shard(0)]), **peer}
 
@@ -87,12 +87,12 @@ def in_python(settings: Settings, pair: Pair) -> Table:
 
 def fingerprints(settings: Settings, pair: Pair) -> Table:
     """A tiny reshard, with and without the check that all ranks run the same op."""
-    whole = np.random.default_rng(settings.seed).random((8, 8), np.float32)
+    unsharded = np.random.default_rng(settings.seed).random((8, 8), np.float32)
     moves = {}
     for name, checks in (("Unchecked", False), ("Checked", True)):
         mesh = sm.ProcessMesh(sm.init(device="cpu", fingerprints=checks), (2,))
-        moves[name] = partial(sm.distribute(whole, mesh, [sm.Shard(0)]).reshard, [sm.Shard(1)])
-        check(np.array_equal(moves[name]().numpy(), whole), "reshard")
+        moves[name] = partial(sm.distribute(unsharded, mesh, [sm.Shard(0)]).reshard, [sm.Shard(1)])
+        check(np.array_equal(moves[name]().numpy(), unsharded), "reshard")
     seconds = pair.timer(3 if settings.quick else 1001, calls=10).medians(moves)
     name = "S0 to S1, 8 x 8"
     table = Table([{"Move": name, **{f"{who}, µs": 1e6 * t for who, t in seconds.items()}}])

@@ -69,6 +69,6 @@ class Matrix:
         self.keys = [rng.integers(1 << 20, size=n, dtype=np.int32) for n in (rows, columns)]
 
     def part(self, rank: int, dim: int | None) -> np.ndarray:
-        """A rank's half of `dim`, or the whole for None."""
+        """A rank's half of `dim`, or all of it for None."""
         rows, columns = (np.split(k, 2)[rank] if d == dim else k for d, k in enumerate(self.keys))
         return (rows[:, None] ^ columns).astype(np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 import stridemesh as sm
 
 from pair import Matrix, Pair
-from timing import FLOOR, MIB, OURS, Settings, Table, Work, check
+from timing import BASELINE, MIB, OURS, Settings, Table, Work, check
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Move:
     """None is Partial."""
     target_dim: int | None
     """None is Replicate."""
-    floor_goal: float
+    baseline_goal: float
     dtensor_goal: float | None = None
     transposed: bool = False
 
@@ -29,7 +29,7 @@ MOVES = [
 ]
 
 
-def floor_of(pair: Pair, move: Move, shard: np.ndarray) -> Work:
+def baseline_of(pair: Pair, move: Move, shard: np.ndarray) -> Work:
     """Between buffers that exist. Each rank sends as many elements as it keeps."""
     elements = shard.ravel(order="K")
     kept, sent = (elements, elements) if move.target_dim is None else np.split(elements, 2)
@@ -85,7 +85,7 @@ def run(settings: Settings, pair: Pair) -> Table:
     growths, staging_growths = [], []
     for move in MOVES:
         usual, large = (Workload(settings, pair, move, scale) for scale in (1, 10))
-        rivals = {FLOOR: floor_of(pair, move, usual.shard), OURS: usual.run}
+        rivals = {BASELINE: baseline_of(pair, move, usual.shard), OURS: usual.run}
         if pair.dtensor:
             rivals["DTensor"] = with_dtensor(pair, move, usual.shard)
         seconds = pair.timer(3 if settings.quick else 31).medians(rivals)
@@ -105,7 +105,7 @@ def run(settings: Settings, pair: Pair) -> Table:
             }
         )
         table.at_most(
-            move.floor_goal, f"{move.name}, over the floor", seconds[OURS] / seconds[FLOOR]
+            move.baseline_goal, f"{move.name}, over the baseline", seconds[OURS] / seconds[BASELINE]
         )
         if pair.dtensor and move.dtensor_goal:
             speedup = seconds["DTensor"] / seconds[OURS]

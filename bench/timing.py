@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 MIB = 1 << 20
-FLOOR = "floor"
+BASELINE = "baseline"
 OURS = "stridemesh"
 PEERS = ("NumPy", "PyTorch", "torch.compile", "DTensor")
 
@@ -95,4 +95,4 @@ class Timer:
 
 
 def scores(seconds: Mapping[str, float]) -> dict[str, float]:
-    return {name: seconds[FLOOR] / taken for name, taken in seconds.items() if name != FLOOR}
+    return {name: seconds[BASELINE] / taken for name, taken in seconds.items() if name != BASELINE}

@@ -14,10 +14,10 @@ namespace stridemesh {
 namespace {
 
 /// The widest element, and the word that GPU kernels read whole.
-constexpr std::size_t kLentAlignment = 16;
+constexpr std::size_t kCallerAlignment = 16;
 constexpr std::size_t kDeviceTypes = static_cast<std::size_t>(DeviceType::custom) + 1;
 
-class LentAllocator {
+class CallerAllocator {
  public:
   std::shared_ptr<const Allocator> get() {
     if (!is_set_) return nullptr;
@@ -37,34 +37,35 @@ class LentAllocator {
   std::shared_ptr<const Allocator> allocator_;
 };
 
-LentAllocator& lent_allocator(DeviceType type) {
+CallerAllocator& caller_allocator(DeviceType type) {
   // Never destroyed: static objects may allocate later.
-  static auto* const by_type = new std::array<LentAllocator, kDeviceTypes>;
+  static auto* const by_type = new std::array<CallerAllocator, kDeviceTypes>;
   return by_type->at(static_cast<std::size_t>(type));
 }
 
 }  // namespace
 
 Allocator set_allocator(DeviceType type, Allocator allocator) {
-  const auto previous = lent_allocator(type).exchange(
+  const auto previous = caller_allocator(type).exchange(
       allocator ? std::make_shared<const Allocator>(std::move(allocator)) : nullptr);
   return previous ? *previous : nullptr;
 }
 
 std::shared_ptr<void> detail::allocate_block(Device device, std::size_t bytes) {
   DeviceBackend& backend = backend_of("allocate", device);
-  const auto lent = lent_allocator(device.type).get();
-  if (!lent) return backend.allocate(device.index, bytes);
+  const auto allocator = caller_allocator(device.type).get();
+  if (!allocator) return backend.allocate(device.index, bytes);
 
-  const std::size_t size = (std::max<std::size_t>(bytes, 1) + kLentAlignment - 1) & -kLentAlignment;
-  Handle block = (*lent)(device, size);
+  const std::size_t size =
+      (std::max<std::size_t>(bytes, 1) + kCallerAlignment - 1) & -kCallerAlignment;
+  Handle block = (*allocator)(device, size);
   if (!block) {
-    fail<DeviceError>("allocate", "the lent allocator is out of memory on ", device, " for ", bytes,
-                      " bytes");
+    fail<DeviceError>("allocate", "the caller's allocator is out of memory on ", device, " for ",
+                      bytes, " bytes");
   }
-  if (reinterpret_cast<std::uintptr_t>(block.get()) % kLentAlignment != 0) {
-    fail<DeviceError>("allocate", "the lent allocator gave a block on ", device,
-                      " that is not aligned to ", kLentAlignment, " bytes");
+  if (reinterpret_cast<std::uintptr_t>(block.get()) % kCallerAlignment != 0) {
+    fail<DeviceError>("allocate", "the caller's allocator gave a block on ", device,
+                      " that is not aligned to ", kCallerAlignment, " bytes");
   }
   return backend.adopt(device.index, std::move(block), size);
 }

@@ -14,12 +14,12 @@ namespace stridemesh {
 using Allocator = std::function<std::shared_ptr<void>(Device device, std::size_t bytes)>;
 
 /// From now on, all threads take the memory of tensors on this type of device from `allocator`, in
-/// place of the library's pool. Null brings the pool back. Returns the allocator lent before.
+/// place of the library's pool. Null brings the pool back. Returns the previous allocator.
 Allocator set_allocator(DeviceType type, Allocator allocator);
 
 namespace detail {
 
-/// From the lent allocator, or else from the back end.
+/// From the caller's allocator, or else from the back end.
 std::shared_ptr<void> allocate_block(Device device, std::size_t bytes);
 
 }  // namespace detail

@@ -31,7 +31,7 @@ class DeviceBackend {
   virtual Handle allocate(int index, std::size_t bytes) = 0;
   /// Host memory that the device copies to and from at full speed.
   virtual Handle allocate_pinned(std::size_t bytes);
-  /// Wraps a block of a lent allocator, to hold it until other streams' work on it is through.
+  /// Wraps a block from the caller's allocator, to hold it until other streams finish with it.
   virtual Handle adopt(int /*index*/, Handle block, std::size_t /*bytes*/) { return block; }
   /// Work on the current stream uses the block around `address`, which must not be reused under it.
   virtual void record_use(int /*index*/, const void* /*address*/) {}

@@ -36,7 +36,7 @@ inline DenseTensor from_dlpack(DLManagedTensor* managed);
 
 /// Shares x's memory until the receiver calls the deleter. Strides may be negative.
 /// `stream` is the receiver's, if it has its own. It waits for the work queued so far, and the
-/// memory is not reused before its work is through. It must live until the deleter has run.
+/// memory is not reused before its work finishes. It must live until the deleter has run.
 inline DLManagedTensorVersioned* to_dlpack(const DenseTensor& x, std::optional<void*> stream = {});
 
 /// The struct from before DLPack 1.0. It has no flags, so a read-only tensor is refused.

@@ -27,8 +27,8 @@ class LoD {
   /// The outermost sequences [begin, end), counted from their own start.
   LoD slice(std::int64_t begin, std::int64_t end) const;
 
-  /// Consecutive groups of whole outermost sequences. Each cut is at the boundary that is nearest
-  /// to an even share of the rows.
+  /// Consecutive groups of whole outermost sequences. Each group ends at the boundary that is
+  /// nearest to an even share of the rows.
   std::vector<LoD> split(int parts) const;
 
   friend bool operator==(const LoD&, const LoD&) = default;

@@ -18,7 +18,7 @@ std::string printable_json(std::string_view json);
 /// UTF-8 text as a JSON string.
 std::string json_string(std::string_view text);
 
-/// printable(), in quotes and cut to a length that suits an error message.
+/// printable(), in quotes and shortened to a length that suits an error message.
 std::string in_quotes(std::string_view text);
 
 }  // namespace stridemesh::detail

@@ -5,7 +5,7 @@
 
 namespace stridemesh::detail {
 
-/// A file in Chrome's trace format that several processes add to. It is whole JSON after each
+/// A file in Chrome's trace format that several processes add to. It is valid JSON after each
 /// write.
 class TraceFile {
  public:

@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 4 examples/torch_weight_sync.py [--device cuda]
 
-The trainer is sharded by rows over all ranks. Each pair of ranks also holds one server, cut by
-columns or rows as tensor parallelism needs. No rank ever holds a whole sharded weight.
+The trainer is sharded by rows over all ranks. Each pair of ranks also holds one server, sharded by
+columns or rows as tensor parallelism needs. No rank ever holds all of a sharded weight.
 """
 
 import argparse

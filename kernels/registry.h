@@ -32,10 +32,10 @@ struct DimRule {
   /// A letter for each dim of the tensors that it reads, and after "->" of those that it writes, as
   /// in "bd,d->bd". A term may begin with "..." for any leading dims, the same in all that do.
   std::string dims{};
-  /// The labels that the kernel must see whole, such as that of a row which it normalizes.
+  /// The labels that the kernel must see unsharded, such as that of a row which it normalizes.
   std::string whole{};
   /// Set it if results from parts of a label that an output lacks add up to the right one under
-  /// this op. That output is then Partial. Otherwise such a label is kept whole.
+  /// this op. That output is then Partial. Otherwise such a label is kept unsharded.
   std::optional<ReduceOp> reduce = std::nullopt;
 };
 

@@ -135,12 +135,12 @@ Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options,
   return {make_context(std::move(communicator), device, options.context), setup};
 }
 
-Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
+Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* caller_comm,
                       const ContextOptions& options) {
   const TraceScope span("init");
   const InitOptions all{DeviceChoice::cuda, CommChoice::nccl, options};
   check_same_options(*host, all);
-  NcclLink link = borrow_nccl(std::move(host), lent, startup_timeout(all));
+  NcclLink link = borrow_nccl(std::move(host), caller_comm, startup_timeout(all));
   return make_context(std::move(link.communicator), link.device, options);
 }
 

@@ -52,7 +52,7 @@ Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options,
 std::optional<int> rank_on_host();
 
 /// The same, with the GPUs and the NCCL communicator that the program has set up.
-Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
+Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* caller_comm,
                       const ContextOptions& options);
 
 /// init(), which also tells what it chose.

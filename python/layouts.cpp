@@ -29,7 +29,7 @@ void bind_placements(const Scopes& in) {
   using Sizes = std::optional<std::vector<Int>>;
   nb::class_<Shard> shard(
       in.module, "Shard",
-      "Cuts tensor dim `dim` along a mesh axis: into parts of ceil(n / ranks), or of these sizes.");
+      "Shards tensor dim `dim` along a mesh axis, in parts of ceil(n / ranks) or of these sizes.");
   shard.def(
       "__init__",
       [](Shard* self, nb::handle dim, nb::handle sizes) {
@@ -125,7 +125,7 @@ std::vector<std::pair<Int, Int>> held_runs(const Layout& attr, int rank, Int dim
 template <class Layout>
 void bind_queries(const Scope& own) {
   own.property<Layout>("shape", "", [](const Layout& attr) { return attr.shape(); });
-  own.property<Layout>("placements", "None for a reversed, pinned or striped layout.",
+  own.property<Layout>("placements", "None if reversed, striped or held by one rank.",
                        [](const Layout& attr) { return attr.placements(); });
   own.property<Layout>("pending", "The op of the Partial axes, if there are any.",
                        [](const Layout& attr) {

@@ -82,7 +82,7 @@ void bind_handle(const Scopes& in, const char* name, const char* doc) {
 void bind_moves(const Scopes& in) {
   in.functions.def_with_gil<nb::handle, ProcessMesh, Placements, std::optional<int>>(
       "distribute(array: _Array | None, mesh, placements, src=None)",
-      "Copies each rank's part of a whole array. Every rank passes the same one; or only rank\n"
+      "Copies each rank's part of a full array. Every rank passes the same one; or only rank\n"
       "`src` does, and all other ranks of the context pass None.",
       [](nb::handle array, const ProcessMesh& mesh, const Placements& placements,
          std::optional<int> src) {
@@ -107,9 +107,9 @@ void bind_moves(const Scopes& in) {
   ops.def<DistTensor, Placements, MaybeMesh>(
       "reshard(x, placements, mesh=None)",
       "A new tensor with x's value under `placements`, on `mesh` or else on x's own.", reshard);
-  ops.def<DistTensor>("rebalance(x)",
-                      "A new tensor with the default cuts on the dims that x is sharded on.",
-                      rebalance);
+  ops.def<DistTensor>(
+      "rebalance(x)",
+      "A new tensor with default shard boundaries on the dims that x is sharded on.", rebalance);
   in.functions.def<DistTensor, DistTensor>(
       "reshard_into(out, x)", "Writes x into `out`, which has its shape and any layout and dtype.",
       reshard_into);

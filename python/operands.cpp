@@ -210,9 +210,9 @@ const DistTensor& OperandFitter::fit(As<DistTensor>, Tensor& x) const {
   keep(x);
   x.owner = nb::cast([&] {
     const WithoutGil released;
-    const DistTensor whole = detail::replicated(*x.dense, dist_->mesh());
-    const bool follows = x.is_foreign && whole.device().is_cpu();
-    return (follows ? to(whole, dist_->device().type) : whole).as_read_only();
+    const DistTensor unsharded = detail::replicated(*x.dense, dist_->mesh());
+    const bool follows = x.is_foreign && unsharded.device().is_cpu();
+    return (follows ? to(unsharded, dist_->device().type) : unsharded).as_read_only();
   }());
   x.dense = nullptr;
   x.dist = nb::inst_ptr<DistTensor>(x.owner);

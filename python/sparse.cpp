@@ -51,7 +51,7 @@ void bind_lod(const Scopes& in) {
       });
   in.functions.def<DenseTensor, ProcessMesh, int>(
       "distribute_sequences(batch, mesh, axis=0)",
-      "distribute() along dim 0, cut between sequences. Each local() has the LoD of its own.",
+      "distribute() along dim 0, split between sequences. Each local() has the LoD of its own.",
       distribute_sequences);
 }
 

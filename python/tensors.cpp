@@ -27,12 +27,12 @@ const T& untracked(std::string_view op, const T& x) {
 
 nb::object numpy_of(const DenseTensor& x) { return to_numpy(x); }
 nb::object numpy_of(const DistTensor& x) {
-  DenseTensor whole;
+  DenseTensor gathered;
   {
     const WithoutGil released;
-    whole = gather(x.detach());
+    gathered = gather(x.detach());
   }
-  return whole.has_storage() ? to_numpy(whole) : nb::none();
+  return gathered.has_storage() ? to_numpy(gathered) : nb::none();
 }
 
 /// For those who only read the values: an array on PyTorch's memory would forbid resizing it.

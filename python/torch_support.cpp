@@ -64,8 +64,8 @@ nb::bytes broadcast_object(const Context& context, const std::string& op, int ro
   return nb::bytes(text.data(), text.size());
 }
 
-// Python writes a Split as (dim, period, axis, axis, ...). It has the default cuts: of the dim, or
-// of each period unless that is 0.
+// Python writes a Split as (dim, period, axis, axis, ...). It has default shard boundaries: of the
+// dim, or of each period unless that is 0.
 using SplitList = std::vector<Dims>;
 
 DistAttr attr_of_splits(const ProcessMesh& mesh, const Dims& shape, const SplitList& splits,
@@ -86,7 +86,7 @@ DistAttr attr_of_splits(const ProcessMesh& mesh, const Dims& shape, const SplitL
   return DistAttr(layout);
 }
 
-/// x's Splits without their cuts, and its other placements.
+/// x's Splits without their shard boundaries, and its other placements.
 std::pair<SplitList, Placements> splits_of(const DistTensor& x) {
   const Distribution& layout = DistAccess::layout(x);
   SplitList splits;

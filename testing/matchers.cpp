@@ -66,7 +66,8 @@ bool TensorMatcher::MatchAndExplain(const DenseTensor& x, std::ostream* why) con
   if (!x.has_storage()) return passes(detail::Difference{-1, "there is no storage"}, why);
   if (!tolerance_ && !passes(compare_dtypes(x.dtype(), expected_->dtype), why)) return false;
   return passes(
-      detail::compare_whole(x, *expected_, allowance_of(tolerance_.value_or(Tolerance{}))), why);
+      detail::compare_unsharded(x, *expected_, allowance_of(tolerance_.value_or(Tolerance{}))),
+      why);
 }
 
 bool TensorMatcher::MatchAndExplain(const DistTensor& x, std::ostream* why) const {

@@ -54,7 +54,7 @@ class TensorMatcher {
   std::optional<Tolerance> tolerance_;
 };
 
-/// The tensor has the shape, dtype and values of `expected`, which is whole on every rank. Each
+/// The tensor has the shape, dtype and values of `expected`, which every rank holds in full. Each
 /// rank checks its own shard, so every replica is checked and nothing is gathered, unless the
 /// tensor is Partial. A failure names the first wrong global index and the ranks that hold it.
 inline TensorMatcher equals_tensor(const DenseTensor& expected) { return {expected, std::nullopt}; }

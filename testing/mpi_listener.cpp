@@ -40,7 +40,7 @@ void JobListener::wait_for_all() const {
   MPI_Request barrier = MPI_REQUEST_NULL;
   MPI_Ibarrier(barriers_, &barrier);
   for (int done = 0; MPI_Test(&barrier, &done, MPI_STATUS_IGNORE), done == 0;) {
-    if (has_news() && std::chrono::steady_clock::now() > deadline) {
+    if (has_results() && std::chrono::steady_clock::now() > deadline) {
       say(concat("[rank ", world_->rank(), "] ends the job: the others are stuck in ", name_));
       abort_job(1);
     }
@@ -48,13 +48,13 @@ void JobListener::wait_for_all() const {
   }
 }
 
-void JobListener::take_news(int rank, const std::string& message) {
-  std::istringstream news(message.substr(1));
+void JobListener::take_results(int rank, const std::string& message) {
+  std::istringstream results(message.substr(1));
   int type = 0;
   int line = 0;
   std::string file;
-  for (std::string text; news >> type >> line >> std::quoted(file) >> std::quoted(text);) {
-    any_had_news_ = true;
+  for (std::string text; results >> type >> line >> std::quoted(file) >> std::quoted(text);) {
+    any_had_results_ = true;
     if (type != TestPartResult::kSkip) failed_ranks_.insert(rank);
     if (rank == world_->rank()) continue;
     text = concat("[rank ", rank, "] ", text);
@@ -70,25 +70,25 @@ void JobListener::take_news(int rank, const std::string& message) {
   }
 }
 
-bool JobListener::meet(Place place) {
+bool JobListener::sync(Place place) {
   while (true) {
     wait_for_all();
-    const std::string own = static_cast<char>(place) + std::exchange(news_, {});
+    const std::string own = static_cast<char>(place) + std::exchange(results_, {});
     const std::vector<std::string> messages = all_gather_bytes(*world_, "tests", own);
-    any_had_news_ = false;
+    any_had_results_ = false;
     Place innermost = place;
     Place outermost = place;
     for (int rank = 0; rank < world_->size(); ++rank) {
       innermost = std::min(innermost, static_cast<Place>(messages[rank].front()));
       outermost = std::max(outermost, static_cast<Place>(messages[rank].front()));
-      take_news(rank, messages[rank]);
+      take_results(rank, messages[rank]);
     }
     if (innermost == place) return outermost == place;
   }
 }
 
-bool JobListener::meet_at_body() {
-  if (meet(Place::body)) return true;
+bool JobListener::sync_at_body() {
+  if (sync(Place::body)) return true;
   if (!::testing::Test::HasFailure() && !::testing::Test::IsSkipped()) {
     ADD_FAILURE() << "rank " << world_->rank() << " calls on_ranks, but another has left the test; "
                   << "all ranks must make the same calls";
@@ -109,14 +109,14 @@ void JobListener::OnTestPartResult(const TestPartResult& result) {
   std::ostringstream entry;
   entry << result.type() << ' ' << result.line_number() << ' ' << std::quoted(file) << ' '
         << std::quoted(result.message()) << ' ';
-  news_ += entry.str();
+  results_ += entry.str();
   if (!result.failed()) return;
   say(concat("[rank ", world_->rank(), "] ", name_, " failed at ", file, ":", result.line_number(),
              "\n", result.message()));
 }
 
 void JobListener::OnTestEnd(const ::testing::TestInfo& test) {
-  meet(Place::test_end);
+  sync(Place::test_end);
   const ::testing::TestResult& result = *test.result();
   if (left_out_a_body_ && !ran_a_body_ && result.Passed()) {
     is_echoing_ = true;
@@ -135,12 +135,12 @@ void JobListener::OnTestEnd(const ::testing::TestInfo& test) {
 }
 
 void JobListener::OnTestSuiteEnd(const ::testing::TestSuite& /*suite*/) {
-  meet(Place::suite_end);
+  sync(Place::suite_end);
   name_ = "the program";
 }
 
 void JobListener::OnEnvironmentsTearDownEnd(const ::testing::UnitTest& /*tests*/) {
-  meet(Place::program_end);
+  sync(Place::program_end);
 }
 
 void JobListener::OnTestIterationEnd(const ::testing::UnitTest& tests, int /*iteration*/) {

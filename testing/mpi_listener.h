@@ -23,23 +23,23 @@ class JobListener : public ::testing::EmptyTestEventListener {
   Communicator& world() const { return *world_; }
 
   /// Waits for all ranks at a body's start or end. Returns false if one has left the test instead.
-  bool meet_at_body();
-  /// Whether this rank has failed or skipped since it last met the others.
-  bool has_news() const { return !news_.empty(); }
+  bool sync_at_body();
+  /// Whether this rank has failed or skipped since the last sync.
+  bool has_results() const { return !results_.empty(); }
 
-  /// Whether any rank had, at the last meeting.
-  bool any_had_news() const { return any_had_news_; }
+  /// Whether any rank had, at the last sync.
+  bool any_had_results() const { return any_had_results_; }
 
   void note_body(bool has_run) { (has_run ? ran_a_body_ : left_out_a_body_) = true; }
 
  private:
   /// From the inside out. A rank that an ASSERT or an exception takes further out waits there, and
-  /// joins the meetings of the others until they have come as far.
+  /// syncs with the others until they have come as far.
   enum class Place : char { body, test_end, suite_end, program_end };
 
-  bool meet(Place place);
+  bool sync(Place place);
   void wait_for_all() const;
-  void take_news(int rank, const std::string& message);
+  void take_results(int rank, const std::string& message);
 
   void OnTestStart(const ::testing::TestInfo& test) override;
   void OnTestPartResult(const ::testing::TestPartResult& result) override;
@@ -50,8 +50,8 @@ class JobListener : public ::testing::EmptyTestEventListener {
 
   std::unique_ptr<Communicator> world_;
   MPI_Comm barriers_ = MPI_COMM_NULL;  // Apart from whatever the tests do on MPI_COMM_WORLD.
-  std::string news_;
-  bool any_had_news_ = false;
+  std::string results_;
+  bool any_had_results_ = false;
   bool is_echoing_ = false;
 
   // Of the current test.

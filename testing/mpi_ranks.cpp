@@ -137,7 +137,7 @@ std::optional<Context> run_body(MPI_Comm comm, int ranks,
     report_exception(job.rank, ranks);
   }
   job.of_body = MPI_COMM_NULL;
-  if (context && job.listener->has_news()) {
+  if (context && job.listener->has_results()) {
     context->state().comm().abort(detail::concat("rank ", job.rank, kHasLeft));
   }
   return context;
@@ -145,12 +145,12 @@ std::optional<Context> run_body(MPI_Comm comm, int ranks,
 
 void on_processes(int ranks, const std::function<void(const Context&)>& body,
                   const ThreadOptions& options) {
-  if (!job.listener->meet_at_body()) return;
+  if (!job.listener->sync_at_body()) return;
   MPI_Comm comm = first_ranks(ranks);
   const std::optional<Context> context =
       comm != MPI_COMM_NULL ? run_body(comm, ranks, body, options) : std::nullopt;
-  job.listener->meet_at_body();
-  if (job.listener->any_had_news()) start_afresh(context);
+  job.listener->sync_at_body();
+  if (job.listener->any_had_results()) start_afresh(context);
 }
 
 bool parse_flags(std::span<char*> flags, const std::function<Device()>& custom_device) {

@@ -16,7 +16,7 @@
 
 namespace stridemesh::test {
 
-/// Calls `body` on `ranks` ranks, with a new context, and returns once all are through. Failures
+/// Calls `body` on `ranks` ranks, with a new context, and returns once all have finished. Failures
 /// are tagged by rank, and an exception that leaves `body` is one. Check inside `body`, since ranks
 /// may not share memory, and set traces there too, since they do not cross threads. --device
 /// replaces the CPU as the device.

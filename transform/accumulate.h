@@ -6,7 +6,7 @@
 
 namespace stridemesh::detail {
 
-/// Cuts `tangled`, which may overlap itself, into views that do not, and calls `visit` with each
+/// Splits `tangled`, which may overlap itself, into views that do not, and calls `visit` with each
 /// and with the same indices of `other`.
 void for_each_untangled(const DenseTensor& tangled, const DenseTensor& other,
                         const std::function<void(const DenseTensor&, const DenseTensor&)>& visit);

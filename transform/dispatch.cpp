@@ -95,7 +95,8 @@ OpResults run_unrecorded(const OpArgs& args) {
 
 bool has_type(const OpArg& arg, ArgType type) {
   const auto* number = arg.get_if<Scalar>();
-  const bool is_whole = number && (is_integer(number->dtype()) || number->dtype() == DType::bool_);
+  const bool is_integral =
+      number && (is_integer(number->dtype()) || number->dtype() == DType::bool_);
   switch (type) {
     case ArgType::tensor:
     case ArgType::ids:
@@ -111,11 +112,11 @@ bool has_type(const OpArg& arg, ArgType type) {
     case ArgType::real:
       return number != nullptr && !is_complex(number->dtype());
     case ArgType::dims:
-      return is_whole || arg.get_if<Dims>() != nullptr;
+      return is_integral || arg.get_if<Dims>() != nullptr;
     case ArgType::object:
       return true;
     default:
-      return is_whole;
+      return is_integral;
   }
 }
 

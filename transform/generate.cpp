@@ -19,8 +19,8 @@ Sequence::Sequence(const Scalar& first, const Scalar& end, const Scalar& stride,
                    std::optional<DType> wanted)
     : start(first), step(stride), dtype(DType::int64) {
   constexpr std::string_view kOp = "arange";
-  const auto is_whole = [](const Scalar& number) { return number.dtype() <= DType::int64; };
-  const bool is_exact = is_whole(first) && is_whole(end) && is_whole(stride);
+  const auto is_integral = [](const Scalar& number) { return number.dtype() <= DType::int64; };
+  const bool is_exact = is_integral(first) && is_integral(end) && is_integral(stride);
   const DType carried = is_exact ? DType::int64 : DType::float64;
   start = checked_cast(kOp, first, carried);
   step = checked_cast(kOp, stride, carried);

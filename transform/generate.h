@@ -1,7 +1,7 @@
 #pragma once
 
-// Fills a block of a larger tensor with values that depend only on the global index, so that any
-// way to cut the tensor gives the same whole.
+// Fills a block of a larger tensor with values that depend only on the global index, so that every
+// sharding gives the same tensor.
 
 #include <cstdint>
 #include <optional>

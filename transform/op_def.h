@@ -104,7 +104,7 @@ struct LabelRule {
   OpRule operator()(const OpArgs& args) const;
 };
 
-/// What a kernel gets: this rank's part of each tensor, and where that lies in the whole.
+/// What a kernel gets: this rank's part of each tensor, and where that lies in the global one.
 struct KernelArgs {
   const OpArgs& args;  ///< The global shapes, and the arguments that are no tensors.
   const OpRule& rule;

@@ -72,18 +72,18 @@ void* DevicePool::allocate(std::size_t bytes, cudaStream_t stream) {
 }
 
 void DevicePool::adopt(std::shared_ptr<void> block, std::size_t bytes, cudaStream_t stream) {
-  return_loans();
+  return_caller_blocks();
   const std::uintptr_t key = key_of(block.get());
   const std::lock_guard lock(mutex_);
-  lent_blocks_.emplace(key, Block{bytes, {stream}, std::move(block)});
+  caller_blocks_.emplace(key, Block{bytes, {stream}, std::move(block)});
 }
 
-void DevicePool::return_loans() {
-  std::list<Loan> due;  // Dropped after the lock, since that runs the program's code.
+void DevicePool::return_caller_blocks() {
+  std::list<PendingReturn> due;  // Dropped after the lock, since that runs the program's code.
   const std::lock_guard lock(mutex_);
-  while (!loans_.empty() && has_passed(loans_.front().unused)) {
-    cudaEventDestroy(loans_.front().unused);
-    due.splice(due.end(), loans_, loans_.begin());
+  while (!pending_returns_.empty() && has_passed(pending_returns_.front().unused)) {
+    cudaEventDestroy(pending_returns_.front().unused);
+    due.splice(due.end(), pending_returns_, pending_returns_.begin());
   }
 }
 
@@ -97,7 +97,7 @@ cudaError_t DevicePool::try_allocate(void** address, std::size_t bytes, cudaStre
 
 void DevicePool::note_use(const void* address, cudaStream_t stream) {
   const std::lock_guard lock(mutex_);
-  for (Blocks* blocks : {&blocks_, &lent_blocks_}) {
+  for (Blocks* blocks : {&blocks_, &caller_blocks_}) {
     auto block = blocks->upper_bound(key_of(address));
     if (block == blocks->begin()) continue;
     --block;
@@ -108,16 +108,16 @@ void DevicePool::note_use(const void* address, cudaStream_t stream) {
 // CUDA fails here only once the device is lost or the process is ending. The block is then leaked.
 void DevicePool::free(void* address, cudaStream_t stream, bool is_adopted) noexcept {
   std::unique_lock lock(mutex_);
-  auto node = (is_adopted ? lent_blocks_ : blocks_).extract(key_of(address));
+  auto node = (is_adopted ? caller_blocks_ : blocks_).extract(key_of(address));
   Block& block = node.mapped();
   block.add_user(stream);
   if (is_adopted) {
     cudaEvent_t unused = nullptr;
     if (block.users.size() > 1 && reclaim_after(block) && record(unused, reclaimer_)) {
-      loans_.push_back({std::move(block.lent), unused});
+      pending_returns_.push_back({std::move(block.caller_owned), unused});
     }
     lock.unlock();
-    return return_loans();
+    return return_caller_blocks();
   }
   live_bytes_ -= block.bytes;
   if (pool_ == nullptr) {
@@ -169,7 +169,7 @@ void DevicePool::release_cached(cudaStream_t stream) {
   // The pool gives back only what the host has seen being freed.
   check(kOp, cudaStreamSynchronize(stream));
   check(kOp, cudaStreamSynchronize(reclaimer_));
-  return_loans();
+  return_caller_blocks();
   if (pool_ != nullptr) check(kOp, cudaMemPoolTrimTo(pool_, 0));
 }
 

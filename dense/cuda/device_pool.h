@@ -21,7 +21,7 @@ class DevicePool {
   explicit DevicePool(int index);
 
   void* allocate(std::size_t bytes, cudaStream_t stream);
-  /// Tracks a block of a lent allocator, which may reuse it in the order of `stream` alone.
+  /// Tracks a block from the caller's allocator, which may reuse it in the order of `stream` alone.
   void adopt(std::shared_ptr<void> block, std::size_t bytes, cudaStream_t stream);
   void note_use(const void* address, cudaStream_t stream);
   /// `stream` is the current one, where the program may have queued work of its own on the block.
@@ -37,7 +37,7 @@ class DevicePool {
   struct Block {
     std::size_t bytes;
     boost::container::small_vector<cudaStream_t, 2> users;
-    std::shared_ptr<void> lent = nullptr;
+    std::shared_ptr<void> caller_owned = nullptr;
 
     void add_user(cudaStream_t stream);
   };
@@ -49,13 +49,13 @@ class DevicePool {
     cudaEvent_t mark = nullptr;  ///< Once no thread is on it, the end of our work there.
   };
 
-  /// A lent block that has been freed, and goes back once `unused` has passed.
-  struct Loan {
+  /// A caller-owned block that has been freed, and goes back once `unused` has passed.
+  struct PendingReturn {
     std::shared_ptr<void> block;
     cudaEvent_t unused = nullptr;
   };
 
-  void return_loans();
+  void return_caller_blocks();
   cudaError_t try_allocate(void** address, std::size_t bytes, cudaStream_t stream);
   bool reclaim_after(const Block& block) noexcept;
   void move_threshold() noexcept;
@@ -67,9 +67,9 @@ class DevicePool {
 
   std::mutex mutex_;
   Blocks blocks_;
-  Blocks lent_blocks_;  // Apart, since an allocator may carve them out of one of ours.
+  Blocks caller_blocks_;  // Apart, since an allocator may carve them out of one of ours.
   std::map<cudaStream_t, Stream> streams_;
-  std::list<Loan> loans_;  // In the order of their events.
+  std::list<PendingReturn> pending_returns_;  // In the order of their events.
   std::uint64_t live_bytes_ = 0;
   std::uint64_t threshold_ = 0;
 };

@@ -1,6 +1,6 @@
 // Note [Rounds]
 //
-// In each phase, tasks are put in batches and every transfer is cut into chunks. Round k of a
+// In each phase, tasks are put in batches and every transfer is split into chunks. Round k of a
 // batch carries chunk k of each of its transfers, in one message per peer. Batches and chunk sizes
 // follow from numbers that are equal on all ranks, so both ends of a message agree on it, and all
 // ranks meet their rounds in one order, which rules out deadlock. A rank skips the rounds in which
@@ -26,7 +26,7 @@ constexpr std::int64_t kHostTransposeChunkBytes = std::int64_t{4} << 20;
 /// What a rank keeps needs no staging, and large copies get threads and streaming stores.
 constexpr std::int64_t kKeptChunkBytes = std::int64_t{32} << 20;
 
-/// How one task's transfers are cut in one phase, so that no rank's round passes the budget.
+/// How one task's transfers are chunked in one phase, so that no rank's round passes the budget.
 class Chunking {
  public:
   Chunking(const Task& task, Phase phase, std::int64_t budget_bytes) {
@@ -37,7 +37,7 @@ class Chunking {
       largest_ = (task.transposes ? kHostTransposeChunkBytes : kHostChunkBytes) / size;
     }
     if (plan.most_elements > budget) {
-      // Half the budget is shared in proportion to size. The rest keeps small transfers whole.
+      // Half the budget is shared in proportion to size. The rest leaves small transfers unsplit.
       rounds_ = ceil_div(plan.most_elements, std::max<std::int64_t>(budget / 2, 1));
       smallest_ = std::max<std::int64_t>(budget / 2 / plan.most_transfers, 1);
     }
@@ -242,7 +242,7 @@ class PhaseRunner {
     }
   }
 
-  /// All addends of a chunk arrive in one round. Returns the most scratch memory taken.
+  /// All partial values of a chunk arrive in one round. Returns the most scratch memory taken.
   std::int64_t fold(std::vector<RoundMessages::Staged>& arrivals) const {
     const auto key = [](const RoundMessages::Staged& arrival) {
       return std::pair(arrival.flow.task, arrival.flow.transfer.piece);

@@ -31,8 +31,8 @@ struct Task {
   void unpack(int piece, Range range, const DenseTensor& buffer) const;
   void keep(int piece, Range range) const;
 
-  /// Folds `addends` into the target, in order. One with no storage stands for this rank's own.
-  /// Returns the bytes of scratch memory that it took: about `scratch_limit` at most.
+  /// Folds `partial_values` into the target, in order. One with no storage stands for this rank's
+  /// own. Returns the bytes of scratch memory that it took: about `scratch_limit` at most.
   std::int64_t fold(int piece, Range range, std::span<const DenseTensor> partial_values,
                     std::int64_t scratch_limit) const;
 };

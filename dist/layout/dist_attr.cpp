@@ -83,7 +83,7 @@ Dims Distribution::local_shape(int position) const {
   return local;
 }
 
-bool Distribution::is_cut(int dim) const {
+bool Distribution::is_sharded(int dim) const {
   for (const Split& split : splits) {
     if (split.dim == dim && split.shard_bounds.alignment() != 0) return true;
   }

@@ -28,23 +28,23 @@ struct Distribution {
   static Distribution from(std::string_view op, const ProcessMesh& mesh, const Dims& shape,
                            const Placements& placements);
 
-  /// False where a pinned Split puts the tensor elsewhere, and for position -1.
+  /// False where select() has left the tensor on other ranks, and for position -1.
   bool is_present(int position) const;
   IndexSet held(int position, int dim) const;
   Dims local_shape(int position) const;
 
   /// Whether ranks may hold some, but not all, of `dim`.
-  bool is_cut(int dim) const;
-  /// A power of two that divides where any rank's runs of `dim` begin and end; 0 if it is not cut.
+  bool is_sharded(int dim) const;
+  /// A power of two that divides where any rank's runs of `dim` begin and end; 0 if unsharded.
   /// After a slice it may be smaller than it could be, unless `exact` pays O(parts).
   std::int64_t grain(int dim, bool exact = false) const;
   /// Whether more than one rank contributes to each value.
   bool is_pending() const { return partial.count(mesh) > 1; }
   Axes replicated_axes() const;
 
-  /// The same cuts, with the Partial axes replicated.
+  /// The same shards, with the Partial axes replicated.
   Distribution reduced() const;
-  /// Default cuts on the same dims, with the axes of pinned Splits replicated.
+  /// Default shard boundaries on the same dims. Axes along which one rank holds all are replicated.
   Distribution balanced() const;
 
   friend bool operator==(const Distribution&, const Distribution&) = default;
@@ -71,7 +71,7 @@ class DistAttr {
   const ProcessMesh& mesh() const { return formula_.mesh; }
   const Dims& shape() const { return formula_.shape; }
 
-  /// The placements that give this layout; none for a reversed, pinned or striped one.
+  /// The placements that give this layout; none if it is reversed, striped or held by one rank.
   std::optional<Placements> placements() const;
   /// The op of the Partial axes, if there are any.
   std::optional<ReduceOp> pending() const;

@@ -26,9 +26,9 @@ void check_sizes_add_up(std::string_view op, const Shard& shard,
   }
 }
 
-/// Cuts each of `parts` into `ranks` smaller ones. Until `parts` were given by the user, a later
+/// Divides each of `parts` into `ranks` smaller ones. Until `parts` were given by the user, a later
 /// list of all sizes need only add up to the whole dim.
-Sizes cut_again(std::string_view op, const Sizes& parts, bool parts_were_given, const Shard& shard,
+Sizes subdivide(std::string_view op, const Sizes& parts, bool parts_were_given, const Shard& shard,
                 std::size_t ranks) {
   const std::size_t count = parts.size() * ranks;
   if (shard.sizes && shard.sizes->size() != count) {
@@ -65,7 +65,7 @@ Split split_of(std::string_view op, const Distribution& layout, const Placements
   Sizes parts{layout.shape[dim]};
   bool given = false;
   for (const int axis : axes) {
-    parts = cut_again(op, parts, given, shard_on(axis), layout.mesh.shape()[axis]);
+    parts = subdivide(op, parts, given, shard_on(axis), layout.mesh.shape()[axis]);
     given = given || shard_on(axis).sizes;
   }
   return {axes, dim, ShardBounds::ragged(parts)};
@@ -116,7 +116,7 @@ std::optional<Placements> DistAttr::placements() const {
     if (split.dim == Split::kHeldByOne) continue;
     const bool has_one_rank = split.shard_bounds.parts() == 1;
     if (!has_one_rank && (split.period > 0 || is_sharded[split.dim])) return std::nullopt;
-    if (has_one_rank && formula_.is_cut(split.dim)) continue;
+    if (has_one_rank && formula_.is_sharded(split.dim)) continue;
     is_sharded[split.dim] = is_sharded[split.dim] || !has_one_rank;
     for (const int axis : split.axes) result[axis] = Shard(split.dim);
     const std::int64_t length = shape()[split.dim];
@@ -124,7 +124,7 @@ std::optional<Placements> DistAttr::placements() const {
       result[split.axes.back()] = Shard(split.dim, split.part_sizes(length));
     }
   }
-  // A reversed or a pinned Split would be read back as something else.
+  // A Split that is reversed or held by one rank would be read back as something else.
   if (DistAttr(mesh(), shape(), result) != *this) return std::nullopt;
   return result;
 }

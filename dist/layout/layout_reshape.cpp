@@ -5,8 +5,8 @@
 // outside it. Then the new dims are peeled off from the outside. The Split stays on the dim that
 // is peeled if every row below it has one owner, and moves inward if it repeats in every row.
 //
-// Each step is O(1) while the cuts line up with the Split's step and offset. When they do not, as
-// after some slices, the step is tried again on a table of the parts that are left.
+// Each step is O(1) while the shard boundaries line up with the Split's step and offset. When they
+// do not, as after some slices, the step is tried again on a table of the parts that are left.
 
 #include <algorithm>
 #include <cstdlib>
@@ -18,7 +18,7 @@
 namespace stridemesh::detail {
 namespace {
 
-bool cuts_divide_by(const Split& split, std::int64_t positions) {
+bool boundaries_divide_by(const Split& split, std::int64_t positions) {
   return split.shard_bounds.alignment() * split.unit % positions == 0;
 }
 
@@ -27,7 +27,7 @@ void stretch(Split& split, std::int64_t length, std::int64_t inner) {
   if (inner == 1) return;
   // An index takes over all positions up to the next one, so the dim must not end between the two.
   const bool ends_on_a_step = split.shard_bounds.length() * split.unit % split.step == 0;
-  if (!ends_on_a_step || !cuts_divide_by(split, std::abs(split.step))) {
+  if (!ends_on_a_step || !boundaries_divide_by(split, std::abs(split.step))) {
     split = split.tabulated(length);
   }
   const std::int64_t cell = std::abs(split.step);
@@ -49,7 +49,7 @@ bool repeat(Split& split, std::int64_t length, std::int64_t times) {
   return true;
 }
 
-/// Whether rows of `row` indices start where the cuts, or the period, could fall.
+/// Whether rows of `row` indices start where the shard boundaries, or the period, could fall.
 bool rows_in_phase(const Split& split, std::int64_t row) {
   const std::int64_t cell = std::abs(split.step);
   const std::int64_t phase = floor_mod(split.offset, cell * row) / cell;
@@ -58,7 +58,7 @@ bool rows_in_phase(const Split& split, std::int64_t row) {
 
 bool rows_have_one_owner(const Split& split, std::int64_t row) {
   return row == 1 || split.shard_bounds.alignment() == 0 ||
-         (rows_in_phase(split, row) && cuts_divide_by(split, std::abs(split.step) * row));
+         (rows_in_phase(split, row) && boundaries_divide_by(split, std::abs(split.step) * row));
 }
 
 /// Gives each row to the part that holds most of it.
@@ -140,7 +140,8 @@ bool reshape_splits(Distribution& layout, const Dims& shape, bool may_round) {
       continue;
     }
     if (!may_round) return false;
-    // No cut keeps much in place, so take a balanced one: on the innermost dim that is long enough.
+    // No sharding keeps much in place, so take a balanced one: on the innermost dim that is long
+    // enough.
     std::int64_t best = group.to.front();
     for (const std::int64_t d : group.to) {
       if (shape[d] >= std::min<std::int64_t>(shape[best], split.shard_bounds.parts())) best = d;

@@ -5,7 +5,7 @@
 namespace stridemesh::detail {
 namespace {
 
-void pin(Split& split, std::int64_t index) {
+void hold_on_one(Split& split, std::int64_t index) {
   split.slice({index, 1});
   split.dim = Split::kHeldByOne;
 }
@@ -41,7 +41,7 @@ void slice_dim(Distribution& layout, int dim, const Progression& indices) {
 
 void select_index(Distribution& layout, int dim, std::int64_t index) {
   for (Split& split : layout.splits) {
-    if (split.dim == dim) pin(split, index);
+    if (split.dim == dim) hold_on_one(split, index);
   }
   erase_dim(layout, dim);
 }
@@ -75,7 +75,7 @@ bool try_unsplit(Distribution& layout, int dim) {
     if (split.dim == dim && !split.has_one_owner(layout.shape[dim])) return false;
   }
   for (Split& split : layout.splits) {
-    if (split.dim == dim) pin(split, 0);
+    if (split.dim == dim) hold_on_one(split, 0);
   }
   return true;
 }

@@ -17,7 +17,8 @@ void permute_dims(Distribution& layout, const Dims& order);
 /// Neither dim is striped.
 void join_dims(Distribution& layout, int dim1, int dim2);
 
-/// Pins the Splits of `dim` if each has one owner, so that present ranks hold all of it.
+/// If each Split of `dim` has one owner, marks it as held by one rank, which leaves `dim`
+/// unsharded.
 bool try_unsplit(Distribution& layout, int dim);
 
 /// Whether the owners of `dim` repeat with a period. A shard then has no one stride for every
@@ -32,7 +33,7 @@ std::optional<Distribution> try_reshape(const Distribution& layout, const Dims& 
 /// The same as an edit. One that fails leaves `layout` unusable.
 bool try_reshape_in_place(Distribution& layout, const Dims& shape);
 
-/// try_reshape where that works. Elsewhere cuts move to the nearest whole rows.
+/// try_reshape where that works. Elsewhere shard boundaries move to the nearest whole rows.
 Distribution nearest_reshape(const Distribution& layout, const Dims& shape);
 
 }  // namespace stridemesh::detail

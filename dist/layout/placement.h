@@ -11,8 +11,9 @@
 
 namespace stridemesh {
 
-/// Cuts tensor dim `dim` along a mesh axis: into parts of ceil(n / ranks), or of the given sizes.
-/// A later axis on the same dim cuts each part again; its `sizes` then list all the smaller parts.
+/// Shards tensor dim `dim` along a mesh axis: into parts of ceil(n / ranks), or of the given sizes.
+/// A later axis on the same dim splits each part again; its `sizes` then list all the smaller
+/// parts.
 struct Shard {
   std::int64_t dim;
   std::optional<std::vector<std::int64_t>> sizes;

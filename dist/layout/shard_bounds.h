@@ -22,7 +22,7 @@ struct Range {
 /// A division of [0, length) into consecutive parts, some of which may be empty. A shared handle.
 class ShardBounds {
  public:
-  /// Parts of ceil(n / factors[0]), each cut again by the next factor. It needs no table.
+  /// Parts of ceil(n / factors[0]), each split again by the next factor. It needs no table.
   static ShardBounds even(std::int64_t length, const Dims& factors);
   static ShardBounds ragged(std::span<const std::int64_t> sizes);
 
@@ -34,11 +34,11 @@ class ShardBounds {
   int part_of(std::int64_t index) const;
   Range range_of(int part) const;
 
-  /// The largest number that divides every cut inside (0, length); 0 if there is none.
+  /// The largest number that divides every boundary inside (0, length); 0 if there is none.
   std::int64_t alignment() const { return data_->alignment; }
   std::int64_t largest_part() const { return data_->largest_part; }
 
-  /// Equal for cuts that were made from equal arguments.
+  /// Equal for bounds that were made from equal arguments.
   std::size_t hash() const { return data_->hash; }
   /// Whether all parts are equal, however they were made.
   friend bool operator==(const ShardBounds& a, const ShardBounds& b);
@@ -47,8 +47,8 @@ class ShardBounds {
   struct Data {
     std::int64_t length = 0;
     int parts = 1;
-    Dims factors;                      // Even cuts only.
-    std::vector<std::int64_t> bounds;  // Ragged cuts only: parts + 1 of them.
+    Dims factors;                      // Even parts only.
+    std::vector<std::int64_t> bounds;  // Ragged parts only: parts + 1 of them.
     std::int64_t alignment = 0;
     std::int64_t largest_part = 0;
     std::size_t hash = 0;

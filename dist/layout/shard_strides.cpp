@@ -105,7 +105,7 @@ void ShardStrides::join_dims(const Distribution& layout, int dim1, int dim2) {
   const Term a = dims_[dim1].stride;
   const Term b = dims_[dim2].stride;
   const int last = layout.shape.ndim() - 1;
-  if (layout.is_cut(last)) blur_offset(a.factor | b.factor);
+  if (layout.is_sharded(last)) blur_offset(a.factor | b.factor);
   const Term sum = a.unknown == b.unknown || a.factor == 0 || b.factor == 0
                        ? Term{a.factor + b.factor, a.factor == 0 ? b.unknown : a.unknown}
                        : multiple_of(std::gcd(a.factor, b.factor));

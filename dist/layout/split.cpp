@@ -10,8 +10,8 @@ namespace {
 
 /// The indices, of either sign, whose unwrapped position lies in `part`.
 Range preimage(const Split& split, int part) {
-  const Range cut = split.shard_bounds.range_of(part);
-  Range positions{cut.begin * split.unit, cut.end * split.unit};
+  const Range shard = split.shard_bounds.range_of(part);
+  Range positions{shard.begin * split.unit, shard.end * split.unit};
   if (split.period > 0) {
     positions = {std::min(positions.begin, split.period), std::min(positions.end, split.period)};
   }

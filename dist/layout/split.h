@@ -12,9 +12,9 @@ namespace stridemesh::detail {
 
 /// How some mesh axes share out one dim. Index i belongs to the part
 ///
-///     cuts.part_of(((offset + step * i) mod period) / unit)        period 0: no wrap
+///     shard_bounds.part_of(((offset + step * i) mod period) / unit)      period 0: no wrap
 ///
-/// so a view changes these four numbers and leaves the cuts, and the data, where they are. The
+/// so a view changes these four numbers and moves neither shard boundaries nor data. The
 /// step divides the period. docs/layouts.md has worked examples.
 struct Split {
   /// The dim was selected away: the whole tensor is on the part of index 0.
@@ -28,7 +28,7 @@ struct Split {
   std::int64_t period = 0;
   std::int64_t unit = 1;
 
-  /// The default cuts of a dim of `length`.
+  /// The default shard boundaries of a dim of `length`.
   static Split even(const ProcessMesh& mesh, const Axes& axes, int dim, std::int64_t length);
 
   int owner(std::int64_t index) const;

@@ -112,14 +112,15 @@ DistTensor copy_shards(std::string_view op, const DistTensor& x, Device device,
 
 }  // namespace
 
-DistTensor detail::replicated(const DenseTensor& whole, const ProcessMesh& mesh) {
-  DistParts parts{DistAttr(Distribution{mesh, whole.shape()}),
-                  Geometry::dense(whole.shape(), whole.memory_layout()),
-                  ShardStrides::unknown(whole.ndim()),
-                  (whole.requires_grad() ? whole.detach() : whole).as_read_only(), whole.device()};
+DistTensor detail::replicated(const DenseTensor& unsharded, const ProcessMesh& mesh) {
+  DistParts parts{DistAttr(Distribution{mesh, unsharded.shape()}),
+                  Geometry::dense(unsharded.shape(), unsharded.memory_layout()),
+                  ShardStrides::unknown(unsharded.ndim()),
+                  (unsharded.requires_grad() ? unsharded.detach() : unsharded).as_read_only(),
+                  unsharded.device()};
   settle_shard(parts);
-  return with_gradient("an array", recorded("an array", DistTensor(std::move(parts)), whole),
-                       whole);
+  return with_gradient("an array", recorded("an array", DistTensor(std::move(parts)), unsharded),
+                       unsharded);
 }
 
 void detail::fill_shard(const DistTensor& x, const Scalar& element) {

@@ -43,8 +43,8 @@ DistTensor to(const DistTensor& x, DType dtype);
 DistTensor to(const DistTensor& x, DeviceType type);
 
 namespace detail {
-/// A tensor that is `whole` on every rank of `mesh`, with no copy.
-DistTensor replicated(const DenseTensor& whole, const ProcessMesh& mesh);
+/// A tensor that is `unsharded` on every rank of `mesh`, with no copy.
+DistTensor replicated(const DenseTensor& unsharded, const ProcessMesh& mesh);
 /// This rank's part of fill_(), for an element of x's dtype.
 void fill_shard(const DistTensor& x, const Scalar& element);
 }  // namespace detail

@@ -20,7 +20,7 @@ DistTensor filled(std::string_view op, DistTensor x, const Scalar& value) {
 }
 
 /// Has `write(shard, corner)` fill each shard, given the global index of its first element. Under
-/// Partial only the first addend is written.
+/// Partial only the first partial value is written.
 template <class Write>
 DistTensor generated(const DistTensor& x, Write write) {
   if (!x.has_local()) return x;
@@ -102,7 +102,7 @@ DistTensor randn(const Dims& shape, std::uint64_t seed, const ProcessMesh& mesh,
 std::uint64_t detail::next_seed(const ProcessMesh& mesh) {
   // A program that spans its job draws the same tensors on any number of ranks.
   constexpr std::uint32_t kWholeJob = 2;
-  RankSet& rank_set = roster_of(mesh);
+  RankSet& rank_set = rank_set_of(mesh);
   const bool spans_job = rank_set.size() == mesh.context().world_size();
   return default_seed(spans_job ? kWholeJob : static_cast<std::uint32_t>(rank_set.digest()),
                       rank_set.count_draw());

@@ -63,7 +63,7 @@ std::string name_owners(const DistTensor& x, std::int64_t position) {
     }
     if (holds) owners.push_back(rank);
   }
-  return concat(x.dist_attr().pending() ? "its addends are on rank" : "it is held by rank",
+  return concat(x.dist_attr().pending() ? "its partial values are on rank" : "it is held by rank",
                 owners.size() > 1 ? "s " : " ", abbreviate(owners));
 }
 
@@ -142,8 +142,8 @@ PlainArray PlainArray::of(const DenseTensor& x) {
   return result;
 }
 
-Finding compare_whole(const DenseTensor& x, const PlainArray& expected,
-                      const Allowance& allowance) {
+Finding compare_unsharded(const DenseTensor& x, const PlainArray& expected,
+                          const Allowance& allowance) {
   if (Finding wrong = compare_shapes(x.shape(), expected.shape)) return wrong;
   Finding wrong = first_wrong(PlainArray::of(x), expected, allowance);
   if (wrong) {
@@ -171,10 +171,10 @@ Finding compare_shard(const DistTensor& x, const PlainArray& expected, const All
 
 Finding compare_gathered(const DistTensor& x, const PlainArray& expected,
                          const Allowance& allowance) {
-  const DenseTensor whole = gather(x);
+  const DenseTensor gathered = gather(x);
   const int rank = x.context().rank();
   if (!x.mesh().contains(rank)) return std::nullopt;
-  Finding wrong = compare_whole(whole, expected, allowance);
+  Finding wrong = compare_unsharded(gathered, expected, allowance);
   if (wrong && wrong->position >= 0) {
     wrong->text = concat(wrong->text, ", once gathered on rank ", rank, "; ",
                          name_owners(x, wrong->position));

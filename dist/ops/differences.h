@@ -34,7 +34,8 @@ struct Difference {
 using Finding = std::optional<Difference>;
 
 /// Compares the elements of a whole tensor.
-Finding compare_whole(const DenseTensor& x, const PlainArray& expected, const Allowance& allowance);
+Finding compare_unsharded(const DenseTensor& x, const PlainArray& expected,
+                          const Allowance& allowance);
 
 /// Compares this rank's shard of x, which is not Partial, with its part of `expected`.
 Finding compare_shard(const DistTensor& x, const PlainArray& expected, const Allowance& allowance);

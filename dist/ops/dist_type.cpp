@@ -69,7 +69,7 @@ class DistType final : public TensorType {
     return {starts.begin(), starts.end()};
   }
 
-  bool is_sharded(X x, int dim) const override { return layout(x).is_cut(dim); }
+  bool is_sharded(X x, int dim) const override { return layout(x).is_sharded(dim); }
 
   AnyTensor positions(X x, int dim) const override {
     Dims shape = Dims::filled(x.ndim(), 1);

@@ -89,8 +89,10 @@ void detail::refuse_gradient(std::string_view op, const std::function<void()>& w
 }
 
 DenseTensor gather(const DistTensor& x) {
-  const DistTensor whole = detail::moved_to("gather", x, {x.mesh(), x.shape()}, x.dtype());
-  if (whole.has_local()) return detail::with_gradient("gather", whole.local(), whole);
+  const DistTensor replicated = detail::moved_to("gather", x, {x.mesh(), x.shape()}, x.dtype());
+  if (replicated.has_local()) {
+    return detail::with_gradient("gather", replicated.local(), replicated);
+  }
   return {{}, x.dtype(), x.shape(), detail::Geometry::dense(x.shape()).strides};
 }
 
@@ -98,8 +100,8 @@ std::optional<Scalar> item(const DistTensor& x) {
   if (x.numel() != 1) {
     fail<ValueError>("item", "the tensor must have one element, but its shape is ", x.shape());
   }
-  const DistTensor whole = detail::moved_to("item", x, {x.mesh(), x.shape()}, x.dtype());
-  return whole.has_local() ? std::optional(item(whole.local())) : std::nullopt;
+  const DistTensor replicated = detail::moved_to("item", x, {x.mesh(), x.shape()}, x.dtype());
+  return replicated.has_local() ? std::optional(item(replicated.local())) : std::nullopt;
 }
 
 }  // namespace stridemesh

@@ -31,7 +31,7 @@ DistTensor as_grad_of(std::string_view op, const DistTensor& x, const DistTensor
   return grad;
 }
 
-/// The layout of the local sums over the dims that `shape` lacks or has as 1. Mesh axes that cut
+/// The layout of the local sums over the dims that `shape` lacks or has as 1. Mesh axes that shard
 /// such a dim become Partial.
 Distribution summed_layout(Distribution layout, const Dims& shape) {
   const int added = layout.shape.ndim() - shape.ndim();
@@ -104,14 +104,14 @@ DistTensor as_strided_grad(const DistTensor& x, const DistTensor& dout, const Di
   }
   const DistTensor viewed = as_strided(x, shape, strides, offset);
   detail::check_grad_shape(kOp, viewed.shape(), dout.shape());
-  const DistTensor whole = aligned(kOp, dout, {x.mesh(), shape}, dout.dtype());
-  const DenseTensor grad = x.has_local()
-                               ? as_strided_grad(x.local(), whole.local(), shape, strides, offset)
-                               : DenseTensor({}, x.dtype(), {}, {});
+  const DistTensor unsharded = aligned(kOp, dout, {x.mesh(), shape}, dout.dtype());
+  const DenseTensor grad =
+      x.has_local() ? as_strided_grad(x.local(), unsharded.local(), shape, strides, offset)
+                    : DenseTensor({}, x.dtype(), {}, {});
   const DistTensor result =
       detail::from_dense_shards({x.mesh(), x.shape()}, grad, dout.device(), x.memory_layout());
   detail::Origin(kOp, x.mesh())
-      .add(whole)
+      .add(unsharded)
       .add_hash(detail::view_hash(viewed))
       .record_result(result);
   return as_grad_of(kOp, x, result);

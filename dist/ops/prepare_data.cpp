@@ -10,13 +10,14 @@ using detail::DistAccess;
 
 constexpr std::string_view kPrepareData = "prepare_data";
 
-/// Casting addends is not casting their sum, unless a float only gains digits.
+/// Casting partial values is not casting their sum, unless a float only gains digits.
 void check_cast_commutes(const DistTensor& x, DType dtype) {
   const bool widens = is_floating_point(x.dtype()) && is_floating_point(dtype) &&
                       element_size(dtype) > element_size(x.dtype());
   if (dtype != x.dtype() && !widens && DistAccess::layout(x).is_pending()) {
-    detail::fail<ValueError>(kPrepareData, "cannot cast the addends of a Partial tensor from ",
-                             x.dtype(), " to ", dtype, "; call reshard() first");
+    detail::fail<ValueError>(kPrepareData,
+                             "cannot cast the partial values of a Partial tensor from ", x.dtype(),
+                             " to ", dtype, "; call reshard() first");
   }
 }
 

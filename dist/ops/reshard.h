@@ -17,8 +17,8 @@ DistTensor reshard(const DistTensor& x, const Placements& placements,
 /// Writes x into `out`, which has the same shape and any layout, mesh and dtype. Returns `out`.
 DistTensor reshard_into(const DistTensor& out, const DistTensor& x);
 
-/// A new tensor with the default cuts on the dims that x is sharded on. A tensor that select()
-/// left on some ranks is replicated to the others.
+/// A new tensor with default shard boundaries on the dims that x is sharded on. A tensor that
+/// select() left on some ranks is replicated to the others.
 DistTensor rebalance(const DistTensor& x);
 
 /// A reshard in flight. An op that writes its source first waits for it.

@@ -86,7 +86,7 @@ Alignment::Alignment(std::string_view op, std::span<const Labelled> inputs,
     reduce_ = chosen_.reduce = first.reduce;
   }
   std::uint64_t allowed = ~options.unsharded;
-  // A target that the kernel can write where it lies admits no further cuts.
+  // A target that the kernel can write where it lies is sharded no further.
   if (!targets.empty() && adopt_splits(targets.front(), allowed, true)) {
     allowed &= ~label_bits(targets.front().labels);
   }
@@ -117,7 +117,7 @@ bool Alignment::is_free(const Axes& axes) const {
   });
 }
 
-// Cuts from two operands on one label would leave all the work to a diagonal of the mesh.
+// To shard one label as two operands do would leave all the work to a diagonal of the mesh.
 std::uint64_t Alignment::unsharded(std::uint64_t labels) const {
   for (const Split& taken : chosen_.splits) {
     if (taken.dim == Split::kHeldByOne || taken.axes.count(chosen_.mesh) == 1) continue;

@@ -30,7 +30,7 @@ struct RuleOptions {
   std::uint64_t unsharded = 0;
   /// Joins the results of ranks that share out a label which the result lacks.
   ReduceOp reduce = ReduceOp::sum;
-  /// The op commutes with the reduction that shared_partial() found, so addends stay apart.
+  /// The op commutes with the reduction that shared_partial() found, so the result stays Partial.
   bool keeps_partial = false;
   /// A bit for each label that the largest result lacks, and that result's number of elements.
   std::uint64_t contracted = 0;
@@ -56,9 +56,9 @@ class Alignment {
   PerOperand<DenseTensor> fetch() const;
 
  private:
-  /// `allowed` has a bit for each label that may be cut. Returns whether all Splits were taken.
+  /// `allowed` has a bit for each label that may be sharded. Returns whether all Splits were taken.
   bool adopt_splits(const Labelled& operand, std::uint64_t allowed, bool may_hold_on_one);
-  /// Cuts another dim of `operand` along the axes that cut a label which must be whole.
+  /// Shards another dim of `operand` along the axes that shard a label which must be unsharded.
   void reassign(const Labelled& operand, std::uint64_t kept, std::uint64_t allowed);
   bool is_free(const Axes& axes) const;
   std::uint64_t unsharded(std::uint64_t labels) const;

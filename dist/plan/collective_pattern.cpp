@@ -20,7 +20,7 @@ std::vector<Split> splits_only_in(const Distribution& layout, const Distribution
 }
 
 /// Whether the parts are equal and lie one after another in a contiguous shard without the Split.
-bool cuts_equal_blocks(const Distribution& layout, const Split& split) {
+bool has_equal_shards(const Distribution& layout, const Split& split) {
   if (split.dim == Split::kHeldByOne || split.period > 0 || split.step < 0) return false;
   const auto shares_dim = [&](const Split& other) {
     return other.dim == split.dim && other.shard_bounds.parts() > 1;
@@ -57,14 +57,14 @@ std::optional<CollectivePattern> recognise_collective(const MoveSpec& spec, cons
     const Split& split = dropped.front();
     if (split.dim == Split::kHeldByOne)
       return {{Collective::broadcast, split.axes, split.owner(0)}};
-    if (cuts_equal_blocks(from, split)) return {{Collective::all_gather, split.axes}};
+    if (has_equal_shards(from, split)) return {{Collective::all_gather, split.axes}};
   }
   if (!reduced.empty() && dropped.empty() && added.size() <= 1) {
     if (added.empty()) return {{Collective::all_reduce, reduced}};
     const Axes& axes = added.front().axes;
-    const auto is_cut_again = [&](int axis) { return axes.contains(axis); };
-    if (std::all_of(reduced.begin(), reduced.end(), is_cut_again) &&
-        axes.count(to.mesh) == router.partial_values() && cuts_equal_blocks(to, added.front())) {
+    const auto is_sharded_again = [&](int axis) { return axes.contains(axis); };
+    if (std::all_of(reduced.begin(), reduced.end(), is_sharded_again) &&
+        axes.count(to.mesh) == router.partial_values() && has_equal_shards(to, added.front())) {
       return {{Collective::reduce_scatter, axes}};
     }
   }

@@ -89,7 +89,7 @@ std::vector<Runs> common_runs(const IndexSet& a, const IndexSet& b, bool may_rep
   if (factor > bounds.size() / 3 / b.period() || (a.is_interval() && b.is_interval())) {
     return joined(single_runs(a, b, bounds));
   }
-  // Periods are counted from the end of a run, so that they cut none in two.
+  // Periods are counted from the end of a run, so that they split none in two.
   const std::int64_t period = factor * b.period();
   const Range head = first_common_run(a, b, {bounds.begin, bounds.begin + period});
   if (head.empty()) return {};

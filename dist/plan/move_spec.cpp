@@ -45,7 +45,7 @@ std::vector<Holdings::Overlap> Holdings::overlaps(int dim, const IndexSet& set) 
   return result;
 }
 
-int Holdings::pinned_offset() const {
+int Holdings::held_by_one_offset() const {
   int offset = 0;
   for (const Split& split : layout.splits) {
     if (split.dim == Split::kHeldByOne) offset += split.axes.offset_of(layout.mesh, split.owner(0));

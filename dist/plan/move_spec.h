@@ -38,11 +38,12 @@ struct Holdings {
     int offset;
     std::int64_t count;
   };
-  /// The choices of parts on `dim` that meet `set`. It walks only the cuts inside `set`.
+  /// The choices of parts on `dim` that meet `set`. It walks only the shard boundaries inside
+  /// `set`.
   std::vector<Overlap> overlaps(int dim, const IndexSet& set) const;
 
-  /// What the pinned Splits add to every block's name.
-  int pinned_offset() const;
+  /// What the Splits that are held by one rank add to every block's name.
+  int held_by_one_offset() const;
   /// No block has more elements.
   std::int64_t largest_block() const;
 };
@@ -53,7 +54,8 @@ struct MoveSpec {
   Holdings target;
   /// Dims along which the source repeats one value, which then travels once.
   std::bitset<kMaxDims> repeated{};
-  /// Addends may stay apart on axes that are Partial on both sides. A cast rules that out.
+  /// Partial values may stay unreduced on axes that are Partial on both sides. A cast rules that
+  /// out.
   bool may_stay_partial = true;
 
   /// Overlapping source blocks are added to the target, not copied.
@@ -62,7 +64,7 @@ struct MoveSpec {
 
 /// The steps of a move, in order.
 enum class Phase : std::uint8_t {
-  reduce,   ///< Addends go to the one rank that reduces them.
+  reduce,   ///< Partial values go to the one rank that reduces them.
   direct,   ///< Values go from a rank that has them to one that lacks them.
   forward,  ///< Values that crossed between hosts go on to the other ranks of their new host.
 };

@@ -84,7 +84,7 @@ void Piece::descend(std::size_t dim, const Slab& outer, std::int64_t outer_size,
   }
 }
 
-// Cuts a box of `size` elements to `range`: a part of a row, whole rows, and a part of a row.
+// Narrows a box of `size` elements to `range`: a part of a row, whole rows, and a part of a row.
 void Piece::trim(const Slab& slab, std::size_t edge, std::int64_t size, Range range,
                  const std::function<void(const Slab&)>& visit) {
   const Range kept{std::max<std::int64_t>(range.begin - slab.wire_offset, 0),

@@ -42,7 +42,7 @@ class Slab {
 };
 
 /// The elements that a source block and a target block share, in an order that sender and receiver
-/// both work out alone. Any range of that order is a few slabs, so messages can be cut anywhere.
+/// both work out alone. Any range of that order is a few slabs, so messages can be split anywhere.
 class Piece {
  public:
   Piece(const Region& source, const Region& target, std::bitset<kMaxDims> repeated);
@@ -50,7 +50,7 @@ class Piece {
   /// Elements on the wire.
   std::int64_t size() const { return size_; }
 
-  /// `count` rounded down to whole rows, if it holds any, so that cuts leave few slabs.
+  /// `count` rounded down to whole rows, if it holds any, so that chunks have few slabs.
   std::int64_t whole_rows(std::int64_t count) const;
 
   /// Visits the slabs that make up `range` of the wire order, in order.

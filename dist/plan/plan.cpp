@@ -76,7 +76,7 @@ class Planner {
       by_dim.push_back(&overlaps[d]);
     }
     const int kept = router_.kept_axes().offset_at(own.layout.mesh, position);
-    for_each_block(by_dim, spec_.repeated, other.pinned_offset() + kept, 1, visit);
+    for_each_block(by_dim, spec_.repeated, other.held_by_one_offset() + kept, 1, visit);
   }
 
   int piece_of(const Delivery& delivery) {
@@ -114,7 +114,7 @@ class Planner {
           plan_.in(hop.phase).receives.push_back(transfer(hop.from, delivery, range));
           if (hop.phase == Phase::direct) pass_on(delivery, share, range, mates, Phase::forward);
         } else if (router_.reduces()) {
-          receive_addends(delivery, me, range);
+          receive_partial_values(delivery, me, range);
           pass_on(delivery, share, range, members, Phase::direct);
         } else {
           plan_.kept.push_back(piece_of(delivery));
@@ -139,16 +139,16 @@ class Planner {
         const Receiver& reducer = delivery.reducers[share];
         const Range range = delivery.share(share, size);
         if (reducer.rank != rank_ && !range.empty() &&
-            router_.addend_sender(delivery, reducer, partial_value) == rank_) {
+            router_.partial_value_sender(delivery, reducer, partial_value) == rank_) {
           plan_.in(Phase::reduce).sends.push_back(transfer(reducer.rank, delivery, range));
         }
       }
     });
   }
 
-  void receive_addends(const Delivery& delivery, const Receiver& me, Range range) {
+  void receive_partial_values(const Delivery& delivery, const Receiver& me, Range range) {
     for (int partial_value = 0; partial_value < router_.partial_values(); ++partial_value) {
-      const int sender = router_.addend_sender(delivery, me, partial_value);
+      const int sender = router_.partial_value_sender(delivery, me, partial_value);
       if (sender == rank_) continue;
       plan_.in(Phase::reduce).receives.push_back(transfer(sender, delivery, range, partial_value));
     }

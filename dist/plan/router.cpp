@@ -31,7 +31,7 @@ Router::Router(const MoveSpec& spec, const Hosts& hosts)
   for (const Split& split : from.splits) {
     source_splits_.insert(source_splits_.end(), split.axes.begin(), split.axes.end());
   }
-  addends_ = reduced_.count(source_);
+  partial_values_ = reduced_.count(source_);
   has_spare_holders_ = !reduces() && source_replicas_.count(source_) > 1;
   // A sum that is building up in the target cannot be forwarded from there.
   minds_hosts_ = !hosts.is_single() && !spec.accumulates();
@@ -99,7 +99,7 @@ Router::Delivery Router::delivery(int source_block, int group,
     result.turn = source_splits_.index_at(source_, source_block);
   }
   if (!reduces()) return result;
-  // A member that holds an addend needs one fewer sent to it.
+  // A member that holds a partial value needs one fewer sent to it.
   std::copy_if(members.begin(), members.end(), std::back_inserter(result.reducers),
                [&](const Receiver& member) { return member.source_block == source_block; });
   if (result.reducers.empty()) result.reducers.assign(members.begin(), members.end());

@@ -51,7 +51,7 @@ class Router {
   Router(const MoveSpec& spec, const Hosts& hosts);
 
   bool reduces() const { return partial_values() > 1; }
-  int partial_values() const { return addends_; }
+  int partial_values() const { return partial_values_; }
   /// Source axes that are reduced, that stay Partial, and target axes that become Partial.
   const Axes& reduced_axes() const { return reduced_; }
   const Axes& kept_axes() const { return kept_; }
@@ -70,8 +70,9 @@ class Router {
   /// `members` is members_of(group); only a Partial source needs it.
   Delivery delivery(int source_block, int group, std::span<const Receiver> members) const;
 
-  /// Who sends addend number `addend` to `reducer`. It may be the reducer itself.
-  int addend_sender(const Delivery& delivery, const Receiver& reducer, int partial_value) const {
+  /// Who sends the partial value of that number to `reducer`. It may be the reducer itself.
+  int partial_value_sender(const Delivery& delivery, const Receiver& reducer,
+                           int partial_value) const {
     return source_.ranks()[delivery.source_block + reducer.replica_offset +
                            reduced_.offset_of(source_, partial_value)];
   }
@@ -110,7 +111,7 @@ class Router {
   Axes reduced_;
   Axes kept_;
   Axes new_partial_;
-  int addends_;
+  int partial_values_;
   bool has_spare_holders_;
   bool minds_hosts_;
   std::unordered_map<int, HostRanks> host_ranks_;

@@ -61,7 +61,7 @@ class Tally {
       count_delivery(router_.delivery(source_block, group, members_[group]), size);
     };
     const int kept = router_.kept_axes().offset_at(spec_.target.layout.mesh, target_block);
-    for_each_block(by_dim, spec_.repeated, spec_.source.pinned_offset() + kept, 1, visit);
+    for_each_block(by_dim, spec_.repeated, spec_.source.held_by_one_offset() + kept, 1, visit);
   }
 
   void count_delivery(const Router::Delivery& delivery, std::int64_t size) {
@@ -71,7 +71,7 @@ class Tally {
       for (int partial_value = 0; router_.reduces() && partial_value < router_.partial_values();
            ++partial_value) {
         const Router::Receiver& reducer = delivery.reducers[share];
-        count({router_.addend_sender(delivery, reducer, partial_value), Phase::reduce},
+        count({router_.partial_value_sender(delivery, reducer, partial_value), Phase::reduce},
               reducer.rank, elements);
       }
       for (const Router::Receiver& member : members_[delivery.group]) {

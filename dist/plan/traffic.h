@@ -15,7 +15,7 @@ struct RankTraffic {
   std::int64_t messages_received = 0;
 };
 
-/// What a move sends over all ranks. Messages are counted before large ones are cut into rounds.
+/// What a move sends over all ranks. Messages are counted before large ones are split into rounds.
 struct Traffic {
   std::string op;
   std::string collective;  ///< "none", "send/recv", or the collective that could do the move.

@@ -17,8 +17,8 @@ Supervisor::Lock lock_if_supervised(Communicator& comm, std::string_view op) {
 
 /// Checks that all are in the same `step` of the op. Returns false if it is known that no rank
 /// `has_failed`.
-bool meet_for(Communicator& comm, std::string_view op, std::span<const int> ranks,
-              std::string_view step, bool has_failed = false) {
+bool check_for(Communicator& comm, std::string_view op, std::span<const int> ranks,
+               std::string_view step, bool has_failed = false) {
   auto* const supervisor = dynamic_cast<Supervisor*>(&comm);
   if (supervisor == nullptr) return true;
   RankSet& rank_set = supervisor->rank_sets().of(ranks);
@@ -36,14 +36,14 @@ bool meet_for(Communicator& comm, std::string_view op, std::span<const int> rank
 std::vector<std::string> all_gather_bytes(Communicator& comm, std::string_view op,
                                           std::string_view mine, std::span<const int> ranks) {
   const Supervisor::Lock lock = lock_if_supervised(comm, op);
-  meet_for(comm, op, ranks, "to share metadata");
+  check_for(comm, op, ranks, "to share metadata");
   return all_gather_unchecked(comm, op, mine, ranks);
 }
 
 std::string broadcast_bytes(Communicator& comm, std::string_view op, int root,
                             std::string_view bytes, std::span<const int> ranks) {
   const Supervisor::Lock lock = lock_if_supervised(comm, op);
-  meet_for(comm, op, ranks, concat("to hear from rank ", root));
+  check_for(comm, op, ranks, concat("to hear from rank ", root));
   return broadcast_unchecked(comm, op, root, bytes, ranks);
 }
 
@@ -52,7 +52,7 @@ void agree(Communicator& comm, std::string_view op, const std::function<void()>&
            std::span<const int> ranks) {
   const std::string failure = failure_of(op, work);
   const Supervisor::Lock lock = lock_if_supervised(comm, op);
-  if (meet_for(comm, op, ranks, "", !failure.empty()))
+  if (check_for(comm, op, ranks, "", !failure.empty()))
     throw_first_failure(comm, op, failure, ranks);
 }
 

@@ -11,7 +11,7 @@ enum class NoteKind : std::uint64_t { failed, where_are_you, here, elsewhere };
 
 struct NoteHead {
   NoteKind kind;
-  std::uint64_t number;  // The messages delivered, or the meeting that was asked about.
+  std::uint64_t number;  // The messages delivered, or the mismatch check that was asked about.
 };
 
 std::string note_of(NoteHead head, std::string_view text = {}) {
@@ -42,7 +42,7 @@ void FailureNotices::report_failure(int peer, const Failure& failure) {
   back_end_.post_note({peer, note_of({NoteKind::failed, failure.delivered}, failure.cause)});
 }
 
-void FailureNotices::call_roll(std::uint64_t mismatch_check, std::span<const int> ranks) {
+void FailureNotices::poll_ranks(std::uint64_t mismatch_check, std::span<const int> ranks) {
   called_for_ = mismatch_check;
   absent_.clear();
   const std::string question = note_of({NoteKind::where_are_you, mismatch_check});
@@ -55,7 +55,7 @@ std::vector<int> FailureNotices::absent_from(std::uint64_t mismatch_check) const
   std::vector<int> ranks;
   if (mismatch_check != called_for_) return ranks;
   for (const auto& [rank, op] : absent_) {
-    // A rank that gave up before the roll call cannot answer, but it is not the one to blame.
+    // A rank that gave up before the poll cannot answer, but it is not the one to blame.
     if (!failures_.contains(rank)) ranks.push_back(rank);
   }
   return ranks;

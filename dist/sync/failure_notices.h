@@ -11,7 +11,7 @@
 
 namespace stridemesh::detail {
 
-/// What a rank learns from notes: which peers have failed and why, and which came to a meeting.
+/// What a rank learns from notes: which peers have failed and why, and which reached a check.
 /// No note is sent until a wait is about to run out or has failed.
 class FailureNotices {
  public:
@@ -29,8 +29,8 @@ class FailureNotices {
   const std::map<int, Failure>& failures() const { return failures_; }
 
   /// Asks `ranks` where they are. Only one that is waiting will answer.
-  void call_roll(std::uint64_t mismatch_check, std::span<const int> ranks);
-  /// Those of the last roll call that are not known to be at `meeting`. Empty if there was none.
+  void poll_ranks(std::uint64_t mismatch_check, std::span<const int> ranks);
+  /// Those of the last poll that are not known to be at the check. Empty if there was none.
   std::vector<int> absent_from(std::uint64_t mismatch_check) const;
   /// Such as "; rank 3 is waiting in gather", for those that answered from another op.
   std::string whereabouts(std::uint64_t mismatch_check) const;

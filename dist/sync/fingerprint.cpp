@@ -73,7 +73,7 @@ std::string mismatch_cause(const std::vector<AgreeingRanks>& groups, std::size_t
     cause += concat("\n  ", name_ranks(group.ranks), " asked for ", group.line(0),
                     group.line(k).empty() ? "" : " ", group.line(k));
     if (&group != &groups.front() && group.lines == groups.front().lines) {
-      cause += ", but with other cuts, strides or order of ranks";
+      cause += ", but with other shard boundaries, strides or order of ranks";
     }
   }
   return left_out == 0 ? cause : concat(cause, "\n  and there are ", left_out, " more requests");
@@ -110,7 +110,7 @@ bool MismatchCheck::hold(Supervisor& comm, bool has_failed) const {
     comm.swap(check, {to, reinterpret_cast<const std::byte*>(&own), sizeof own},
               {from, reinterpret_cast<std::byte*>(&other), sizeof other});
     if (other.rank_set != own.rank_set) {
-      // The two do not agree on who sends to whom, so they cannot even finish the meeting.
+      // The two do not agree on who sends to whom, so they cannot even finish the check.
       other.op.back() = '\0';
       comm.give_up(op_, concat(kMismatch, "\n  rank ", comm.rank(), " asked for ", op_, " on ",
                                name_ranks(rank_set_.ranks()), "\n  rank ", from, " asked for ",

@@ -2,14 +2,15 @@
 
 // Note [Fingerprints]
 //
-// Before an op sends anything, its ranks meet: in log2(ranks) rounds of one small host message
-// each, every rank learns whether all have the same fingerprint. The message has one size for all
-// ops, and no data is sent until all have come, so ranks in different ops still understand each
-// other. After a mismatch they tell each other what they asked for, and no message is left over.
+// Before an op sends anything, its ranks check for a mismatch: in log2(ranks) rounds of one small
+// host message each, every rank learns whether all have the same fingerprint. The message has one
+// size for all ops, and no data is sent until all have come, so ranks in different ops still
+// understand each other. After a mismatch they tell each other what they asked for, and no message
+// is left over.
 //
 // Each rank also brings a share, and the rounds add the shares up. The sum is 0 if the ranks mean
 // the same tensors; see Note [Histories] in dist/tensor/history.h. An op that moves nothing mixes
-// no data of different ranks, and holds no meeting.
+// no data of different ranks, and needs no check.
 
 #include <cstdint>
 #include <functional>
@@ -47,7 +48,7 @@ struct OpDescription {
 
 class MismatchCheck {
  public:
-  /// Takes the op's turn, on the thread that issues ops. This rank is on the roster.
+  /// Takes the op's turn, on the thread that issues ops. This rank is in `rank_set`.
   MismatchCheck(std::string_view op, RankSet& rank_set, OpDescription description);
 
   /// Returns whether any rank `has_failed`. On a mismatch all throw CommError. With fingerprints

@@ -12,8 +12,8 @@
 namespace stridemesh::detail {
 namespace {
 
-/// How long before its deadline a meeting asks who has come.
-constexpr Seconds kRollCallTime{2};
+/// How long before its deadline a mismatch check asks who has arrived.
+constexpr Seconds kPollTime{2};
 
 /// In a catch block: the error as the cause that other ranks will be told.
 std::string cause_of_error(int rank, std::string_view op) {
@@ -85,7 +85,7 @@ Supervisor::Supervisor(std::unique_ptr<Communicator> back_end, Seconds timeout, 
       slice_(std::min(kWaitSlice, timeout / 10)),
       fingerprints_(fingerprints),
       rank_sets_(rank_, back_end_->size()),
-      news_(*back_end_),
+      notices_(*back_end_),
       tallies_(back_end_->size()) {}
 
 std::unique_ptr<Request> Supervisor::start_exchange(std::string_view op, Device device,
@@ -142,10 +142,10 @@ void Supervisor::finish(const CheckInProgress& check, Request& request,
   }
 }
 
-// The peer that a meeting waits for may itself be held up by another, hence the roll call.
+// The peer that a mismatch check waits for may itself be held up by another, hence the poll.
 void Supervisor::wait_long(const CheckInProgress& check, Request& request) {
   const auto deadline = deadline_after(timeout_ - slice_);
-  const auto roll_call = deadline_after(std::max(timeout_ / 2, timeout_ - kRollCallTime) - slice_);
+  const auto poll_time = deadline_after(std::max(timeout_ / 2, timeout_ - kPollTime) - slice_);
   bool has_called = check.ranks.empty();
   do {
     try {
@@ -157,22 +157,22 @@ void Supervisor::wait_long(const CheckInProgress& check, Request& request) {
     if (cancelled_) give_up(check.op, interrupt_cause(rank_));
     if (is_contended_) give_up(check.op, two_threads_cause(rank_));
 
-    news_.read(check.op, check.mismatch_check);
+    notices_.read(check.op, check.mismatch_check);
     // What a peer sent before its note has arrived by now.
-    if (!news_.failures().empty() && request.wait_for(slice_)) return;
+    if (!notices_.failures().empty() && request.wait_for(slice_)) return;
     for (const int peer : request.missing()) {
-      const auto failed = news_.failures().find(peer);
-      if (failed != news_.failures().end()) give_up(check.op, failed->second.cause);
+      const auto failed = notices_.failures().find(peer);
+      if (failed != notices_.failures().end()) give_up(check.op, failed->second.cause);
     }
 
     const auto now = std::chrono::steady_clock::now();
     if (now >= deadline) {
-      const std::vector<int> absent = news_.absent_from(check.mismatch_check);
+      const std::vector<int> absent = notices_.absent_from(check.mismatch_check);
       give_up(check.op, timeout_cause(rank_, timeout_, absent.empty() ? request.missing() : absent,
-                                      news_.whereabouts(check.mismatch_check)));
+                                      notices_.whereabouts(check.mismatch_check)));
     }
-    if (now >= roll_call && !std::exchange(has_called, true)) {
-      news_.call_roll(check.mismatch_check, check.ranks);
+    if (now >= poll_time && !std::exchange(has_called, true)) {
+      notices_.poll_ranks(check.mismatch_check, check.ranks);
     }
   } while (!request.wait_for(slice_));
 }
@@ -183,8 +183,8 @@ void Supervisor::abort_and_rethrow(std::string_view op) {
   } catch (const CommError&) {
     if (broken_) throw;
     // A back end sees only that a peer has gone. The peer may have said why.
-    news_.read(op, 0);
-    if (!news_.failures().empty()) give_up(op, news_.failures().begin()->second.cause);
+    notices_.read(op, 0);
+    if (!notices_.failures().empty()) give_up(op, notices_.failures().begin()->second.cause);
     abort(cause_of_error(rank_, op));
     throw;
   } catch (...) {
@@ -196,10 +196,10 @@ void Supervisor::abort_and_rethrow(std::string_view op) {
 // A late rank can be handed a message whose sender has given up, and perhaps reused the memory.
 void Supervisor::check_senders(const CheckInProgress& check, std::span<const int> sources) {
   if (std::chrono::steady_clock::now() >= next_reading_) {
-    news_.read(check.op, check.mismatch_check);
+    notices_.read(check.op, check.mismatch_check);
     next_reading_ = deadline_after(slice_);
   }
-  for (const auto& [peer, failure] : news_.failures()) {
+  for (const auto& [peer, failure] : notices_.failures()) {
     if (tallies_[peer].received > failure.delivered &&
         std::find(sources.begin(), sources.end(), peer) != sources.end()) {
       give_up(check.op, failure.cause);
@@ -213,7 +213,7 @@ void Supervisor::close(const std::string& cause, std::span<const int> aware) {
   broken_ = true;
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == rank_ || std::binary_search(aware.begin(), aware.end(), peer)) continue;
-    news_.report_failure(peer, {tallies_[peer].delivered, cause});
+    notices_.report_failure(peer, {tallies_[peer].delivered, cause});
   }
   if (!is_tracing()) return;
   trace_instant(TraceKind::op, "CommError", cause);

@@ -25,8 +25,8 @@ class Supervisor final : public Communicator {
   /// What a wait is for.
   struct CheckInProgress {
     std::string_view op;
-    std::uint64_t mismatch_check = 0;  ///< Names a meeting alike on all its ranks; 0 for data.
-    std::span<const int> ranks = {};   ///< Of the meeting.
+    std::uint64_t mismatch_check = 0;  ///< Names a check alike on all its ranks; 0 for data.
+    std::span<const int> ranks = {};   ///< Of the check.
   };
 
   using Lock = std::unique_lock<std::recursive_mutex>;
@@ -50,7 +50,7 @@ class Supervisor final : public Communicator {
                                           std::span<const Receive> receives) override;
   void run_collective(std::string_view op, const CollectiveCall& call) override;
 
-  /// One round of a meeting, in host memory.
+  /// One round of a mismatch check, in host memory.
   void swap(const CheckInProgress& check, Send send, Receive receive);
 
   /// Breaks the context in the middle of an op. Only the first cause counts.
@@ -78,7 +78,7 @@ class Supervisor final : public Communicator {
   bool is_inherited() const { return fork_depth() != fork_depth_; }
   /// Throws CommError if it is.
   void check_not_inherited(std::string_view op) const;
-  /// Ends the waits that drag on, now and from now on.
+  /// Cancels current and future long waits.
   void cancel() { cancelled_ = true; }
 
   bool checks_fingerprints() const { return fingerprints_; }
@@ -107,7 +107,7 @@ class Supervisor final : public Communicator {
   const bool fingerprints_;
   const int fork_depth_ = fork_depth();
   RankSets rank_sets_;
-  FailureNotices news_;
+  FailureNotices notices_;
   std::chrono::steady_clock::time_point next_reading_;
   std::vector<Tally> tallies_;  // By rank.
 

@@ -24,12 +24,13 @@ namespace {
 void describe_as_new(DistParts& parts, MemoryLayout order) {
   static std::atomic<std::uint64_t> bases{0};
   const Distribution& layout = DistAccess::layout(parts);
-  const bool is_whole =
+  const bool is_unsharded =
       std::all_of(layout.splits.begin(), layout.splits.end(),
                   [](const Split& split) { return split.shard_bounds.parts() == 1; });
   parts.model = Geometry::dense(layout.shape, order);
   parts.strides = ShardStrides::dense(layout, order);
-  parts.mirrored_bytes = is_whole ? parts.model.numel() * element_size(parts.local.dtype()) : -1;
+  parts.mirrored_bytes =
+      is_unsharded ? parts.model.numel() * element_size(parts.local.dtype()) : -1;
   parts.has_private_strides = false;
   parts.base = ++bases;
   parts.history->bytes = parts.model.numel() * element_size(parts.local.dtype());

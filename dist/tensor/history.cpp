@@ -104,8 +104,8 @@ Origin& Origin::add_turn(const RankSet& rank_set, std::uint64_t turn) {
 void Origin::add_operand(const History& history, std::uint64_t view, const ProcessMesh& mesh) {
   bool has_same_ranks = true;
   if (mesh != mesh_) {
-    RankSet& own = roster_of(mesh_);
-    RankSet& other = roster_of(mesh);
+    RankSet& own = rank_set_of(mesh_);
+    RankSet& other = rank_set_of(mesh);
     // A rank outside the operand's mesh knows nothing of its history.
     if (&mesh.context().state().supervisor().rank_sets().union_of(own, other) != &other) return;
     has_same_ranks = &own == &other;

@@ -74,7 +74,7 @@ class Origin {
   Origin& add(const DenseTensor& array);
   /// For an argument that errors do not show.
   Origin& add_hash(std::uint64_t hash);
-  /// The op has just met the ranks of `roster`, which include the mesh's.
+  /// The op has just checked with the ranks of `rank_set`, which include the mesh's.
   Origin& add_turn(const RankSet& rank_set, std::uint64_t turn);
 
   /// For a tensor that every rank of the mesh has made.

@@ -22,8 +22,8 @@ Supervisor& idle_supervisor(const Context& context) {
   return context.state().supervisor();
 }
 
-Supervisor::Lock meet_on(std::string_view op, const Context& context, RankSet& rank_set,
-                         OpDescription description) {
+Supervisor::Lock check_same_op_on(std::string_view op, const Context& context, RankSet& rank_set,
+                                  OpDescription description) {
   Supervisor& comm = idle_supervisor(context);
   Supervisor::Lock lock = comm.lock_for(op);
   MismatchCheck(op, rank_set, std::move(description)).hold(comm);
@@ -32,7 +32,7 @@ Supervisor::Lock meet_on(std::string_view op, const Context& context, RankSet& r
 
 }  // namespace
 
-RankSet& roster_of(const ProcessMesh& mesh) { return *entry_of(mesh).rank_set; }
+RankSet& rank_set_of(const ProcessMesh& mesh) { return *entry_of(mesh).rank_set; }
 
 std::uint64_t digest_of(const Distribution& layout) {
   std::size_t digest = hash_value(layout);
@@ -46,16 +46,18 @@ std::uint64_t digest_of(const Distribution& layout) {
   return digest;
 }
 
-Supervisor::Lock meet(std::string_view op, const ProcessMesh& mesh, OpDescription description) {
-  return meet_on(op, mesh.context(), roster_of(mesh), std::move(description));
+Supervisor::Lock check_same_op(std::string_view op, const ProcessMesh& mesh,
+                               OpDescription description) {
+  return check_same_op_on(op, mesh.context(), rank_set_of(mesh), std::move(description));
 }
 
 void check_same_tensor(std::string_view op, const DistTensor& x) {
   if (!keeps_histories(x.mesh())) return;
   const auto check = std::make_shared<HistoryCheck>(x.context());
   check->add(x, "the operand");
-  meet_on(op, x.context(), roster_of(x.mesh()),
-          {digest_of(DistAccess::layout(x)), [&] { return concat("of ", x.dist_attr()); }, check});
+  check_same_op_on(
+      op, x.context(), rank_set_of(x.mesh()),
+      {digest_of(DistAccess::layout(x)), [&] { return concat("of ", x.dist_attr()); }, check});
 }
 
 void check_same_tensors(std::string_view op, const Context& context,
@@ -65,8 +67,9 @@ void check_same_tensors(std::string_view op, const Context& context,
     check_readable(op, x);
     check->add(x, name.empty() ? "the tensor" : concat("the tensor '", name, "'"));
   }
-  meet_on(op, context, context.state().supervisor().rank_sets().of({}),
-          {tensors.size() + 1, [&] { return concat("of ", tensors.size(), " tensors"); }, check});
+  check_same_op_on(
+      op, context, context.state().supervisor().rank_sets().of({}),
+      {tensors.size() + 1, [&] { return concat("of ", tensors.size(), " tensors"); }, check});
 }
 
 void abandon_op(std::string_view op, const Context& context) {

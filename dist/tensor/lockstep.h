@@ -16,16 +16,16 @@
 
 namespace stridemesh::detail {
 
-RankSet& roster_of(const ProcessMesh& mesh);
+RankSet& rank_set_of(const ProcessMesh& mesh);
 
-/// Covers the shape, the mesh and the cuts.
+/// Covers the shape, the mesh and the shard boundaries.
 std::uint64_t digest_of(const Distribution& layout);
 
 /// The ranks of `mesh`, of which this is one, check that they are in the same op. The op keeps the
 /// lock until its last message.
-[[nodiscard]] std::unique_lock<std::recursive_mutex> meet(std::string_view op,
-                                                          const ProcessMesh& mesh,
-                                                          OpDescription description);
+[[nodiscard]] std::unique_lock<std::recursive_mutex> check_same_op(std::string_view op,
+                                                                   const ProcessMesh& mesh,
+                                                                   OpDescription description);
 
 /// For an op that mixes the ranks' data other than by a move: the ranks of x's mesh check that they
 /// mean the same tensor. Other ranks may call it too.

@@ -62,18 +62,20 @@ class Job {
       wave.tasks.push_back(std::move(task));
     }
     if (!communicates) return;
-    RankSet& rank_set = roster_of(moves);
+    RankSet& rank_set = rank_set_of(moves);
     if (rank_set.place() < 0) return;
-    meeting_.emplace(
+    mismatch_check_.emplace(
         op, rank_set,
         OpDescription{digest_of(moves) + (call_ ? 1 : 0),
                       [&moves] { return describe_moves(moves); }, check_of_sources(moves)});
   }
 
-  const MismatchCheck* mismatch_check() const { return meeting_ ? &*meeting_ : nullptr; }
+  const MismatchCheck* mismatch_check() const {
+    return mismatch_check_ ? &*mismatch_check_ : nullptr;
+  }
   const std::vector<Device>& devices() const { return devices_; }
 
-  bool is_local() const { return !meeting_; }
+  bool is_local() const { return !mismatch_check_; }
   bool needs_calling_thread() const { return needs_calling_thread_; }
 
   void run_locally() const {
@@ -90,7 +92,7 @@ class Job {
   void run(const Wire& wire) const {
     if (is_local()) return run_locally();
     const Supervisor::Lock lock = supervisor_.lock_for(op_);
-    meeting_->hold(supervisor_);
+    mismatch_check_->hold(supervisor_);
     try {
       run_waves(wire);
     } catch (...) {
@@ -149,7 +151,7 @@ class Job {
   std::string_view op_;
   Supervisor& supervisor_;
   std::vector<Wave> waves_;
-  std::optional<MismatchCheck> meeting_;
+  std::optional<MismatchCheck> mismatch_check_;
   std::optional<CollectiveCall> call_;
   std::vector<Device> devices_;
   bool needs_calling_thread_ = false;
@@ -254,7 +256,7 @@ Move copy_move(std::string_view op, const DistTensor& target, const DistTensor& 
   };
   for (int d = 0; d < source.ndim() && all_know(source); ++d) {
     move.spec.repeated[d] =
-        from.shape[d] > 1 && DistAccess::strides(source).repeats(d) && !from.is_cut(d);
+        from.shape[d] > 1 && DistAccess::strides(source).repeats(d) && !from.is_sharded(d);
   }
   move.spec.may_stay_partial = source.dtype() == target.dtype();
   move.transposes =

@@ -28,13 +28,14 @@ std::string describe_side(const Holdings& side, DType dtype, Device device) {
 
 }  // namespace
 
-RankSet& roster_of(const std::vector<Move>& moves) {
+RankSet& rank_set_of(const std::vector<Move>& moves) {
   const ProcessMesh& first = moves.front().spec.source.layout.mesh;
   RankSets& rank_sets = first.context().state().supervisor().rank_sets();
-  RankSet* all = &roster_of(first);
+  RankSet* all = &rank_set_of(first);
   for (const Move& move : moves) {
     for (const Holdings* side : {&move.spec.source, &move.spec.target}) {
-      if (side->layout.mesh != first) all = &rank_sets.union_of(*all, roster_of(side->layout.mesh));
+      if (side->layout.mesh != first)
+        all = &rank_sets.union_of(*all, rank_set_of(side->layout.mesh));
     }
   }
   return *all;

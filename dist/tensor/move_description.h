@@ -12,7 +12,7 @@
 namespace stridemesh::detail {
 
 /// The ranks of all the meshes. There is at least one move.
-RankSet& roster_of(const std::vector<Move>& moves);
+RankSet& rank_set_of(const std::vector<Move>& moves);
 
 /// Covers all that decides the order and the size of the messages, and what their bytes mean.
 std::uint64_t digest_of(const std::vector<Move>& moves);
@@ -21,7 +21,8 @@ std::uint64_t digest_of(const std::vector<Move>& moves);
 /// different ones.
 std::shared_ptr<const OperandCheck> check_of_sources(const std::vector<Move>& moves);
 
-/// Records the moves in their targets' histories. `meeting` is null if no data leaves its rank.
+/// Records the moves in their targets' histories. `mismatch_check` is null if no data leaves its
+/// rank.
 void record_moves(std::string_view op, const std::vector<Move>& moves,
                   const MismatchCheck* mismatch_check);
 

@@ -12,7 +12,7 @@ using InterruptCheck = void (*)();
 /// check that it replaces.
 InterruptCheck set_interrupt_check(InterruptCheck check);
 
-/// For a wait that drags on to call.
+/// A long wait calls this.
 void poll_interrupt();
 
 /// Marks this thread as one of the library's own.

@@ -339,7 +339,7 @@ std::unique_ptr<Communicator> make_mpi_communicator(MPI_Comm parent, Seconds tim
   int joins_two_groups = 0;
   check_mpi("init", MPI_Comm_test_inter(parent, &joins_two_groups));
   if (joins_two_groups != 0) fail<ValueError>("init", "cannot use an inter-communicator");
-  if (parent == MPI_COMM_WORLD) check_job_is_whole();
+  if (parent == MPI_COMM_WORLD) check_job_is_complete();
   take_place_in_job();
   return std::make_unique<MpiCommunicator>(parent, timeout, chunk_bytes);
 }

@@ -5,7 +5,7 @@
 // hang the job. Where a context has spanned the whole job, or we started MPI, these rules prevent
 // it:
 //
-// - A rank whose wait drags on asks those peers, once, to tell it when they leave. A leaving rank
+// - A rank that has waited long asks those peers, once, to tell it when they leave. A leaving rank
 //   answers such requests until all ranks are leaving, and only then finalizes. So a rank may
 //   finish hours before the others, and yet a wait for it fails within seconds.
 // - Where we started MPI, a rank with an aborted communicator exits without finalizing, which ends

@@ -152,7 +152,7 @@ bool in_mpi_job() {
          (std::getenv("PMIX_RANK") != nullptr || std::getenv("PMI_RANK") != nullptr);
 }
 
-void check_job_is_whole() {
+void check_job_is_complete() {
   const std::optional<Launcher> launcher = find_launcher();
   int size = 0;
   check_mpi("init", MPI_Comm_size(MPI_COMM_WORLD, &size));
@@ -178,7 +178,7 @@ int join_mpi_job(Seconds timeout, int* argc, char*** argv) {
     start_has_failed = false;
   }
   if (!mpi_is_running()) fail<CommError>("init", "MPI has been finalized and cannot start again");
-  check_job_is_whole();
+  check_job_is_complete();
   int rank = 0;
   check_mpi("init", MPI_Comm_rank(MPI_COMM_WORLD, &rank));
   return rank;

@@ -22,7 +22,7 @@ bool in_mpi_job();
 int join_mpi_job(Seconds timeout, int* argc = nullptr, char*** argv = nullptr);
 
 /// Throws CommError if MPI, which is running, has left this process alone under a launcher.
-void check_job_is_whole();
+void check_job_is_complete();
 
 /// A communicator over the whole job, for host memory. All ranks call it together.
 std::unique_ptr<Communicator> make_mpi_world_communicator(Seconds timeout);

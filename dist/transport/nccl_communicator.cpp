@@ -124,7 +124,7 @@ class NcclRequest final : public Request {
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(std::unique_ptr<Communicator> host, Device device,
-                   std::chrono::duration<double> timeout, ncclComm_t lent = nullptr)
+                   std::chrono::duration<double> timeout, ncclComm_t caller_comm = nullptr)
       : host_(with_host_staging(std::move(host))), device_(device), world_(host_->size()) {
     std::iota(world_.begin(), world_.end(), 0);
     agree_unchecked(*host_, "init", [&] {
@@ -134,7 +134,7 @@ class NcclCommunicator final : public Communicator {
       session_ = std::make_shared<NcclSession>(host_, device, timeout);
       cuda::add_watcher(device.index, session_);
     });
-    if (lent != nullptr) session_->copy_group(world_, host_->rank(), lent);
+    if (caller_comm != nullptr) session_->copy_group(world_, host_->rank(), caller_comm);
     ensure_group("init", world_);
   }
 
@@ -281,15 +281,15 @@ std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicato
   return std::make_unique<NcclCommunicator>(std::move(host), device, timeout);
 }
 
-NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
+NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* caller_comm,
                      std::chrono::duration<double> timeout) {
   int index = 0;
   agree_unchecked(*host, "init", [&] {
     int rank = 0;
     int size = 0;
-    if (lent == nullptr || ncclCommUserRank(lent, &rank) != ncclSuccess ||
-        ncclCommCount(lent, &size) != ncclSuccess ||
-        ncclCommCuDevice(lent, &index) != ncclSuccess) {
+    if (caller_comm == nullptr || ncclCommUserRank(caller_comm, &rank) != ncclSuccess ||
+        ncclCommCount(caller_comm, &size) != ncclSuccess ||
+        ncclCommCuDevice(caller_comm, &index) != ncclSuccess) {
       fail<ValueError>("init", "the NCCL communicator of rank ", host->rank(),
                        " is null or not ready");
     }
@@ -299,7 +299,8 @@ NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
     }
   });
   const Device device = Device::cuda(index);
-  return {std::make_unique<NcclCommunicator>(std::move(host), device, timeout, lent), device};
+  return {std::make_unique<NcclCommunicator>(std::move(host), device, timeout, caller_comm),
+          device};
 }
 
 }  // namespace stridemesh::detail

@@ -26,7 +26,7 @@ struct NcclLink {
 };
 
 /// The same on a copy of the program's own communicator, and on its device.
-NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* lent,
+NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* caller_comm,
                      std::chrono::duration<double> timeout);
 
 }  // namespace stridemesh::detail

@@ -191,8 +191,8 @@ void NcclSession::watch() {
     changed_.wait(lock, [&] { return closing_ || !queue_.empty(); });
     if (closing_) return;
     inspect_queue();
-    const bool drags_on = !queue_.empty() && Clock::now() - queue_.front().start > kWaitSlice;
-    if (drags_on && notices_.are_within_reach()) fail_if_a_peer_aborted();
+    const bool is_long_wait = !queue_.empty() && Clock::now() - queue_.front().start > kWaitSlice;
+    if (is_long_wait && notices_.are_within_reach()) fail_if_a_peer_aborted();
     // Where only the caller's thread can send notices, it gets one more timeout to come and do so.
     // By then the peers have timed out themselves.
     if (failure_ && (notices_.are_within_reach() || Clock::now() > abort_deadline_)) abort_groups();

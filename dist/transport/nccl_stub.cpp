@@ -19,7 +19,7 @@ std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicato
                     "communicator");
 }
 
-NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* /*lent*/,
+NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* /*caller_comm*/,
                      std::chrono::duration<double> timeout) {
   return {make_nccl_communicator(std::move(host), {}, timeout, false), {}};
 }

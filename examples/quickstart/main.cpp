@@ -19,7 +19,7 @@ int main(int argc, char** argv) {
   sm::DistTensor v = sm::flip(x, {0});  // A view: no copy, no message.
   sm::fill_(sm::diagonal(v), 0);        // Lands in x.
   sm::DistTensor y = sm::reshard(x, {sm::Shard(1), sm::Replicate()});
-  sm::DenseTensor whole = sm::gather(y);
+  sm::DenseTensor gathered = sm::gather(y);
   sm::save_npy(argv[2], y);
-  if (ctx.rank() == 0) std::cout << "gathered " << sm::to_string(whole) << '\n';
+  if (ctx.rank() == 0) std::cout << "gathered " << sm::to_string(gathered) << '\n';
 }

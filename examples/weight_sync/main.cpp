@@ -2,7 +2,7 @@
 //
 //   stridemesh launch -n 6 build/bin/weight_sync
 //
-// The trainer holds float32 weights in an FSDP layout: each is cut by rows. The server wants
+// The trainer holds float32 weights in an FSDP layout: each is sharded by rows. The server wants
 // bfloat16 in a tensor-parallel layout, with q, k and v in one matrix and gate and up in another,
 // so that each server rank has its own heads of all three side by side.
 
@@ -76,19 +76,20 @@ class WeightSync {
 
   /// The traffic of the usual way: the trainers gather each weight, and every server gets all of it
   /// to slice for itself.
-  void gather_and_send_whole() const {
+  void gather_and_send() const {
     for (const sm::DistTensor& weight : trained_) {
-      const sm::DistTensor whole =
+      const sm::DistTensor unsharded =
           sm::reshard(sm::to(weight, sm::DType::bfloat16), {sm::Replicate()});
-      sm::reshard(whole, {sm::Replicate()}, servers_);
+      sm::reshard(unsharded, {sm::Replicate()}, servers_);
     }
   }
 
   std::int64_t wrong_weights() const {
     std::int64_t wrong = 0;
     for (const auto& [served, expected] : served_) {
-      const sm::DenseTensor whole = sm::gather(served);
-      if (whole.has_storage() && sm::to_vector<float>(whole) != sm::to_vector<float>(expected)) {
+      const sm::DenseTensor unsharded = sm::gather(served);
+      if (unsharded.has_storage() &&
+          sm::to_vector<float>(unsharded) != sm::to_vector<float>(expected)) {
         ++wrong;
       }
     }
@@ -132,7 +133,7 @@ int main(int argc, char** argv) try {
   const sm::Stats direct = ctx.stats();
   const std::int64_t wrong = sum_over_ranks(ctx, sync.wrong_weights());
   ctx.reset_stats();
-  sync.gather_and_send_whole();
+  sync.gather_and_send();
   const sm::Stats gathered = ctx.stats();
 
   for (const auto& [name, stats] :

@@ -8,9 +8,9 @@ FileRuns::FileRuns(const TensorInfo& tensor, const Dims& local_shape, const Part
   std::int64_t stride = element_size(tensor.dtype);
   for (int k = 0; k < ndim; ++k) {
     const int dim = tensor.fortran_order ? k : ndim - 1 - k;
-    const bool is_whole = local_shape[dim] == tensor.shape[dim];
-    if (!is_whole || !levels_.empty()) {
-      const Run first = is_whole ? Run{0, tensor.shape[dim]} : part(dim, 0);
+    const bool is_unsharded = local_shape[dim] == tensor.shape[dim];
+    if (!is_unsharded || !levels_.empty()) {
+      const Run first = is_unsharded ? Run{0, tensor.shape[dim]} : part(dim, 0);
       levels_.insert(levels_.begin(),
                      {dim, stride, first.length == local_shape[dim], first, first});
     }

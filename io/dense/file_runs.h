@@ -20,7 +20,7 @@ struct Run {
 };
 
 /// Names a part of a tensor, which is the product of one set of indices per dim: it gives the first
-/// run of the set for `dim` at or after `from`, or an empty run. Dims held whole are not asked for.
+/// run of the set for `dim` at or after `from`, or an empty run. Unsharded dims are not asked for.
 using PartRuns = std::function<Run(int dim, std::int64_t from)>;
 
 /// Walks the bytes that a part of a tensor has in a file, in increasing order.
@@ -53,7 +53,7 @@ class FileRuns {
   void locate();
 
   const PartRuns& part_;
-  // From the outermost dim in the file to the innermost one that is not held whole.
+  // From the outermost dim in the file to the innermost one that is sharded.
   boost::container::static_vector<Level, kMaxDims> levels_;
   std::int64_t offset_;
   Run current_;

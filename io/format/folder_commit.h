@@ -10,7 +10,7 @@ namespace stridemesh::detail {
 std::filesystem::path draft_path(const std::filesystem::path& drafts, std::size_t file);
 
 /// Makes the files in `drafts` the checkpoint in `folder`, durably, and removes the previous one. A
-/// new folder appears whole.
+/// new folder appears complete.
 void commit_folder(const SavePlan& plan, const std::filesystem::path& drafts,
                    const std::filesystem::path& folder);
 

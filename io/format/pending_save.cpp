@@ -66,7 +66,7 @@ fs::path checked_target(const SavePlan& plan) {
 }
 
 /// A folder that is there may be a file system of its own, so it holds its drafts. One that is not
-/// appears only when it is whole.
+/// appears only when it is complete.
 fs::path parent_of_drafts(const fs::path& target) {
   std::error_code ignored;
   return fs::is_directory(target, ignored) ? target : target.parent_path();

@@ -51,7 +51,7 @@ const Context& common_context(std::string_view op, const DistTensorMap& tensors)
 /// What ranks must agree on about a tensor and its place in a file.
 std::string signature(const TensorInfo& tensor, const DistTensor& x);
 
-/// This rank's shard of `x`, as a part of the whole.
+/// This rank's shard of `x`, as a part of the global tensor.
 PartRuns part_of(const DistTensor& x);
 
 }  // namespace stridemesh::detail

@@ -45,7 +45,7 @@ bool can_write_in_place(const DistTensor& x) {
          std::all_of(ranks.begin(), ranks.end(), [&](int rank) { return has_long_runs(x, rank); });
 }
 
-/// A copy of `slab` that is cut along its first dim over the whole mesh.
+/// A copy of `slab` that is sharded along its first dim over the whole mesh.
 DistTensor by_rows(std::string_view op, const DistTensor& slab) {
   const ProcessMesh& mesh = slab.mesh();
   Placements placements(mesh.ndim(), Replicate());
@@ -94,8 +94,9 @@ class DraftWriter {
     job_.attempt([&] { meter_.finish(tensor); });
   }
 
-  /// Column shards would take a system call per row, and addends must be reduced. So consecutive
-  /// slabs of the file are resharded by rows, which leaves each rank one block to write.
+  /// Column shards would take a system call per row, and partial values must be reduced. So
+  /// consecutive slabs of the file are resharded by rows, which leaves each rank one block to
+  /// write.
   void write_slabs(const TensorInfo& tensor, const DistTensor& x) {
     const int partial_values = DistAccess::layout(x).partial.count(x.mesh());
     const std::int64_t elements =

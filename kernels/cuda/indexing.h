@@ -2,9 +2,9 @@
 
 // From a thread's flat index to byte offsets.
 //
-// Indices have 32 bits, so that division is a multiply and a shift; work with more elements is cut
-// into several launches, which also keeps every grid within its limit. Offsets always have 64 bits,
-// so a view may span any number of bytes.
+// Indices have 32 bits, so that division is a multiply and a shift; work with more elements is
+// split into several launches, which also keeps every grid within its limit. Offsets always have 64
+// bits, so a view may span any number of bytes.
 
 #include <algorithm>
 #include <bit>
@@ -128,7 +128,7 @@ class LoopNest {
   Count count_ = 1;
 };
 
-/// For work that cannot be cut into launches at will.
+/// For work that cannot be split into launches at will.
 template <int kOperands>
 using WideNest = LoopNest<kOperands, std::int64_t>;
 

@@ -55,7 +55,7 @@ TEST_P(Backend, ABlockDroppedOnAnotherThreadIsNotReusedUnderQueuedWork) {
   EXPECT_THAT(to_vector<int>(next), Each(2));
 }
 
-TEST_P(Backend, TensorsLiveInTheMemoryOfALentAllocator) {
+TEST_P(Backend, TensorsLiveInTheMemoryOfTheCallersAllocator) {
   std::atomic<int> live = 0;
   void* last = nullptr;
   set_allocator(GetParam(), [&](Device on, std::size_t bytes) {
@@ -66,17 +66,17 @@ TEST_P(Backend, TensorsLiveInTheMemoryOfALentAllocator) {
     last = block.get();
     return Handle(last, [&live, block](void*) { --live; });
   });
-  DenseTensor lent = full({5}, 3, DType::int32, device());
+  DenseTensor caller_owned = full({5}, 3, DType::int32, device());
   EXPECT_TRUE(set_allocator(GetParam(), nullptr));
-  const DenseTensor pooled = clone(lent);
-  EXPECT_EQ(lent.raw_data(), last);
+  const DenseTensor pooled = clone(caller_owned);
+  EXPECT_EQ(caller_owned.raw_data(), last);
   EXPECT_EQ(live, 1);
-  lent = {};
+  caller_owned = {};
   EXPECT_EQ(live, 0);
   EXPECT_THAT(to_vector<int>(pooled), Each(3));
 }
 
-TEST(LentAllocator, MustGiveAnAlignedBlock) {
+TEST(CallerAllocator, MustGiveAnAlignedBlock) {
   set_allocator(DeviceType::cpu, [](Device, std::size_t) { return nullptr; });
   EXPECT_REFUSED(DeviceError, "out of memory on cpu for 12 bytes", empty({3}));
   alignas(16) char bytes[32];
@@ -98,7 +98,7 @@ class IdleBackend final : public DeviceBackend {
   std::string name_;
 };
 
-TEST(RegisterBackend, RefusesASecondOneAndOneThatIsNotWhole) {
+TEST(RegisterBackend, RefusesASecondOneAndAnIncompleteOne) {
   EXPECT_EQ(to_string(test_device(2)), "testdev:2");
   const auto add = [](const char* name, const std::vector<Kernel>& kernels) {
     register_backend(std::make_unique<IdleBackend>(name), kernels);

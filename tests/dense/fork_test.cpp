@@ -11,7 +11,7 @@
 namespace stridemesh::test {
 namespace {
 
-TEST(Fork, AChildFindsLocksFreeAndTheirDataWhole) {
+TEST(Fork, AChildFindsLocksFreeAndTheirDataIntact) {
   detail::ForkSafe<> inner;
   detail::ForkSafe<std::shared_mutex> outer;
   std::atomic<int> changes = 0;  // They come by the thousand.
@@ -26,8 +26,8 @@ TEST(Fork, AChildFindsLocksFreeAndTheirDataWhole) {
   for (int i = 0; i < 30; ++i) {
     const pid_t child = fork();
     if (child == 0) {
-      const bool is_whole = inner.try_lock() && outer.try_lock_shared() && changes % 1000 == 0;
-      _exit(is_whole && detail::fork_depth() == 1 && detail::thread_was_forked() ? 0 : 1);
+      const bool is_intact = inner.try_lock() && outer.try_lock_shared() && changes % 1000 == 0;
+      _exit(is_intact && detail::fork_depth() == 1 && detail::thread_was_forked() ? 0 : 1);
     }
     int status = -1;
     waitpid(child, &status, 0);

@@ -46,7 +46,7 @@ DistTensor tensor_with(const Context& context, const RandomLayout& layout, const
                        const Ints& values, DType dtype) {
   const ProcessMesh mesh = mesh_of(context, layout);
   DistTensor x = distribute(to(from_vector(values, shape), dtype), mesh, layout.placements);
-  const auto [partial_value, partial_values] = layout.addend_of(context.rank());
+  const auto [partial_value, partial_values] = layout.partial_value_of(context.rank());
   if (x.dist_attr().pending() != ReduceOp::sum || partial_values == 1 || !x.has_local()) return x;
   Ints own = to_vector<std::int64_t>(x.local());
   for (std::int64_t& value : own) value += partial_value == 1 ? partial_values - 1 : -1;
@@ -55,13 +55,13 @@ DistTensor tensor_with(const Context& context, const RandomLayout& layout, const
 }
 
 testing::AssertionResult has_value(const DistTensor& x, const Ints& shape, const Ints& values) {
-  const DenseTensor whole = gather(x);
+  const DenseTensor gathered = gather(x);
   const auto wrong = [&] { return testing::AssertionFailure() << to_string(x) << " "; };
   if (x.shape() != Dims(shape)) return wrong() << "should have shape " << to_string(Dims(shape));
   const int rank = x.context().rank();
-  if (whole.has_storage() != x.mesh().contains(rank)) return wrong() << "gathers on wrong ranks";
-  if (whole.has_storage() && to_vector<std::int64_t>(whole) != values) {
-    return wrong() << "is " << testing::PrintToString(to_vector<std::int64_t>(whole)) << ", not "
+  if (gathered.has_storage() != x.mesh().contains(rank)) return wrong() << "gathers on wrong ranks";
+  if (gathered.has_storage() && to_vector<std::int64_t>(gathered) != values) {
+    return wrong() << "is " << testing::PrintToString(to_vector<std::int64_t>(gathered)) << ", not "
                    << testing::PrintToString(values);
   }
   if (x.has_local() != x.dist_attr().is_present(rank)) return wrong() << "is wrongly absent";

@@ -35,7 +35,7 @@ void for_each_seed(int seeds, const std::function<void(const Context&, Random&)>
 /// Options that put shards on the test device, whose fresh memory is poisoned.
 ThreadOptions on_test_device();
 
-/// A tensor whose value is `values`. Under Partial(sum) every rank holds a real addend.
+/// A tensor whose value is `values`. Under Partial(sum) every rank holds a real partial value.
 DistTensor tensor_with(const Context& context, const RandomLayout& layout, const Ints& shape,
                        const Ints& values, DType dtype);
 

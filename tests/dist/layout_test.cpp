@@ -15,7 +15,7 @@ Ints rows_by_rank(const DistAttr& attr) {
   return rows;
 }
 
-TEST(Layout, CutsLikePyTorch) {
+TEST(Layout, ShardsLikePyTorch) {
   const Context ctx = job_of(4);
   const ProcessMesh line(ctx, {4});
   const ProcessMesh square(ctx, {2, 2});

@@ -6,7 +6,7 @@
 namespace stridemesh::test {
 namespace {
 
-/// The sizes of the parts of `dim`, after the mesh axes before `axis_count` have cut it.
+/// The sizes of the parts of `dim`, after the mesh axes before `axis_count` have sharded it.
 Ints parts_of(const RandomLayout& layout, std::int64_t length, std::int64_t dim,
               std::size_t axis_count) {
   Ints parts{length};
@@ -133,7 +133,7 @@ std::vector<bool> RandomLayout::holds(int rank, const Ints& shape) const {
   return held;
 }
 
-std::pair<int, int> RandomLayout::addend_of(int rank) const {
+std::pair<int, int> RandomLayout::partial_value_of(int rank) const {
   const Ints at = coordinates(rank);
   std::int64_t index = 0;
   std::int64_t count = 1;

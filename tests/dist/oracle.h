@@ -51,10 +51,10 @@ struct RandomLayout {
   RandomLayout(Random& random, int world, const Ints& shape, std::optional<ReduceOp> partial);
   void draw_placements(Random& random, const Ints& shape, std::optional<ReduceOp> partial);
 
-  /// Whether `rank` holds each element of the tensor, or an addend of it.
+  /// Whether `rank` holds each element of the tensor, or a partial value of it.
   std::vector<bool> holds(int rank, const Ints& shape) const;
-  /// The rank's index among those that hold addends of one value, and their number.
-  std::pair<int, int> addend_of(int rank) const;
+  /// The rank's index among those that hold partial values of one element, and their number.
+  std::pair<int, int> partial_value_of(int rank) const;
 
  private:
   Ints coordinates(int rank) const;

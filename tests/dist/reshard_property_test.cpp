@@ -112,7 +112,7 @@ std::int64_t fold(ReduceOp op, std::int64_t a, std::int64_t b) {
   return op == ReduceOp::max ? std::max(a, b) : std::min(a, b);
 }
 
-/// Every rank of a Partial source holds its own addends, and the target may be Partial too.
+/// Every rank of a Partial source holds its own partial values, and the target may be Partial too.
 void check_reduction(const Context& ctx, Random& random) {
   const auto any_op = [&] { return static_cast<ReduceOp>(random.between(0, 3)); };
   const ReduceOp op = any_op();
@@ -120,7 +120,7 @@ void check_reduction(const Context& ctx, Random& random) {
       std::array{DType::int16, DType::bfloat16, DType::float64}[random.between(0, 2)];
   const Ints shape = random_shape(random);
   const RandomLayout from(random, ctx.world_size(), shape, op);
-  const auto [own, partial_values] = from.addend_of(ctx.rank());
+  const auto [own, partial_values] = from.partial_value_of(ctx.rank());
   Ints expected;
   Ints mine;
   for (int k = 0; k < partial_values; ++k) {
@@ -150,7 +150,7 @@ void check_reduction(const Context& ctx, Random& random) {
   ctx.reset_stats();
   reshard_into(target, source);
 
-  // Each element is reduced once: its addends meet on one rank, which serves the others.
+  // Each element is reduced once: its partial values go to one rank, which serves the others.
   if (!target_op && target.dtype() == dtype) {
     std::vector<int> receivers(picked.places.size());
     std::vector<int> saved(picked.places.size());

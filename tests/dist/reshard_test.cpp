@@ -40,7 +40,7 @@ TEST(Reshard, RefusesBadLayoutsOnEveryRankAndGoesOn) {
   });
 }
 
-/// Each of three ranks gives one addend, repeated so that vector code runs.
+/// Each of three ranks gives one partial value, repeated so that vector code runs.
 Scalar reduced(const ProcessMesh& mesh, const char* op, const std::vector<Scalar>& partial_values,
                DType dtype) {
   const DenseTensor own =
@@ -114,10 +114,10 @@ TEST(Reshard, StagesNoMoreThanTheLimitAndNothingForContiguousPieces) {
           [&](const ProcessMesh& mesh) {
             const Context& ctx = mesh.context();
             const DistTensor x = distribute(counting({300, 301}, DType::int32), mesh, {Shard(0)});
-            const DistTensor whole = reshard(x, {Replicate()});
+            const DistTensor replicated = reshard(x, {Replicate()});
             EXPECT_EQ(ctx.stats().peak_staging_bytes, 0);
             EXPECT_EQ(values_of(reshard(reshard(x, {Shard(1)}), {Shard(0)})), iota(x.numel()));
-            gather(reshard(to(whole, DType::bfloat16), {Partial()}));
+            gather(reshard(to(replicated, DType::bfloat16), {Partial()}));
             EXPECT_GT(ctx.stats().peak_staging_bytes, 0);
             EXPECT_LE(ctx.stats().peak_staging_bytes, kLimit);
           },

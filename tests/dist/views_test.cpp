@@ -17,7 +17,7 @@ TEST(Views, DecideFromTheGlobalShape) {
     EXPECT_EQ(flat.local().raw_data(), x.local().raw_data());
     EXPECT_TRUE(has_value(copy_(empty({15}, mesh, {Shard(0)}), flat), {15}, iota(15)));
 
-    // The cut moves from element 9 to the row that starts at 10, so one element travels.
+    // The shard boundary moves from element 9 to the row that starts at 10, so one element travels.
     mesh.context().reset_stats();
     const DistTensor rows = reshape(x, {3, 5});
     EXPECT_EQ(total(mesh.context(), mesh.context().stats().bytes_sent), 8);

@@ -75,7 +75,7 @@ TEST(Writes, ReducePartialBeforeACastOrAnotherOp) {
     EXPECT_EQ(values_of(to(p, DType::int32)), Ints{1});
     EXPECT_EQ(values_of(copy_(empty({1}, mesh, {Partial()}, DType::int32), p)), Ints{1});
     EXPECT_EQ(values_of(reshard(p, {Partial("max")})), Ints{1});
-    EXPECT_REFUSED(ValueError, "addends", prepare_data(p, {.dtype = DType::int32}));
+    EXPECT_REFUSED(ValueError, "partial values", prepare_data(p, {.dtype = DType::int32}));
   });
 }
 
@@ -155,13 +155,13 @@ TEST(Distribute, SendsFromOneRankOutsideTheMesh) {
       3,
       [](const Context& ctx) {
         const ProcessMesh mesh(ctx, {2}, {}, {{2, 0}});
-        const DenseTensor whole = ctx.rank() == 1 ? transpose(counting({2, 3})) : DenseTensor();
-        const DistTensor x = distribute(whole, mesh, {Shard(0)}, 1);
+        const DenseTensor unsharded = ctx.rank() == 1 ? transpose(counting({2, 3})) : DenseTensor();
+        const DistTensor x = distribute(unsharded, mesh, {Shard(0)}, 1);
         EXPECT_EQ(ctx.stats().bytes_sent, ctx.rank() == 1 ? 48 : 0);
         EXPECT_TRUE(has_value(x, {3, 2}, {0, 3, 1, 4, 2, 5}));
         EXPECT_EQ(item(x[{2, 1}]).has_value(), ctx.rank() != 1);
         EXPECT_REFUSED(ValueError, "rank 0 passed a tensor with no storage",
-                       distribute(whole, mesh, {Shard(0)}, 0));
+                       distribute(unsharded, mesh, {Shard(0)}, 0));
         EXPECT_REFUSED(ValueError, "rank 1 passed shape (1,)",
                        distribute(counting({ctx.rank()}), ProcessMesh(ctx, {3}), {Shard(0)}));
       },
@@ -173,18 +173,18 @@ TEST(PrepareData, FitsEachShardAndKeepsTheGlobalMetadata) {
     const int rank = mesh.context().rank();
     const auto quiet = no_communication(mesh.context());
     const DistTensor x = distribute(counting({3, 4}), mesh, {Shard(0)});
-    const DistTensor cut = x[{Slice(), Slice(1, 3)}];
+    const DistTensor columns = x[{Slice(), Slice(1, 3)}];
     const ArgNeeds needs{.contiguous = true, .dtype = DType::float32};
     const std::vector<DistTensor> list =
-        prepare_data(std::vector{x, cut, transpose(x)[{Slice({}, {}, 2), 0}]}, needs,
+        prepare_data(std::vector{x, columns, transpose(x)[{Slice({}, {}, 2), 0}]}, needs,
                      TransformFlag::contiguous_only());
 
     EXPECT_EQ(list[0].local().raw_data(), x.local().raw_data());
-    EXPECT_TRUE(list[1].dist_attr() == cut.dist_attr());
+    EXPECT_TRUE(list[1].dist_attr() == columns.dist_attr());
     EXPECT_EQ(list[1].dtype(), DType::int64);
     EXPECT_TRUE(list[1].local().is_contiguous());
     // Rank 1 has one row, which is contiguous already. So a write would reach x there alone.
-    EXPECT_EQ(list[1].local().raw_data() == cut.local().raw_data(), rank == 1);
+    EXPECT_EQ(list[1].local().raw_data() == columns.local().raw_data(), rank == 1);
     EXPECT_TRUE(list[1].is_read_only());
     EXPECT_EQ(list[2].has_local(), rank == 0);
     EXPECT_FALSE(prepare_data(std::optional<DistTensor>(), needs).has_value());

@@ -30,7 +30,7 @@ constexpr auto kLongTimeout = 60s;
 /// It must also cover NCCL's start on a busy machine.
 constexpr auto kShortTimeout = 4s;
 
-void meet() { MPI_Barrier(MPI_COMM_WORLD); }
+void barrier() { MPI_Barrier(MPI_COMM_WORLD); }
 
 auto throws_comm_error(const std::string& cause) {
   return ThrowsMessage<CommError>(HasSubstr(cause));
@@ -40,7 +40,7 @@ class NcclJob : public ::testing::Test {
  protected:
   /// Without fingerprints no rank waits for another on the host, so all waiting is NCCL's.
   void start(std::chrono::seconds timeout, bool fingerprints = false) {
-    meet();
+    barrier();
     const ContextOptions options{.timeout = timeout, .fingerprints = fingerprints};
     use(init_from_mpi(MPI_COMM_WORLD, {DeviceChoice::cuda, CommChoice::nccl, options}));
   }
@@ -52,7 +52,7 @@ class NcclJob : public ::testing::Test {
     cudaSetDevice(gpu.index);
     x = distribute(arange(24), ProcessMesh(context, {ranks}), {Shard(0)});
     EXPECT_EQ(gathered(), counting);  // NCCL connects at first use, and the host waits for that.
-    meet();
+    barrier();
   }
 
   std::vector<int> gathered() const { return to_vector<int>(gather(*x)); }
@@ -69,9 +69,9 @@ class NcclJob : public ::testing::Test {
 
 TEST_F(NcclJob, TimesOutAndARankThatComesLaterTakesNoStaleBytes) {
   start(kShortTimeout);
-  if (rank == 1) meet();
+  if (rank == 1) barrier();
   EXPECT_THAT([&] { gathered(); }, throws_comm_error("timed out after 4 s"));
-  if (rank != 1) meet();
+  if (rank != 1) barrier();
   EXPECT_THAT([&] { gathered(); }, throws_comm_error("timed out after 4 s"));
   expect_the_gpu_to_work();
 }
@@ -83,7 +83,7 @@ TEST_F(NcclJob, TheTimeoutAlsoEndsTheProgramsOwnWaitForTheStream) {
     EXPECT_EQ(cudaStreamSynchronize(nullptr), cudaSuccess);
     EXPECT_THAT([&] { synchronize(gpu); }, throws_comm_error("timed out after 4 s"));
   }
-  meet();
+  barrier();
   expect_the_gpu_to_work();
 }
 
@@ -94,7 +94,7 @@ TEST_F(NcclJob, APeersFailureEndsTheWait) {
   } else {
     EXPECT_THAT([&] { gathered(); }, throws_comm_error("rank 1 has lost its data"));
   }
-  meet();
+  barrier();
   expect_the_gpu_to_work();
 }
 
@@ -102,9 +102,9 @@ TEST_F(NcclJob, APeersLaterFailureLeavesResultsGood) {
   start(kLongTimeout);
   const DenseTensor all = gather(*x);
   cudaStreamSynchronize(nullptr);
-  meet();
+  barrier();
   if (rank == 1) x->context().state().comm().abort("rank 1 has lost its data");
-  meet();
+  barrier();
   EXPECT_EQ(to_vector<int>(all), counting);
 }
 
@@ -113,13 +113,13 @@ TEST_F(NcclJob, AnInterruptEndsTheWaitAndASlowStreamTakesNoStaleBytes) {
   std::optional<Gate> slow;
   if (rank != 0) slow.emplace(nullptr);
   const DenseTensor all = gather(*x);
-  meet();
+  barrier();
   if (rank == 0) {
     detail::set_interrupt_check([] { throw std::logic_error("interrupt"); });
     EXPECT_THROW(to_vector<int>(all), std::logic_error);
     detail::set_interrupt_check(nullptr);
   }
-  meet();
+  barrier();
   slow.reset();
   EXPECT_THAT([&] { to_vector<int>(all); }, throws_comm_error("rank 0 was interrupted"));
   expect_the_gpu_to_work();
@@ -129,7 +129,7 @@ TEST_F(NcclJob, ARankMayDropItsContextWhileTheOthersKeepTheirs) {
   start(kLongTimeout);
   const auto dropped = std::chrono::steady_clock::now();
   if (rank == 0) x.reset();
-  meet();
+  barrier();
   EXPECT_LT(std::chrono::steady_clock::now() - dropped, kLongTimeout) << "it waited for the others";
 }
 
@@ -172,9 +172,9 @@ TEST_F(NcclJob, SharesTheGpuWithTheProgramsOwnCommunicatorAndAbortsOnlyItsCopy) 
     count_ranks();
     EXPECT_EQ(to_vector<int>(handle.wait().local()), counting);
   }
-  meet();
+  barrier();
   x->context().state().comm().abort("the test has ended");
-  meet();
+  barrier();
   count_ranks();
   ncclCommDestroy(own);
 }

@@ -183,14 +183,14 @@ TEST(Nccl, BorrowsAProgramsCommunicatorAndChecksFingerprintsWithNoSync) {
     EXPECT_EQ(ctx.comm_name(), "nccl");
     EXPECT_EQ(ctx.device(), Device::cuda(1 + ctx.rank()));
     const DistTensor x = distribute(arange(4), ProcessMesh(ctx, {2}), {Shard(0)});
-    DenseTensor whole;
+    DenseTensor gathered;
     {
       const Gate busy(nullptr);
-      whole = gather(x);
+      gathered = gather(x);
       EXPECT_THAT([&] { gather(ctx.rank() == 0 ? x : flip(x, {0})); },
                   ThrowsMessage<CommError>(HasSubstr("not running the same op")));
     }
-    EXPECT_THAT(to_vector<int>(whole), ::testing::ElementsAre(0, 1, 2, 3));
+    EXPECT_THAT(to_vector<int>(gathered), ::testing::ElementsAre(0, 1, 2, 3));
   });
 }
 

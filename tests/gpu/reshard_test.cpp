@@ -36,8 +36,8 @@ void reshard_at_random(const Context& ctx) {
     auto* stream = static_cast<cudaStream_t>(i % 2 == 0 ? own_stream.get() : nullptr);
     const StreamGuard guard(gpu, stream);
     const DType dtype = i % 3 == 0 ? DType::int16 : DType::float32;  // NCCL cannot sum int16.
-    const DenseTensor whole = view(arange(std::int64_t{24} * 20, dtype), {24, 20});
-    DistTensor x = distribute(whole, meshes[0], placements());
+    const DenseTensor unsharded = view(arange(std::int64_t{24} * 20, dtype), {24, 20});
+    DistTensor x = distribute(unsharded, meshes[0], placements());
     for (int step = 0; step < 4; ++step) {
       emulator::enqueue(stream, [lag = std::chrono::microseconds(own_random() % 2000)] {
         std::this_thread::sleep_for(lag);
@@ -47,7 +47,7 @@ void reshard_at_random(const Context& ctx) {
       const Placements to = placements();
       x = random() % 2 == 0 ? reshard(x, to, mesh) : reshard_async(x, to, mesh).wait();
     }
-    EXPECT_EQ(to_vector<int>(gather(x)), to_vector<int>(whole)) << "case " << i;
+    EXPECT_EQ(to_vector<int>(gather(x)), to_vector<int>(unsharded)) << "case " << i;
   }
   EXPECT_GT(ctx.stats().bytes_sent, 0);
 }

@@ -35,7 +35,7 @@ TEST(HostCopies, MustHoldTheSameCheckpoint) {
   on_ranks(3, [](const Context& ctx) {
     constexpr std::int64_t kCount = 200'000;
     const ProcessMesh mesh(ctx, {3});
-    const DenseTensor whole = noise({kCount}, DType::int32);
+    const DenseTensor unsharded = noise({kCount}, DType::int32);
     const DistTensor target = zeros({kCount}, mesh, {Shard(0)}, DType::int32);
     const auto expect_refused = [&](const fs::path& path, const std::string& what) {
       EXPECT_THAT(
@@ -47,17 +47,18 @@ TEST(HostCopies, MustHoldTheSameCheckpoint) {
     };
 
     for (const std::int64_t place : {std::int64_t{0}, std::int64_t{70'000}, kCount - 1}) {
-      const DenseTensor mine = clone(whole);
+      const DenseTensor mine = clone(unsharded);
       if (ctx.rank() == 2) fill_(mine[place], 7);
       expect_refused(host_copy(ctx, mine, {}, false), "values");
     }
     expect_refused(host_copy(ctx, noise({kCount}, DType::int32, ctx.rank()), {}, true), "values");
-    expect_refused(host_copy(ctx, whole, {{"step", std::to_string(ctx.rank())}}, true), "metadata");
+    expect_refused(host_copy(ctx, unsharded, {{"step", std::to_string(ctx.rank())}}, true),
+                   "metadata");
 
     for (const bool has_same_time : {false, true}) {
       const DistTensorMap loaded =
-          load(host_copy(ctx, whole, {}, has_same_time), mesh, {{"x", {Shard(0)}}});
-      EXPECT_TRUE(bytes_of(gather(loaded.at("x"))) == bytes_of(whole));
+          load(host_copy(ctx, unsharded, {}, has_same_time), mesh, {{"x", {Shard(0)}}});
+      EXPECT_TRUE(bytes_of(gather(loaded.at("x"))) == bytes_of(unsharded));
     }
   });
 }

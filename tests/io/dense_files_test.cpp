@@ -244,7 +244,7 @@ TEST_F(Saving, KeepsLinksAndPermissions) {
   EXPECT_EQ(bytes_of(load_npy(file)), bytes_of(x));
 }
 
-TEST_F(Saving, ToOnePathAtOnceLeavesOneWholeFile) {
+TEST_F(Saving, ToOnePathAtOnceLeavesOneCompleteFile) {
   std::vector<std::jthread> savers;
   savers.reserve(4);
   for (int i = 0; i < 4; ++i) {

@@ -26,16 +26,16 @@ void put(const Context& ctx, const fs::path& path, const std::string& bytes) {
   ctx.barrier();
 }
 
-/// Compares this rank's shard with the elements of `whole` that it should hold.
-void expect_shard_of(const DistTensor& x, const DenseTensor& whole) {
-  ASSERT_EQ(x.shape(), whole.shape());
+/// Compares this rank's shard with the elements of `unsharded` that it should hold.
+void expect_shard_of(const DistTensor& x, const DenseTensor& unsharded) {
+  ASSERT_EQ(x.shape(), unsharded.shape());
   if (!x.has_local()) return;
   std::vector<IndexSet> held(x.ndim());
   for (int d = 0; d < x.ndim(); ++d) held[d] = x.dist_attr().held(x.context().rank(), d);
-  const std::string all = bytes_of(whole);
-  const std::int64_t size = element_size(whole.dtype());
+  const std::string all = bytes_of(unsharded);
+  const std::int64_t size = element_size(unsharded.dtype());
   std::string expected;
-  for (std::int64_t i = 0; i < whole.numel(); ++i) {
+  for (std::int64_t i = 0; i < unsharded.numel(); ++i) {
     bool is_held = true;
     std::int64_t rest = i;
     for (int d = x.ndim() - 1; d >= 0; rest /= x.shape()[d--]) {
@@ -46,13 +46,14 @@ void expect_shard_of(const DistTensor& x, const DenseTensor& whole) {
   EXPECT_TRUE(bytes_of(x.local()) == expected) << to_string(x.dist_attr());
 }
 
-/// Saves `x`, which equals `whole`, then loads other values into it from a file in either order.
-void check_both_ways(const DistTensor& x, const DenseTensor& whole, const std::string& descr) {
+/// Saves `x`, which equals `unsharded`, then loads other values into it from a file in either
+/// order.
+void check_both_ways(const DistTensor& x, const DenseTensor& unsharded, const std::string& descr) {
   const fs::path path = scratch_folder() / "x.npy";
   save_npy(path, x);
   const std::string saved = read_file(path);
-  EXPECT_TRUE(saved.ends_with("\n" + bytes_of(whole))) << to_string(x.dist_attr());
-  EXPECT_EQ(inspect(path).tensors.at(0).shape, whole.shape());
+  EXPECT_TRUE(saved.ends_with("\n" + bytes_of(unsharded))) << to_string(x.dist_attr());
+  EXPECT_EQ(inspect(path).tensors.at(0).shape, unsharded.shape());
 
   Dims reversed;
   for (int d = x.ndim() - 1; d >= 0; --d) reversed.push_back(d);
@@ -95,13 +96,13 @@ void check_random_layout(const Context& ctx, std::uint32_t seed) {
     if (below(4) != 0) placement = Shard(below(shape.ndim()));
   }
   const bool wide = below(2) == 0;
-  const DenseTensor whole = noise(shape, wide ? DType::complex128 : DType::int16, seed);
+  const DenseTensor unsharded = noise(shape, wide ? DType::complex128 : DType::int16, seed);
   const fs::path path = scratch_folder() / "base.npy";
-  put(ctx, path, npy_bytes(wide ? "<c16" : "<i2", false, shape, bytes_of(whole)));
+  put(ctx, path, npy_bytes(wide ? "<c16" : "<i2", false, shape, bytes_of(unsharded)));
   const DistTensor base = load_npy(path, mesh, placements);
   EXPECT_EQ(base.dist_attr(), DistAttr(mesh, shape, placements));
-  expect_shard_of(base, whole);
-  check_both_ways(random_view(base, random), random_view(whole, random), wide ? "<c16" : "<i2");
+  expect_shard_of(base, unsharded);
+  check_both_ways(random_view(base, random), random_view(unsharded, random), wide ? "<c16" : "<i2");
 }
 
 TEST(DistFiles, RandomViewsOnRandomMeshes) {
@@ -122,16 +123,17 @@ TEST(DistFiles, RandomViewsOnRandomMeshes) {
 
 TEST(DistFiles, ShardsThatRepeatWithAPeriod) {
   for (const std::int64_t staging : {200, 1 << 20}) {
-    on_ranks(4,
-             [](const Context& ctx) {
-               const ProcessMesh mesh(ctx, {2, 2});
-               const DenseTensor whole = noise({5, 7, 3}, DType::int32);
-               for (const Dims& shape : {Dims{35, 3}, Dims{105}}) {
-                 const DistTensor x = view(distribute(whole, mesh, {Shard(0), Shard(1)}), shape);
-                 check_both_ways(x[Slice(2, -1)], view(whole, shape)[Slice(2, -1)], "<i4");
-               }
-             },
-             {.context = {.staging_bytes = staging}});
+    on_ranks(
+        4,
+        [](const Context& ctx) {
+          const ProcessMesh mesh(ctx, {2, 2});
+          const DenseTensor unsharded = noise({5, 7, 3}, DType::int32);
+          for (const Dims& shape : {Dims{35, 3}, Dims{105}}) {
+            const DistTensor x = view(distribute(unsharded, mesh, {Shard(0), Shard(1)}), shape);
+            check_both_ways(x[Slice(2, -1)], view(unsharded, shape)[Slice(2, -1)], "<i4");
+          }
+        },
+        {.context = {.staging_bytes = staging}});
   }
 }
 
@@ -156,8 +158,9 @@ TEST(DistFiles, LargeColumnShardsStayUnderTheStagingLimit) {
 TEST(DistFiles, WorkWithAStagingLimitOfOneByte) {
   on_ranks(2,
            [](const Context& ctx) {
-             const DenseTensor whole = noise({4, 4}, DType::int64);
-             check_both_ways(distribute(whole, ProcessMesh(ctx, {2}), {Shard(1)}), whole, "<i8");
+             const DenseTensor unsharded = noise({4, 4}, DType::int64);
+             check_both_ways(distribute(unsharded, ProcessMesh(ctx, {2}), {Shard(1)}), unsharded,
+                             "<i8");
            },
            {.context = {.staging_bytes = 1}});
 }
@@ -165,8 +168,8 @@ TEST(DistFiles, WorkWithAStagingLimitOfOneByte) {
 TEST(DistFiles, AnEmptyShardHidesNoRealOne) {
   on_ranks(4, [](const Context& ctx) {
     const fs::path path = scratch_folder() / "x.safetensors";
-    const DenseTensor whole = from_vector<int>({1, 2, 3, 4, 5, 6}, {2, 3});
-    save(path, {{"x", distribute(whole, ProcessMesh(ctx, {2, 2}), {Shard(0), Shard(0)})}});
+    const DenseTensor unsharded = from_vector<int>({1, 2, 3, 4, 5, 6}, {2, 3});
+    save(path, {{"x", distribute(unsharded, ProcessMesh(ctx, {2, 2}), {Shard(0), Shard(0)})}});
     const DistTensor x =
         load(path, ProcessMesh(ctx, {3}, {}, {{0, 1, 2}}), {{"x", {Shard(1)}}}).at("x");
     ASSERT_EQ(x.has_local(), ctx.rank() < 3);
@@ -233,8 +236,8 @@ TEST(DistFiles, AllRanksThrowAndNothingChanges) {
   on_ranks(3, [](const Context& ctx) {
     const fs::path path = scratch_folder() / "x";
     const ProcessMesh mesh(ctx, {2}, {}, {{1, 2}});
-    const DenseTensor whole = noise({4, 6}, DType::int32);
-    const DistTensor x = distribute(whole, mesh, {Shard(1)});
+    const DenseTensor unsharded = noise({4, 6}, DType::int32);
+    const DistTensor x = distribute(unsharded, mesh, {Shard(1)});
     const DistTensor y = zeros({4, 6}, mesh, {Shard(1)}, DType::int32);
     save(path, {{"a", x}, {"b", x}});
     const std::string before = read_file(path);
@@ -280,7 +283,7 @@ TEST(DistFiles, AllRanksThrowAndNothingChanges) {
     expect_shard_of(y, zeros({4, 6}, DType::int32));
     EXPECT_EQ(read_file(path), before);
     EXPECT_THAT(names_in(scratch_folder()), ElementsAre("x"));
-    expect_shard_of(load(path, mesh).at("b"), whole);
+    expect_shard_of(load(path, mesh).at("b"), unsharded);
   });
 }
 

@@ -1,4 +1,4 @@
-"""A save that is killed or fails at any system call leaves one whole checkpoint."""
+"""A save that is killed or fails at any system call leaves one complete checkpoint."""
 
 import itertools
 import json

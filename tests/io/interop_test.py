@@ -18,7 +18,7 @@ from harness import COMMAND, SOURCE_DIR, ProgramTest
 SAMPLES = Path(os.environ.get("STRIDEMESH_SAMPLES", SOURCE_DIR.parent / "shared/data"))
 CODES = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
 SHAPES = [(), (0, 3), (5,), (7, 10), (2, 3, 5)]
-LAYOUTS = [(1, 0), (3, 0), (3, -1), (4, 0), (4, -1)]  # Ranks, and the dim that they cut.
+LAYOUTS = [(1, 0), (3, 0), (3, -1), (4, 0), (4, -1)]  # Ranks, and the dim that they shard.
 
 
 def noise(code: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -36,7 +36,7 @@ TEST(Registry, SaysWhatThereIsAndNeverFallsBack) {
   EXPECT_REFUSED(TypeError, "no cuda kernel", find_kernel(op, DeviceType::cuda, DType::int8));
 }
 
-TEST(Registry, RefusesADuplicateWhole) {
+TEST(Registry, RefusesAllOfADuplicate) {
   const std::string op = fresh_op();
   register_kernel(idle_kernel(op, DeviceType::cpu, {DType::int8}));
   EXPECT_REFUSED(ValueError, "already has a cpu kernel for int8",

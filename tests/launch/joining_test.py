@@ -40,7 +40,7 @@ class JoiningTest(ScenarioTest):
         self.assertIn("2 ranks on cpu, over mpi", finished.stdout)
 
     def test_a_foreign_launcher_is_refused_where_the_program_has_started_mpi(self) -> None:
-        finished = self.collect(self.call(SCENARIOS, "lent_world", **TORCHRUN))
+        finished = self.collect(self.call(SCENARIOS, "caller_owned_world", **TORCHRUN))
         self.assertIn("started 4 processes", finished.stderr)
 
     def test_a_process_may_ask_to_be_alone(self) -> None:

@@ -91,7 +91,7 @@ class MpiJobTest(ScenarioTest):
             phases = Counter(event["ph"] for event in events)
             self.assertEqual(phases["B"], phases["E"])
 
-    def test_a_trace_for_each_rank_is_whole_after_a_failure(self) -> None:
+    def test_a_trace_for_each_rank_is_complete_after_a_failure(self) -> None:
         self.fails("late", "timed out", STRIDEMESH_TIMEOUT="1.5", STRIDEMESH_TRACE="%r.json")
         self.assertIn("CommError", [event.get("name") for event in self.trace("0.json")])
         self.assertIn("init", [event.get("name") for event in self.trace("1.json")], "killed")

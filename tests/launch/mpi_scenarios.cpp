@@ -244,7 +244,7 @@ void context_outlives_main() {
 
 void say_size(const Context& ctx) { std::printf("%d of %d\n", ctx.rank(), ctx.world_size()); }
 
-void lend_the_world() {
+void use_caller_owned_world() {
   MPI_Init(nullptr, nullptr);
   say_size(init_from_mpi(MPI_COMM_WORLD));
 }
@@ -324,7 +324,7 @@ const std::map<std::string_view, void (*)()> kScenarios{
     {"static", context_outlives_main},
     {"size", [] { say_size(join()); }},
     {"alone", [] { say_size(init({.device = DeviceChoice::cpu, .alone = true})); }},
-    {"lent_world", lend_the_world},
+    {"caller_owned_world", use_caller_owned_world},
     {"wrong_thread", use_another_thread},
     {"parent", start_a_child},
     {"devices", devices_of_two_halves},

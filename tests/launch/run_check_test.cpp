@@ -22,7 +22,7 @@ RunOutcome right_outcome() {
   const auto report = [](const char* row, const char* column) {
     return RankReport{.view_checksum = bytes({2}, row).checksum(),
                       .result_checksum = bytes({2}, column).checksum(),
-                      .whole_checksum = bytes({4}, "\1\2\3\4").checksum()};
+                      .gathered_checksum = bytes({4}, "\1\2\3\4").checksum()};
   };
   return {{Shard(0)},
           DistAttr(mesh, {2, 2}, {Shard(0)}),
@@ -39,9 +39,9 @@ Verdict judge_after(void (*corrupt)(RunOutcome&)) {
 
 TEST(RunCheck, NamesWhatIsWrong) {
   EXPECT_TRUE(judge_after([](RunOutcome&) {}).verified());
-  EXPECT_EQ(judge_after([](RunOutcome& o) { o.whole.data<std::uint8_t>()[2] = 9; }).values,
+  EXPECT_EQ(judge_after([](RunOutcome& o) { o.gathered.data<std::uint8_t>()[2] = 9; }).values,
             "element (1, 0) is 9, not 3");
-  EXPECT_THAT(judge_after([](RunOutcome& o) { o.whole = reshape(o.whole, {4}); }).values,
+  EXPECT_THAT(judge_after([](RunOutcome& o) { o.gathered = reshape(o.gathered, {4}); }).values,
               HasSubstr("of shape (4,), not"));
   const auto swap_two_bytes = [](RunOutcome& o) {
     o.ranks[1].view_checksum = bytes({2}, "\4\3").checksum();
@@ -49,7 +49,7 @@ TEST(RunCheck, NamesWhatIsWrong) {
   EXPECT_EQ(judge_after(swap_two_bytes).checksums, "rank 1 has a wrong shard of the view");
   EXPECT_EQ(judge_after([](RunOutcome& o) { ++o.ranks[0].result_checksum; }).checksums,
             "rank 0 has a wrong shard of the result");
-  EXPECT_EQ(judge_after([](RunOutcome& o) { ++o.ranks[1].whole_checksum; }).checksums,
+  EXPECT_EQ(judge_after([](RunOutcome& o) { ++o.ranks[1].gathered_checksum; }).checksums,
             "rank 1 has gathered a wrong tensor");
 }
 

@@ -51,8 +51,8 @@ def placements(draw: st.DrawFn, mesh: Mesh, shape: Shape, partial: bool = True) 
     for axis, kind in enumerate(list(chosen)):
         if isinstance(kind, sm.Shard) and chosen.count(kind) == 1 and draw(st.booleans()):
             size = shape[kind.dim]
-            cuts = sorted(draw(st.integers(0, size)) for _ in range(mesh.shape[axis] - 1))
-            chosen[axis] = sm.Shard(kind.dim, np.diff([0, *cuts, size]))
+            bounds = sorted(draw(st.integers(0, size)) for _ in range(mesh.shape[axis] - 1))
+            chosen[axis] = sm.Shard(kind.dim, np.diff([0, *bounds, size]))
     return chosen
 
 
@@ -84,7 +84,7 @@ class Sharded:
         stored = np.flip(self.array, self.reversed_dims)
         x = sm.distribute(stored, self.mesh.on(ctx), self.placements)
         local = x.local()
-        # distribute() puts the whole value on one addend. Move some of it to the others.
+        # distribute() puts the whole value in one partial value. Move some of it to the others.
         for axis, kind in enumerate(self.placements):
             if kind == sm.Partial("sum") and local is not None and stored.dtype.kind in "ifc":
                 count, place = self.mesh.shape[axis], x.mesh.coordinate[axis]
@@ -111,13 +111,13 @@ def check(x: sm.DistTensor | sm.DenseTensor, expected: Any, tolerance: float = 0
 
     expected = np.asarray(expected)
     assert (x.shape, str(x.dtype)) == (expected.shape, expected.dtype.name)
-    whole = x.numpy()
+    gathered = x.numpy()
     if isinstance(x, sm.DenseTensor):
-        return compare(whole, expected)
+        return compare(gathered, expected)
     rank, attr, local = x.context.rank, x.dist_attr, x.local()
-    assert (whole is not None, local is not None) == (rank in x.mesh, attr.is_present(rank))
-    if whole is not None:
-        compare(whole, expected)
+    assert (gathered is not None, local is not None) == (rank in x.mesh, attr.is_present(rank))
+    if gathered is not None:
+        compare(gathered, expected)
     if local is not None and attr.pending is None:
         for dim in range(x.ndim):
             held = [i for run in attr.held(rank, dim) for i in range(*run)]

@@ -29,18 +29,18 @@ def numbers(*shape: int) -> torch.Tensor:
     return torch.arange(float(np.prod(shape))).reshape(shape)
 
 
-def tensor_of(whole: torch.Tensor, mesh: str, placements: str) -> DTensor:
-    return spread(whole, mesh_of(mesh), placements_of(placements))
+def tensor_of(unsharded: torch.Tensor, mesh: str, placements: str) -> DTensor:
+    return spread(unsharded, mesh_of(mesh), placements_of(placements))
 
 
-def check_round_trip(tensor: DTensor, whole: torch.Tensor) -> None:
+def check_round_trip(tensor: DTensor, unsharded: torch.Tensor) -> None:
     with sm.no_communication(smt.context()):
         x = smt.from_dtensor(tensor)
         back = smt.to_dtensor(x)
     assert (back.device_mesh, back.placements) == (tensor.device_mesh, tensor.placements)
-    assert (back.shape, back.dtype) == (whole.shape, whole.dtype)
+    assert (back.shape, back.dtype) == (unsharded.shape, unsharded.dtype)
     if x.local() is not None:
-        assert np.array_equal(x.to(sm.float32).numpy(), whole.float().numpy())
+        assert np.array_equal(x.to(sm.float32).numpy(), unsharded.float().numpy())
         if tensor.to_local().numel() > 0:
             assert (
                 back.to_local().data_ptr() == x.local().data_ptr() == tensor.to_local().data_ptr()
@@ -98,18 +98,18 @@ def test_strided_shards_are_shared_too() -> None:
 
 
 def layouts_that_dtensor_lacks() -> None:
-    whole = numbers(8, 6)
-    tensor = tensor_of(whole, "line", "S0")
+    unsharded = numbers(8, 6)
+    tensor = tensor_of(unsharded, "line", "S0")
     x, ctx = smt.from_dtensor(tensor), smt.context()
     for view, expected, moves in [
-        (x[:, ::-1], whole.flip(1), False),
-        (x[:, 1::2].T, whole[:, 1::2].T, False),
-        (x.as_read_only(), whole, False),
-        (x[::-1], whole.flip(0), True),
-        (x[3:], whole[3:], True),
-        (x[5], whole[5], True),
-        (x.T.reshape(-1), whole.T.flatten(), None),
-        (x.diagonal(), whole.diagonal(), None),
+        (x[:, ::-1], unsharded.flip(1), False),
+        (x[:, 1::2].T, unsharded[:, 1::2].T, False),
+        (x.as_read_only(), unsharded, False),
+        (x[::-1], unsharded.flip(0), True),
+        (x[3:], unsharded[3:], True),
+        (x[5], unsharded[5], True),
+        (x.T.reshape(-1), unsharded.T.flatten(), None),
+        (x.diagonal(), unsharded.diagonal(), None),
     ]:
         ctx.reset_stats()
         result = smt.to_dtensor(view)
@@ -121,13 +121,13 @@ def layouts_that_dtensor_lacks() -> None:
 
     smt.to_dtensor(x.as_read_only()).to_local().zero_()
     x[1::3, 2] = -1
-    whole[1::3, 2] = -1
-    assert_holds(tensor, whole)
+    unsharded[1::3, 2] = -1
+    assert_holds(tensor, unsharded)
 
     column = sm.ProcessMesh(ctx, (4, 1), names=("a", "b"))
     made = smt.to_dtensor(x.reshard("S1,R", column))
     assert made.device_mesh.mesh_dim_names == ("a", "b")
-    assert torch.equal(made.full_tensor(), whole)
+    assert torch.equal(made.full_tensor(), unsharded)
 
 
 def test_other_layouts_are_resharded_and_writes_land() -> None:

@@ -96,7 +96,7 @@ def test_pytorchs_dtypes_and_devices_are_arguments(monkeypatch: pytest.MonkeyPat
 
 def test_a_call_means_what_it_means_in_pytorch_or_raises() -> None:
     """Every method that both have, with every short list of unnamed arguments."""
-    whole = torch.tensor([[1.5, -2], [4, 3], [0.5, 7]])
+    unsharded = torch.tensor([[1.5, -2], [4, 3], [0.5, 7]])
     names = {
         n for n in dir(sm.DenseTensor) if n[0] != "_" and callable(getattr(torch.Tensor, n, None))
     }
@@ -105,8 +105,8 @@ def test_a_call_means_what_it_means_in_pytorch_or_raises() -> None:
     compared = 0
     for name, args in itertools.product(sorted(names - {"data_ptr"}), calls):
         try:
-            own = getattr(sm.clone(whole.numpy()), name)(*args)
-            theirs = getattr(whole.clone(), name)(*args)
+            own = getattr(sm.clone(unsharded.numpy()), name)(*args)
+            theirs = getattr(unsharded.clone(), name)(*args)
         except (TypeError, ValueError, IndexError, RuntimeError):
             continue
         own = tree_map_only(sm.DenseTensor, lambda x: torch.from_dlpack(x, copy=True), own)

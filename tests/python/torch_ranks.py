@@ -48,8 +48,14 @@ MESHES = {
 
 def torchrun(ranks: int, *program: str | Path) -> "subprocess.Popen[bytes]":
     """Starts a job that uses only the loopback interface."""
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        *rendezvous,
+    ]
     settings = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     return subprocess.Popen([*command, *program], env=os.environ | settings)
 
@@ -127,20 +133,22 @@ def placements_of(text: str) -> list[Placement]:
     return [kinds.get(word) or Shard(int(word[1:])) for word in text.split(",")]
 
 
-def spread(whole: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
-    """PyTorch's own cuts, with no message. Along a Partial axis every rank has a share."""
+def spread(unsharded: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
+    """PyTorch's own shards, with no message. Along a Partial axis every rank has a share."""
     plain = [Replicate() if p.is_partial() else p for p in placements]
-    local = distribute_tensor(whole.detach(), mesh, plain, src_data_rank=None).to_local().clone()
+    local = (
+        distribute_tensor(unsharded.detach(), mesh, plain, src_data_rank=None).to_local().clone()
+    )
     for axis, place in enumerate(mesh.get_coordinate() or []):
         if placements[axis].is_partial():
             local = local + (mesh.size(axis) - 1) if place == 0 else torch.full_like(local, -1)
-    meta = TensorMeta(whole.shape, torch.empty(whole.shape).stride(), whole.dtype)
+    meta = TensorMeta(unsharded.shape, torch.empty(unsharded.shape).stride(), unsharded.dtype)
     return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
 
 
-def assert_holds(tensor: DTensor, whole: torch.Tensor) -> None:
+def assert_holds(tensor: DTensor, unsharded: torch.Tensor) -> None:
     """Compares shard by shard, since DTensor's own gather has faults."""
-    assert (tensor.shape, tensor.dtype) == (whole.shape, whole.dtype)
+    assert (tensor.shape, tensor.dtype) == (unsharded.shape, unsharded.dtype)
     mesh = tensor.device_mesh
     if mesh.get_coordinate() is None:
         return
@@ -150,7 +158,7 @@ def assert_holds(tensor: DTensor, whole: torch.Tensor) -> None:
             assert placement == Partial()
             dist.all_reduce(local, group=mesh.get_group(axis))
     plain = [Replicate() if p.is_partial() else p for p in tensor.placements]
-    torch.testing.assert_close(local, spread(whole, mesh, plain).to_local())
+    torch.testing.assert_close(local, spread(unsharded, mesh, plain).to_local())
 
 
 def _serve(address: str) -> None:

@@ -19,17 +19,17 @@ def check_sync(device: str) -> None:
     ctx = smt.context()
     ranks = ctx.world_size
     mesh = init_device_mesh(device, (ranks,))
-    whole = torch.arange(64.0 * 64, device=device).reshape(64, 64)
-    source, target = spread(whole, mesh, [Shard(0)]), spread(0 * whole, mesh, [Shard(1)])
+    unsharded = torch.arange(64.0 * 64, device=device).reshape(64, 64)
+    source, target = spread(unsharded, mesh, [Shard(0)]), spread(0 * unsharded, mesh, [Shard(1)])
     ctx.reset_stats()
     smt.copy_state_dict_({"w": target}, {"w": source})
-    assert ctx.stats().bytes_sent == whole.nbytes * (ranks - 1) // ranks**2 > 0
-    assert_holds(target, whole)
+    assert ctx.stats().bytes_sent == unsharded.nbytes * (ranks - 1) // ranks**2 > 0
+    assert_holds(target, unsharded)
 
     result = smt.apply(lambda x: (x * x).reshard("S1"), source.requires_grad_())
-    result.backward(spread(torch.ones_like(whole), mesh, [Shard(1)]))
-    assert_holds(result, whole * whole)
-    assert_holds(source.grad, 2 * whole)
+    result.backward(spread(torch.ones_like(unsharded), mesh, [Shard(1)]))
+    assert_holds(result, unsharded * unsharded)
+    assert_holds(source.grad, 2 * unsharded)
 
 
 def check_allocator() -> None:

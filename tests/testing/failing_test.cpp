@@ -60,7 +60,7 @@ TEST(DISABLED_Failing, NotButSkipsOnOneRank) {
   });
 }
 
-TEST(Kit, LendsTheCommunicatorOfABodysRanks) {
+TEST(Kit, GivesTheCommunicatorOfABodysRanks) {
   on_ranks(2, [](const Context& ctx) {
     if (!under_mpirun()) {
       EXPECT_EQ(mpi_comm(), MPI_COMM_NULL);

@@ -63,9 +63,10 @@ TEST(Matchers, ReduceAPartialTensorAndLetOtherRanksPass) {
     EXPECT_THAT(x, replicas_agree());
     if (ctx.rank() == 1) return;
     x.local()[2] = 5;
-    EXPECT_EQ(complaint(x, equals_tensor(arange(3))),
-              "where element (2,) is 10, not 2, once gathered on rank 2; its addends are on ranks "
-              "2,0");
+    EXPECT_EQ(
+        complaint(x, equals_tensor(arange(3))),
+        "where element (2,) is 10, not 2, once gathered on rank 2; its partial values are on ranks "
+        "2,0");
   });
 }
 

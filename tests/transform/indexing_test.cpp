@@ -144,7 +144,7 @@ TEST_P(Indexing, SelectedRowsStandForATable) {
   EXPECT_REFUSED(TypeError, "integers", SelectedRows(list({0}, DType::float32), row, 4));
 }
 
-TEST(LoD, IsValidatedConvertedAndCut) {
+TEST(LoD, IsValidatedConvertedAndSplit) {
   const LoD lod = LoD::from_lengths({{2, 1}, {2, 0, 3}});
   EXPECT_EQ(lod.offsets(), (LoD::Levels{{0, 2, 3}, {0, 2, 2, 5}}));
   EXPECT_EQ(LoD::from_offsets(lod.offsets()).lengths(), (LoD::Levels{{2, 1}, {2, 0, 3}}));

@@ -14,7 +14,7 @@ constexpr int kMostDrawnRanks = 32;
 constexpr std::size_t kMostBlocks = 16;  // Along one dim.
 constexpr std::string_view kIndent = "    ";
 
-/// A dim, cut wherever its owners change.
+/// A dim, divided wherever its owners change.
 struct Blocks {
   int dim;
   std::vector<std::int64_t> bounds;
@@ -79,7 +79,7 @@ std::string draw_owners(const DistAttr& attr) {
   std::vector<Blocks> dims;
   dims.reserve(attr.shape().size());
   for (int dim = 0; dim < attr.shape().ndim(); ++dim) dims.push_back(find_blocks(attr, dim));
-  // Dims that every owner holds whole are left out, from the last one on, until two remain.
+  // Unsharded dims are left out, from the last one on, until two remain.
   for (std::size_t i = dims.size(); i-- > 0 && dims.size() > 2;) {
     if (dims[i].count() == 1) dims.erase(dims.begin() + static_cast<std::ptrdiff_t>(i));
   }

@@ -148,7 +148,7 @@ Reference piece_of(const Reference& x, Number dim, const ViewArgument& size, Num
   return sliced(x, dim, Slice(bounds.at(i), bounds.at(i + 1)));
 }
 
-/// The same bytes in the same order, cut into elements of another size.
+/// The same bytes in the same order, read as elements of another size.
 Reference retyped(const Reference& x, DType dtype) {
   const Number from = element_size(x.dtype);
   const Number to = element_size(dtype);

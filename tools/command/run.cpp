@@ -107,18 +107,18 @@ class Run {
     own.contiguized = block.local().raw_data() != view.local().raw_data();
     std::copy(view.local().strides().begin(), view.local().strides().end(), own.strides.begin());
 
-    const DenseTensor whole = prepare_data(gather(result), kernel.args.front());
+    const DenseTensor gathered = prepare_data(gather(result), kernel.args.front());
     own.result_checksum = checksum(prepare_data(result.local(), kernel.args.front()));
-    own.whole_checksum = checksum(whole);
+    own.gathered_checksum = checksum(gathered);
     RunOutcome outcome{job_.source.placements(x.ndim()), view.dist_attr(), result.dist_attr(),
-                       whole, share(own)};
+                       gathered, share(own)};
 
     // One rank that has the gathered tensor checks for all, and speaks for all.
     const int speaker = result.mesh().ranks().front();
     Verdict verdict;
     detail::agree(comm(), "run", [&] {
       if (context_.rank() != speaker) return;
-      outcome.whole = to(whole, Device::cpu());
+      outcome.gathered = to(gathered, Device::cpu());
       verdict = judge(outcome, apply_view_chain(reference(), job_.view));
     });
     const bool verified =
@@ -236,7 +236,7 @@ class Run {
     json::object report;
     report["verified"] = verdict.verified();
     report["shape"] = list(outcome.view.shape());
-    report["dtype"] = to_string(outcome.whole.dtype());
+    report["dtype"] = to_string(outcome.gathered.dtype());
     report["bytes_moved"] = bytes_moved(outcome);
     report["contiguized"] = std::move(contiguized);
     report["device"] = to_string(context_.device().type);

@@ -10,15 +10,15 @@ namespace {
 using detail::concat;
 using Numbers = Reference::Numbers;
 
-Reference shard_of(const Reference& whole, const DistAttr& attr, int rank) {
-  std::vector<Numbers> indices(whole.shape.size());
+Reference shard_of(const Reference& unsharded, const DistAttr& attr, int rank) {
+  std::vector<Numbers> indices(unsharded.shape.size());
   for (int dim = 0; dim < std::ssize(indices); ++dim) {
     const IndexSet held = attr.held(rank, dim);
-    for (std::int64_t i = 0; i < whole.shape[dim]; ++i) {
+    for (std::int64_t i = 0; i < unsharded.shape[dim]; ++i) {
       if (held.contains(i)) indices[dim].push_back(i);
     }
   }
-  return whole.take(indices);
+  return unsharded.take(indices);
 }
 
 /// A Partial tensor starts with its values on coordinate 0, and the op's identity elsewhere.
@@ -69,8 +69,8 @@ std::string judge_values(const Reference& gathered, const Reference& expected, b
 }
 
 std::string judge_checksums(const RunOutcome& outcome, const Reference& expected,
-                            const Reference& whole) {
-  const std::uint64_t whole_checksum = whole.checksum();
+                            const Reference& result) {
+  const std::uint64_t gathered_checksum = result.checksum();
   for (int rank = 0; rank < std::ssize(outcome.ranks); ++rank) {
     const RankReport& report = outcome.ranks[rank];
     if (outcome.view.is_present(rank) &&
@@ -79,10 +79,10 @@ std::string judge_checksums(const RunOutcome& outcome, const Reference& expected
     }
     // Only their reduction says what the shards of a Partial result must be.
     if (outcome.result.is_present(rank) && !outcome.result.pending() &&
-        report.result_checksum != shard_of(whole, outcome.result, rank).checksum()) {
+        report.result_checksum != shard_of(result, outcome.result, rank).checksum()) {
       return concat("rank ", rank, " has a wrong shard of the result");
     }
-    if (outcome.result.mesh().contains(rank) && report.whole_checksum != whole_checksum) {
+    if (outcome.result.mesh().contains(rank) && report.gathered_checksum != gathered_checksum) {
       return concat("rank ", rank, " has gathered a wrong tensor");
     }
   }
@@ -92,16 +92,17 @@ std::string judge_checksums(const RunOutcome& outcome, const Reference& expected
 }  // namespace
 
 Verdict judge(const RunOutcome& outcome, const Reference& expected) {
-  const DenseTensor& whole = outcome.whole;
+  const DenseTensor& result = outcome.gathered;
   const Dims shape(expected.shape);
-  if (whole.shape() != shape || outcome.view.shape() != shape || whole.dtype() != expected.dtype) {
-    const std::string fault = concat("the result is ", whole.dtype(), " of shape ", whole.shape(),
+  if (result.shape() != shape || outcome.view.shape() != shape ||
+      result.dtype() != expected.dtype) {
+    const std::string fault = concat("the result is ", result.dtype(), " of shape ", result.shape(),
                                      ", not ", expected.dtype, " of shape ", shape);
     return {fault, fault};
   }
-  const auto* bytes = reinterpret_cast<const char*>(whole.raw_data());
+  const auto* bytes = reinterpret_cast<const char*>(result.raw_data());
   const Reference gathered =
-      Reference::from_row_major(expected.shape, expected.dtype, {bytes, bytes + whole.nbytes()});
+      Reference::from_row_major(expected.shape, expected.dtype, {bytes, bytes + result.nbytes()});
   const bool was_reduced = outcome.view.pending() || outcome.result.pending();
   std::string values = judge_values(gathered, expected, was_reduced);
   // Once the gathered values are known to be right, their bits are what every rank must have.

@@ -18,8 +18,8 @@ struct RankReport {
   std::array<std::int64_t, kMaxDims> strides{};  ///< Of its shard of the view.
   bool contiguized = false;
   std::uint64_t view_checksum = 0;
-  std::uint64_t result_checksum = 0;  ///< Of its shard after the reshard.
-  std::uint64_t whole_checksum = 0;   ///< Of what it has gathered.
+  std::uint64_t result_checksum = 0;    ///< Of its shard after the reshard.
+  std::uint64_t gathered_checksum = 0;  ///< Of what it has gathered.
   std::int64_t bytes_sent = 0;
   double seconds = 0;
 };
@@ -28,7 +28,7 @@ struct RunOutcome {
   Placements placements;  ///< Of the tensor that the view was taken of.
   DistAttr view;
   DistAttr result;
-  DenseTensor whole;  ///< The gathered result: one block on the host.
+  DenseTensor gathered;  ///< The gathered result: one block on the host.
   std::vector<RankReport> ranks;
 };
 

@@ -31,8 +31,8 @@ Case::Case(Context context, std::uint64_t seed, std::int64_t longest_dim, Tally&
       tally_(tally),
       is_wide_(random.one_in(16)),
       longest_dim_(longest_dim),
-      home_mesh_(random.bits()),
-      home_dtype_(random.bits()) {}
+      usual_mesh_(random.bits()),
+      usual_dtype_(random.bits()) {}
 
 void Case::begin_step(std::uint64_t seed) {
   random = Random(seed);
@@ -90,9 +90,10 @@ void Case::expect_refusal(const std::function<void()>& op) {
 Variable Case::keep(const DistTensor& result, Expected expected, Depth depth) {
   check(result, expected, depth);
   Variable x{detail::concat("t", names_), result, std::move(expected.values), next_id_++};
-  const bool has_wild_addends = expected.is_computed && result.dist_attr().pending();
+  const bool has_wild_partial_values = expected.is_computed && result.dist_attr().pending();
   const bool is_as_modelled = result.shape() == Dims(x.shape()) && result.dtype() == x.dtype();
-  if (expected.allowed.empty() && !has_wild_addends && is_as_modelled) variables_.push_back(x);
+  if (expected.allowed.empty() && !has_wild_partial_values && is_as_modelled)
+    variables_.push_back(x);
   return x;
 }
 

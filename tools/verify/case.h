@@ -1,7 +1,7 @@
 #pragma once
 
-// One random program. Every rank draws the same one, runs it on the mesh, and follows it on a whole
-// reference of its own. What is drawn never depends on the values that the library gives.
+// One random program. Every rank draws the same one, runs it on the mesh, and follows it on an
+// unsharded reference of its own. What is drawn never depends on the values that the library gives.
 
 #include <functional>
 #include <initializer_list>
@@ -94,7 +94,7 @@ class Case {
   Variable operand_like(const Variable& x, const Shape& shape);
   /// A new tensor in any layout, often a strided view.
   Variable fresh(const Wish& wish);
-  /// distribute(), with real addends on the ranks of Partial axes.
+  /// distribute(), with real partial values on the ranks of Partial axes.
   Variable distributed(Reference values, const ProcessMesh& mesh, const Placements& placements);
   Shape draw_shape(const Wish& wish = {});
   /// A shape that broadcasts to `shape`.
@@ -104,7 +104,7 @@ class Case {
   Placements draw_placements(const ProcessMesh& mesh, const Shape& shape, DType dtype);
   Reference draw_values(const Shape& shape, DType dtype, const Wish& wish = {});
   Scalar draw_number(DType dtype);
-  /// A whole tensor on the context's device.
+  /// An unsharded tensor on the context's device.
   DenseTensor dense(const Reference& values) const;
 
   // Writing the program down. A step does so before it calls the library, which may throw.
@@ -149,14 +149,15 @@ class Case {
   std::int64_t draw_size(std::int64_t largest);
   void keep_first(std::int64_t position, std::string text);
   bool fits(const Variable& x, const Wish& wish) const;
-  Reference addend_of(const Reference& values, ReduceOp op, std::int64_t own, std::int64_t count);
+  Reference partial_value_of(const Reference& values, ReduceOp op, std::int64_t own,
+                             std::int64_t count);
 
   Context context_;
   Tally& tally_;
   const bool is_wide_;  // Its tensors are large enough for the kernels' vectors and tiles.
   const std::int64_t longest_dim_;
-  const std::uint64_t home_mesh_;
-  const std::uint64_t home_dtype_;
+  const std::uint64_t usual_mesh_;
+  const std::uint64_t usual_dtype_;
   std::vector<Variable> variables_;
   std::vector<std::string> lines_;
   int names_ = 0;

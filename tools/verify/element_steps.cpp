@@ -67,8 +67,8 @@ std::optional<Number> chosen(ElementOp op, Number first, Number second, Number t
 }
 
 Estimate calculated(ElementOp op, Number a, Number b, DType dtype) {
-  // On the cut of a logarithm the sign of a zero decides, and a real logarithm has no value.
-  const bool is_on_cut = a.imag() == 0 && a.real() <= 0;
+  // On the branch cut of a logarithm the sign of a zero decides, and a real logarithm has no value.
+  const bool is_on_branch_cut = a.imag() == 0 && a.real() <= 0;
   const Estimate unknown{0, kUnknown};
   switch (op) {
     case ElementOp::add:
@@ -80,7 +80,7 @@ Estimate calculated(ElementOp op, Number a, Number b, DType dtype) {
     case ElementOp::div:
       return roughly(a / b);
     case ElementOp::pow: {
-      if (is_complex(dtype)) return is_on_cut ? unknown : roughly(std::pow(a, b));
+      if (is_complex(dtype)) return is_on_branch_cut ? unknown : roughly(std::pow(a, b));
       const double power = std::pow(a.real(), b.real());
       return is_integer(dtype) ? Estimate{std::isinf(power) ? 0 : std::trunc(power)}
                                : roughly(power);
@@ -90,11 +90,11 @@ Estimate calculated(ElementOp op, Number a, Number b, DType dtype) {
     case ElementOp::exp:
       return roughly(std::exp(a));
     case ElementOp::log:
-      return is_on_cut ? unknown : roughly(std::log(a));
+      return is_on_branch_cut ? unknown : roughly(std::log(a));
     case ElementOp::sqrt:
-      return is_on_cut ? unknown : roughly(std::sqrt(a));
+      return is_on_branch_cut ? unknown : roughly(std::sqrt(a));
     case ElementOp::rsqrt:
-      return is_on_cut ? unknown : roughly(1.0 / std::sqrt(a));
+      return is_on_branch_cut ? unknown : roughly(1.0 / std::sqrt(a));
     case ElementOp::tanh:
       return roughly(std::tanh(a));
     case ElementOp::sigmoid:

@@ -43,7 +43,7 @@ Expected expected_from(const Shape& shape, DType dtype, const Estimates& estimat
                        Rounding rounding, int ranks) {
   const auto [roundoff, largest] = format_of(dtype);
   const bool is_narrow = roundoff > 0x1p-24;
-  // Narrow floats are carried in float32, but each rank may round its addend once.
+  // Narrow floats are carried in float32, but each rank may round its partial value once.
   const double relative = is_narrow ? (2 + std::min(ranks, 30)) * roundoff : 1024 * roundoff;
   constexpr double kExactSums = 0x1p17;  // Multiples of 1/64 below it fit in float32.
 

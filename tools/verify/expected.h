@@ -48,7 +48,7 @@ enum class Rounding : std::uint8_t {
 struct Expected {
   Reference values;
   std::vector<double> allowed = {};  ///< The error of each element. Empty if there is none.
-  bool is_computed = false;          ///< Its addends, if it is Partial, need not be tame.
+  bool is_computed = false;          ///< Its partial values, if any, need not be tame.
 };
 
 Expected expected_from(const Shape& shape, DType dtype, const Estimates& estimates,

@@ -32,9 +32,9 @@ struct Lookup {
   }
 
   void add_entry(Case& c, const Variable& index) {
-    const bool is_whole = c.random.one_in(3);
-    words.push_back(is_whole ? call_text("gather", {index}) : index.name);
-    if (is_whole) {
+    const bool is_unsharded = c.random.one_in(3);
+    words.push_back(is_unsharded ? call_text("gather", {index}) : index.name);
+    if (is_unsharded) {
       entries.emplace_back(c.dense(index.model));
     } else {
       entries.emplace_back(index.tensor);

@@ -151,15 +151,15 @@ Variable Case::distributed(Reference values, const ProcessMesh& mesh,
       count *= mesh.shape()[axis];
     }
     const DistTensor partial_value = copy_(empty(values.shape, mesh, replicated, values.dtype),
-                                           dense(addend_of(values, *op, own, count)));
+                                           dense(partial_value_of(values, *op, own, count)));
     if (x.has_local()) copy_(x.local(), partial_value.local());
   }
   return expect(x, {std::move(values)}, Depth::shards);
 }
 
 /// Two of the `count` ranks share each value, such that every dtype reduces any of them exactly.
-Reference Case::addend_of(const Reference& values, ReduceOp op, std::int64_t own,
-                          std::int64_t count) {
+Reference Case::partial_value_of(const Reference& values, ReduceOp op, std::int64_t own,
+                                 std::int64_t count) {
   const bool has_sign = is_signed(values.dtype);
   std::vector<Number> numbers = numbers_of(values);
   for (Number& number : numbers) {
@@ -210,7 +210,7 @@ Shape Case::draw_narrower(Shape shape) {
 
 DType Case::draw_dtype(detail::Kinds kinds) {
   // Mostly the same, so that one step's result fits the next.
-  Random choices(random.one_in(3) ? random.bits() : home_dtype_);
+  Random choices(random.one_in(3) ? random.bits() : usual_dtype_);
   for (;;) {
     const DType dtype = kAllDTypes[choices.below(kAllDTypes.size())];
     if (is_of(kinds, dtype)) return dtype;
@@ -218,7 +218,7 @@ DType Case::draw_dtype(detail::Kinds kinds) {
 }
 
 ProcessMesh Case::draw_mesh() {
-  Random choices((random.one_in(4) ? random.bits() : home_mesh_) % kMeshes);
+  Random choices((random.one_in(4) ? random.bits() : usual_mesh_) % kMeshes);
   const int world = context_.world_size();
   const std::int64_t size = choices.one_in(4) ? choices.between(1, world) : world;
   Shape grid{size};
@@ -240,7 +240,7 @@ Placements Case::draw_placements(const ProcessMesh& mesh, const Shape& shape, DT
   const bool may_be_partial = !moves_bits && random.one_in(3);
   const auto op =
       static_cast<ReduceOp>(random.one_in(2) ? 0 : random.below(is_complex(dtype) ? 2 : 4));
-  std::vector<bool> is_cut(shape.size());
+  std::vector<bool> is_sharded(shape.size());
   Placements placements;
   for (const std::int64_t ranks : mesh.shape()) {
     if (may_be_partial && random.one_in(2)) {
@@ -249,10 +249,10 @@ Placements Case::draw_placements(const ProcessMesh& mesh, const Shape& shape, DT
       placements.emplace_back(Replicate());
     } else {
       Shard shard(random.below(std::ssize(shape)));
-      if (!is_cut[shard.dim] && random.one_in(4)) {
+      if (!is_sharded[shard.dim] && random.one_in(4)) {
         shard.sizes = random.partition(shape[shard.dim], ranks);
       }
-      is_cut[shard.dim] = true;
+      is_sharded[shard.dim] = true;
       placements.emplace_back(std::move(shard));
     }
   }

@@ -97,8 +97,8 @@ constexpr auto kReductions = std::to_array<ReductionKind>({
 // clang-format on
 
 DType reduced_dtype(Gives gives, DType dtype) {
-  const bool is_whole = dtype == DType::bool_ || is_integer(dtype);
-  if (gives == Gives::index || (gives == Gives::sum && is_whole)) return DType::int64;
+  const bool is_integral = dtype == DType::bool_ || is_integer(dtype);
+  if (gives == Gives::index || (gives == Gives::sum && is_integral)) return DType::int64;
   if (gives == Gives::truth) return DType::bool_;
   return gives == Gives::real ? detail::real_dtype_of(dtype) : dtype;
 }

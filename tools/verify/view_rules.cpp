@@ -67,7 +67,7 @@ Promise promise_for(const DistTensor& x, const ViewStep& step, const Dims& shape
     case ViewOp::diagonal:
       return alias_unless(is_striped(layout, dim("dim1")) || is_striped(layout, dim("dim2")));
     case ViewOp::unfold:
-      return alias_unless(layout.is_cut(dim("dim")));
+      return alias_unless(layout.is_sharded(dim("dim")));
     case ViewOp::as_real:
     case ViewOp::real:
     case ViewOp::imag:

@@ -14,17 +14,18 @@ namespace stridemesh {
 
 using DistSelectedRows = SelectedRowsOf<DistTensor>;
 
-/// The result has ragged shards along dim 0. Only counts are exchanged if x is cut into intervals
-/// of dim 0; from any other layout, one byte for each element moves to such a one first.
+/// The result has ragged shards along dim 0. Only counts are exchanged if x is sharded into
+/// intervals of dim 0; from any other layout, one byte for each element moves to such a one first.
 DistTensor nonzero(const DistTensor& x);
 
-/// distribute() along dim 0 and mesh axis `axis`, with the cuts of LoD::split between the batch's
-/// sequences. Each local() has the LoD of its own. It does not communicate.
+/// distribute() along dim 0 and mesh axis `axis`, with shard boundaries between the batch's
+/// sequences, from LoD::split. Each local() has the LoD of its own. It does not communicate.
 DistTensor distribute_sequences(const DenseTensor& batch, const ProcessMesh& mesh, int axis = 0);
 
 template <>
 struct detail::CountedMask<DistTensor> {
-  Distribution layout;  ///< Of the mask: on the table's mesh, and cut only into intervals of dim 0.
+  /// Of the mask: on the table's mesh, in shards that are intervals of dim 0.
+  Distribution layout;
   Distribution items;
   std::optional<MaskKeys> own;  ///< Of this rank's shard, if it has one.
   std::int64_t first_key;       ///< Where that shard begins in the whole mask.

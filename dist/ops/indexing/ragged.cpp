@@ -14,12 +14,12 @@ namespace detail {
 namespace {
 
 /// The same ranks, each with one interval of dim 0 and all of the other dims.
-Distribution cut_only_on_dim0(Distribution layout) {
-  bool cuts_others = false;
+Distribution sharded_only_on_dim0(Distribution layout) {
+  bool shards_others = false;
   for (Split& split : layout.splits) {
-    cuts_others = cuts_others || (split.dim > 0 && split.shard_bounds.parts() > 1);
+    shards_others = shards_others || (split.dim > 0 && split.shard_bounds.parts() > 1);
   }
-  if (!cuts_others) {
+  if (!shards_others) {
     const Dims shape = layout.shape;
     layout = along_dim0(layout);
     layout.shape = shape;
@@ -75,14 +75,14 @@ Distribution along_dim0(const Distribution& layout) {
 CountedMask<DistTensor> IndexOps<DistTensor>::count_mask(std::string_view op, const T& x,
                                                          const T& mask) {
   const Distribution layout = mask.mesh() == x.mesh()
-                                  ? cut_only_on_dim0(DistAccess::layout(mask).reduced())
+                                  ? sharded_only_on_dim0(DistAccess::layout(mask).reduced())
                                   : Distribution{x.mesh(), mask.shape()};
-  const DistTensor cut = aligned(op, mask, layout, DType::bool_);
-  if (!layout.splits.empty()) check_same_tensor(op, cut);
+  const DistTensor sharded = aligned(op, mask, layout, DType::bool_);
+  if (!layout.splits.empty()) check_same_tensor(op, sharded);
   std::optional<MaskKeys> own;
   std::int64_t first_key = 0;
-  if (cut.has_local()) {
-    own.emplace(cut.local());
+  if (sharded.has_local()) {
+    own.emplace(sharded.local());
     first_key = layout.held(x.mesh().position(), 0).bounds().begin *
                 Geometry::dense(layout.shape).strides[0];
   }
@@ -102,7 +102,8 @@ CountedMask<DistTensor> IndexOps<DistTensor>::count_mask(std::string_view op, co
 DistTensor nonzero(const DistTensor& x) {
   constexpr std::string_view kOp = "nonzero";
   if (x.ndim() == 0) return clone(narrow(nonzero(unsqueeze(x, 0)), 1, 0, 0));
-  detail::Distribution layout = detail::cut_only_on_dim0(detail::DistAccess::layout(x).reduced());
+  detail::Distribution layout =
+      detail::sharded_only_on_dim0(detail::DistAccess::layout(x).reduced());
   const DistTensor mask = detail::aligned(kOp, x, layout, DType::bool_);
 
   if (!layout.splits.empty()) detail::check_same_tensor(kOp, mask);

@@ -8,7 +8,7 @@
 
 namespace stridemesh::detail {
 
-/// `layout` if at most one Split cuts dim 0, into intervals. Otherwise its balanced form.
+/// `layout` if at most one Split shards dim 0, into intervals. Otherwise its balanced form.
 Distribution in_intervals(const Distribution& layout);
 
 /// A layout in intervals, in which each rank's rows are replaced by its `count` others. All ranks

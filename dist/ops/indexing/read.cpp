@@ -31,25 +31,25 @@ DenseTensor winning_keys(const Requests& requests) {
   return keys;
 }
 
-/// Puts together the pieces and the addends of the rows that the peers sent.
+/// Puts together the pieces and the partial values of the rows that the peers sent.
 DenseTensor assemble(const Requests& requests, const Round& round, const Dims& shape,
                      const std::vector<DenseTensor>& pieces) {
   const Distribution& table = requests.table;
   const DType dtype = pieces.front().dtype();
-  const DenseTensor whole =
+  const DenseTensor full_rows =
       empty(shape, table.is_pending() ? accumulator_of(dtype) : dtype, pieces.front().device());
-  // Peers count up through the Partial axes, so each element's first addend comes first.
+  // Peers count up through the Partial axes, so each element's first partial value comes first.
   for (std::size_t k = 0; k < pieces.size(); ++k) {
     const Route::Peer& peer = round.peers[k];
     if (pieces[k].numel() == 0) continue;
     const bool is_first = table.partial.index_at(table.mesh, peer.position) == 0;
-    requests.for_each_part(peer.position, rows_in(whole, peer.sent), to(pieces[k], whole.dtype()),
-                           [&](const DenseTensor& part, const DenseTensor& term) {
-                             is_first ? copy_disjoint(part, term)
-                                      : combine_into(part, part, term, table.reduce);
-                           });
+    requests.for_each_part(
+        peer.position, rows_in(full_rows, peer.sent), to(pieces[k], full_rows.dtype()),
+        [&](const DenseTensor& part, const DenseTensor& term) {
+          is_first ? copy_disjoint(part, term) : combine_into(part, part, term, table.reduce);
+        });
   }
-  return to(whole, dtype);
+  return to(full_rows, dtype);
 }
 
 /// The rows of a round's outgoing keys, if `wanted`. Otherwise this rank only serves others.
@@ -70,19 +70,19 @@ DenseTensor fetch_round(const Requests& requests, const Route& route, const Roun
 
   const Dims shape = joined_dims(requests.op, {round.sent}, requests.rows.local_shape(position),
                                  requests.items.shape.ndim());
-  const bool arrives_whole = requests.is_single(requests.fan_axes);
-  DenseTensor fetched = arrives_whole ? buffer(shape) : DenseTensor();
+  const bool arrives_complete = requests.is_single(requests.fan_axes);
+  DenseTensor fetched = arrives_complete ? buffer(shape) : DenseTensor();
   std::vector<DenseTensor> sent;
   std::vector<DenseTensor> received;
   for (const Route::Peer& peer : round.peers) {
     sent.push_back(rows_in(served, peer.received));
-    received.push_back(arrives_whole
+    received.push_back(arrives_complete
                            ? rows_in(fetched, peer.sent)
                            : buffer(requests.piece_shape(peer.position, peer.sent.size())));
   }
   requests.count_staging(staged);
   route.exchange(sent, received);
-  return arrives_whole || !wanted ? fetched : assemble(requests, round, shape, received);
+  return arrives_complete || !wanted ? fetched : assemble(requests, round, shape, received);
 }
 
 /// Gives each item of a round its row.
@@ -132,7 +132,8 @@ DistTensor IndexOps<DistTensor>::read(const Selection<T>& selection, Items items
   const bool fetches = !is_local && !requests.is_single(requests.owner_axes | requests.fan_axes);
   std::unique_lock<std::recursive_mutex> lock;
   if (fetches || (picks && !requests.is_single(requests.item_axes))) {
-    lock = requests.meet_to(picks ? "read the winners of" : "read", table.dtype(), table.device());
+    lock = requests.check_before(picks ? "read the winners of" : "read", table.dtype(),
+                                 table.device());
   }
   if (picks) {
     among_peers(selection.op, table.context(), [&] { requests.keys = winning_keys(requests); });

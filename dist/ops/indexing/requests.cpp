@@ -25,7 +25,7 @@ constexpr std::int64_t kBuffersOfARound = 6;
 /// What the lists of a Route take for one key.
 constexpr std::int64_t kBytesOfAKey = 128;
 
-/// Into how many parts the Splits cut.
+/// How many shards the Splits make.
 int parts_of(const Distribution& layout) {
   int parts = 1;
   for (const Split& split : layout.splits) {
@@ -34,7 +34,7 @@ int parts_of(const Distribution& layout) {
   return parts;
 }
 
-/// That of the ids that are cut finest. If none are cut, that of the values.
+/// That of the ids that have the most shards. If none are sharded, that of the values.
 Distribution layout_of_items(const ProcessMesh& mesh, const Dims& shape,
                              const std::vector<DistTensor>& ids, const DistTensor* values) {
   std::optional<Distribution> best;
@@ -229,8 +229,8 @@ void Requests::count_staging(std::int64_t bytes) const {
   stats.peak_staging_bytes = std::max(stats.peak_staging_bytes, bytes);
 }
 
-std::unique_lock<std::recursive_mutex> Requests::meet_to(std::string_view action, DType dtype,
-                                                         Device device) const {
+std::unique_lock<std::recursive_mutex> Requests::check_before(std::string_view action, DType dtype,
+                                                              Device device) const {
   std::size_t digest = std::hash<std::string_view>()(action);
   boost::hash_combine(digest, digest_of(table));
   boost::hash_combine(digest, digest_of(items));
@@ -249,13 +249,13 @@ std::unique_lock<std::recursive_mutex> Requests::meet_to(std::string_view action
   if (selection_.mask && selection_.mask->mesh() == mesh())
     check->add(*selection_.mask, "the mask");
   if (values_ != nullptr && values_->mesh() == mesh()) check->add(*values_, "the values");
-  return meet(op, mesh(),
-              {digest,
-               [&] {
-                 return concat("to ", action, " ", device.type, " ", dtype, " ", table,
-                               ", at indices ", items);
-               },
-               check});
+  return check_same_op(op, mesh(),
+                       {digest,
+                        [&] {
+                          return concat("to ", action, " ", device.type, " ", dtype, " ", table,
+                                        ", at indices ", items);
+                        },
+                        check});
 }
 
 Origin Requests::origin() const {
@@ -336,15 +336,15 @@ Dims Requests::piece_shape(int position, std::int64_t count) const {
   return joined_dims(op, {count}, table.local_shape(position), key_dims);
 }
 
-void Requests::for_each_part(int position, const DenseTensor& whole, const DenseTensor& piece,
+void Requests::for_each_part(int position, const DenseTensor& full_rows, const DenseTensor& piece,
                              const Visit& visit, int first_dim) const {
   int d = first_dim;
   while (d < table.shape.ndim() && !fanned_[d]) ++d;
-  if (d == table.shape.ndim()) return visit(whole, piece);
+  if (d == table.shape.ndim()) return visit(full_rows, piece);
   const int dim = d - key_dims + 1;
   const IndexSet held = table.held(position, d);
   for (Range run = held.next_run(); !run.empty(); run = held.next_run(run.end)) {
-    for_each_part(position, narrow(whole, dim, run.begin, run.size()),
+    for_each_part(position, narrow(full_rows, dim, run.begin, run.size()),
                   narrow(piece, dim, held.count_below(run.begin), run.size()), visit, d + 1);
   }
 }

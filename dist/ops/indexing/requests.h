@@ -3,10 +3,11 @@
 // Which rows each rank asks for, and which ranks hold them.
 //
 // The indices' layout shares out the items, and so says who asks. Each mesh axis of the table has
-// one role. It tells the *owner* of a row, if it cuts an indexed dim or pins the table. It *fans*
-// out, if a row has pieces or addends along it that one rank needs together: it is Partial, or it
-// cuts a dim of the rows that the items' axes are needed for. Along any other axis a rank deals
-// only with its own coordinate, and the result keeps the table's cuts there.
+// one role. It tells the *owner* of a row, if it shards an indexed dim or one rank along it holds
+// the table. It *fans* out, if a row has pieces or partial values along it that one rank needs
+// together: it is Partial, or it shards a dim of the rows that the items' axes are needed for.
+// Along any other axis a rank deals only with its own coordinate, and the result keeps the table's
+// sharding there.
 
 #include <bitset>
 #include <functional>
@@ -23,7 +24,7 @@ namespace stridemesh::detail {
 /// The axes of `a`, then those that only `b` has.
 Axes operator|(Axes a, const Axes& b);
 
-/// How the indexed dims of a table are cut: the layout of a mask that lies with its rows.
+/// How the indexed dims of a table are sharded: the layout of a mask that lies with its rows.
 Distribution layout_of_keys(const Distribution& table, int key_dims);
 
 class Requests {
@@ -62,9 +63,10 @@ class Requests {
   void count_staging(std::int64_t bytes) const;
 
   /// Before keys travel, the ranks of the mesh check that they have the same layouts and the same
-  /// `action`, such as "read", on rows of `dtype`, and mean the same tensors. See meet().
-  [[nodiscard]] std::unique_lock<std::recursive_mutex> meet_to(std::string_view action, DType dtype,
-                                                               Device device) const;
+  /// `action`, such as "read", on rows of `dtype`, and mean the same tensors. See check_same_op().
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> check_before(std::string_view action,
+                                                                    DType dtype,
+                                                                    Device device) const;
   /// The op and the tensors that it reads, for the history of what it writes.
   Origin origin() const;
 
@@ -77,10 +79,10 @@ class Requests {
   /// The shape of `count` rows, as far as the rank at `position` holds them.
   Dims piece_shape(int position, std::int64_t count) const;
 
-  /// Calls `visit` with matching parts of `whole`, which are rows as this rank needs them, and of
-  /// the `piece` of them that the rank at `position` holds.
-  using Visit = std::function<void(const DenseTensor& in_whole, const DenseTensor& in_piece)>;
-  void for_each_part(int position, const DenseTensor& whole, const DenseTensor& piece,
+  /// Calls `visit` with matching parts of `full_rows`, which are rows as this rank needs them, and
+  /// of the `piece` of them that the rank at `position` holds.
+  using Visit = std::function<void(const DenseTensor& in_rows, const DenseTensor& in_piece)>;
+  void for_each_part(int position, const DenseTensor& full_rows, const DenseTensor& piece,
                      const Visit& visit, int first_dim = 0) const;
 
   std::string_view op;

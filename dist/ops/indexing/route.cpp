@@ -36,7 +36,7 @@ Route::Route(std::string_view op, const ProcessMesh& mesh, const Axes& group,
     owners_.push_back(owner_axes.offset_at(mesh, peers.back().position));
   }
   group_by_owner(owner_of);
-  if (mesh.context().state().no_communication_depth > 0) check_stays_home();
+  if (mesh.context().state().no_communication_depth > 0) check_stays_local();
 }
 
 // The steps double, so that a key with many repeats costs little more than one with none.
@@ -80,7 +80,7 @@ void Route::group_by_owner(const OwnerOf& owner_of) {
   order_ = std::move(grouped);
 }
 
-void Route::check_stays_home() const {
+void Route::check_stays_local() const {
   const auto check = [&] {
     for (std::size_t k = 0; k < peers.size(); ++k) {
       const Range places = left_[owners_[k]];

@@ -73,7 +73,7 @@ class Route {
   /// The first of `places` that have one key.
   Range first_run(Range places) const;
   void group_by_owner(const OwnerOf& owner_of);
-  void check_stays_home() const;
+  void check_stays_local() const;
   /// For each peer, the first of its keys that must wait for a later batch.
   List agree_on_ends() const;
   List swap_numbers(const List& mine) const;

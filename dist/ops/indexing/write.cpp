@@ -141,7 +141,7 @@ void gather_updates(const Requests& requests, const DenseTensor& rows, Device de
     });
   }
   const Context& context = requests.mesh().context();
-  const auto lock = requests.meet_to(accumulate ? "add to" : "write to", rows.dtype(), device);
+  const auto lock = requests.check_before(accumulate ? "add to" : "write to", rows.dtype(), device);
   among_peers(requests.op, context, [&] {
     // A refusal must come before the first batch is written.
     if (requests.keys_are_distinct() && context.state().no_communication_depth > 0) {

@@ -58,7 +58,7 @@ ArgLoops arg_loops(ReduceOp op, DType dtype);
 /// The loops that gain from a better instruction set. The random ones take float32 and float64.
 struct VectorLoops {
   RowFunction (*row)(ElementOp op, DType dtype);
-  /// A row of one float32 or float64 input, or null if pow has no short cut for this exponent.
+  /// A row of one float32 or float64 input, or null if pow has no shortcut for this exponent.
   RowFunction (*power)(double exponent, DType dtype);
   Folds (*folds)(ReduceOp op, DType dtype);
   RandomLoops (*random)(RandomLaw distribution, DType dtype);

@@ -1,5 +1,5 @@
-// The output is cut into blocks by its shape alone, and one thread computes each. So the number of
-// threads changes no bit, and no size that reaches BLAS overflows an int.
+// The output is divided into blocks by its shape alone, and one thread computes each. So the number
+// of threads changes no bit, and no size that reaches BLAS overflows an int.
 
 #include <algorithm>
 #include <optional>
@@ -22,7 +22,7 @@ constexpr std::int64_t kLongestBlockSide = 2048;
 /// How much of k one call takes. Inputs that must be widened first take less, to stay in cache.
 constexpr std::int64_t kLongestDepth = 1 << 30;
 constexpr std::int64_t kLongestWidenedDepth = 512;
-/// A plain loop is through with this many terms before BLAS has started.
+/// A plain loop finishes this many terms before BLAS has started.
 constexpr double kFewTerms = 256;
 /// Terms that take as long as one byte of a copy.
 constexpr double kTermsPerByte = 4;

@@ -23,7 +23,7 @@ bool suits_vectors_better(const Loop& a, const Loop& b) {
   return input_pitch(a) < input_pitch(b);
 }
 
-void cut(Pieces& pieces, std::int64_t most) {
+void limit_extent(Pieces& pieces, std::int64_t most) {
   const std::int64_t size = pieces.first().size;
   pieces.extent = std::clamp<std::int64_t>(most, 1, size);
   pieces.per_loop = ceil_div(size, pieces.extent);
@@ -74,14 +74,14 @@ ReducePlan plan_reduction(const DenseTensor& out, const DenseTensor& in, DType c
     // Kept elements that lie between the reduced ones share their tile, to be read only once.
     const bool interleaved = input_pitch(kept[0]) < input_pitch(reduced[0]);
     const std::int64_t rows = interleaved ? std::min(kept[0].size, kShortestVectorLoop) : 1;
-    cut(plan.reduced, std::min(kLongestFoldedRow, tile / rows));
+    limit_extent(plan.reduced, std::min(kLongestFoldedRow, tile / rows));
     // Whole rows go together. Longer ones go alone, so that memory is read in order.
     const bool alone = plan.reduced.per_loop > 1;
-    cut(plan.kept, alone ? rows : std::min(results, tile / plan.reduced.extent));
+    limit_extent(plan.kept, alone ? rows : std::min(results, tile / plan.reduced.extent));
   } else {
     const bool packs = in.dtype() != carried || kept[0].strides[1] != size;
-    cut(plan.reduced, packs ? std::min(kShortestVectorLoop, tile) : kMostFoldedRows);
-    cut(plan.kept, packs ? std::min(results, tile / plan.reduced.extent) : results);
+    limit_extent(plan.reduced, packs ? std::min(kShortestVectorLoop, tile) : kMostFoldedRows);
+    limit_extent(plan.kept, packs ? std::min(results, tile / plan.reduced.extent) : results);
   }
   return plan;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// Cuts a reduction into tiles. The cut fixes the order of every sum, so it follows from shapes and
-// strides alone.
+// Splits a reduction into tiles. The tiling fixes the order of every sum, so it follows from shapes
+// and strides alone.
 
 #include <stridemesh/kernels/cpu/walk.h>
 

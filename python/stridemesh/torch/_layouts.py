@@ -19,10 +19,10 @@ _TORCH_OPS = {own: theirs for theirs, own in _OWN_OPS.items()}
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout that DTensor can express. All cuts are the default ones."""
+    """A layout that DTensor can express. All shard boundaries are the default ones."""
 
     shape: tuple[int, ...]
-    # Each is (dim, period, axis, axis, ...): the mesh axes cut the dim in this order, or else each
+    # Each is (dim, period, axis, axis, ...): the mesh axes shard the dim in this order, or each
     # of its stretches of `period` indices.
     splits: tuple[tuple[int, ...], ...]
     # For each mesh axis, the op if it is Partial.
@@ -53,8 +53,8 @@ def is_known_partial(placement: Placement) -> bool:
     return type(placement) is Partial and placement.reduce_op in _OWN_OPS
 
 
-def _cutting_order(factors: dict[int, int], mesh_shape: Sequence[int]) -> list[int] | None:
-    """A split factor counts the parts that later mesh axes have cut before this one does."""
+def _sharding_order(factors: dict[int, int], mesh_shape: Sequence[int]) -> list[int] | None:
+    """A split factor counts the parts that later mesh axes have made before this one does."""
     order: list[int] = []
     for axis in reversed(factors):
         parts = [math.prod(mesh_shape[a] for a in order[:k]) for k in range(len(order) + 1)]
@@ -67,7 +67,7 @@ def _cutting_order(factors: dict[int, int], mesh_shape: Sequence[int]) -> list[i
 def _splits_of_dim(
     dim: int, length: int, factors: dict[int, int], mesh_shape: Sequence[int]
 ) -> list[tuple[int, ...]] | None:
-    if (order := _cutting_order(factors, mesh_shape)) is not None:
+    if (order := _sharding_order(factors, mesh_shape)) is not None:
         return [(dim, 0, *order)]
     # Merged dims, the inner of which was sharded: [B, S/tp] as [B * S].
     *outer, last = factors

@@ -138,8 +138,8 @@ TEST_F(Failures, EachPartOfARequestCounts) {
        }},
       {"number 1 from int32",
        [](const ProcessMesh& mesh, bool odd) {
-         const DistTensor whole = zeros({8, 8}, mesh, {Replicate()});
-         copy_many_({clone(whole), whole},
+         const DistTensor replicated = zeros({8, 8}, mesh, {Replicate()});
+         copy_many_({clone(replicated), replicated},
                     {rows(mesh), rows(mesh, odd ? DType::int32 : DType::float32)});
        }},
       {"to read cpu int32",
@@ -219,9 +219,9 @@ TEST_F(Failures, SetsOfRanksCountTheirOwnOpsAndLocalOpsWaitForNobody) {
     if (ctx.rank() < 2) gather(zeros({2}, low, {Replicate()}));
     if (ctx.rank() != 2) reshard(rows(low), {Replicate()}, last);
     if (ctx.rank() == 0) {
-      const DistTensor whole = full({1}, 7, all, {Replicate()});
-      EXPECT_EQ(item(whole)->to<int>(), 7);
-      reshard_async(whole, {Shard(0)}).wait();
+      const DistTensor replicated = full({1}, 7, all, {Replicate()});
+      EXPECT_EQ(item(replicated)->to<int>(), 7);
+      reshard_async(replicated, {Shard(0)}).wait();
     }
     EXPECT_THAT(values_of(distribute(arange(4), all, {Shard(0)})), ElementsAre(0, 1, 2, 3));
   });
@@ -231,9 +231,9 @@ TEST_F(Failures, FingerprintsCanBeSwitchedOff) {
   const auto body = [](const Context& ctx) {
     const ProcessMesh mesh(ctx, {2});
     const DistTensor x = distribute(arange(4), mesh, {Shard(0)});
-    const DistTensor whole = zeros({4}, mesh, {Replicate()}, DType::int64);
-    ctx.rank() == 0 ? copy_(whole, x) : reshard_into(whole, x);
-    EXPECT_THAT(values_of(whole), ElementsAre(0, 1, 2, 3));
+    const DistTensor replicated = zeros({4}, mesh, {Replicate()}, DType::int64);
+    ctx.rank() == 0 ? copy_(replicated, x) : reshard_into(replicated, x);
+    EXPECT_THAT(values_of(replicated), ElementsAre(0, 1, 2, 3));
     EXPECT_THROW(distribute(arange(4 + ctx.rank()), mesh, {Shard(0)}), ValueError);
   };
   run_threads(2, body, {.context = {.fingerprints = false}});
@@ -316,9 +316,9 @@ TEST_F(Failures, AHandleAndATensorOutliveTheirContext) {
     return reshard_async(x, {Replicate()});
   });
   for (ReshardHandle& handle : handles) {
-    const DistTensor whole = handle.wait();
-    EXPECT_THAT(to_vector<int>(whole.local()), ElementsAre(0, 1, 2, 3));
-    EXPECT_THROW(whole.context().barrier(), CommError);
+    const DistTensor replicated = handle.wait();
+    EXPECT_THAT(to_vector<int>(replicated.local()), ElementsAre(0, 1, 2, 3));
+    EXPECT_THROW(replicated.context().barrier(), CommError);
   }
 }
 

@@ -141,15 +141,16 @@ TEST(Compute, EmptyInputsGiveInitialisedResults) {
 TEST(Compute, MovesOnlyWhatItMust) {
   on_mesh({3}, [](const ProcessMesh& mesh) {
     const Context& ctx = mesh.context();
-    const DistTensor whole = ones({7, 50}, mesh, {Replicate()});
+    const DistTensor replicated = ones({7, 50}, mesh, {Replicate()});
     const DistTensor columns = ones({7, 50}, mesh, {Shard(1)});
     const DistTensor weight = ones({50, 8}, mesh, {Shard(1)});
     {
       const NoCommunication guard(ctx);
-      EXPECT_EQ((whole + columns).dist_attr(), columns.dist_attr());
-      EXPECT_EQ(matmul(whole, weight).dist_attr(), DistAttr(mesh, {7, 8}, {Shard(1)}));
-      EXPECT_EQ(matmul(whole, transpose(columns)).dist_attr(), DistAttr(mesh, {7, 7}, {Partial()}));
-      EXPECT_REFUSED(ValueError, "[add_]", whole += columns);
+      EXPECT_EQ((replicated + columns).dist_attr(), columns.dist_attr());
+      EXPECT_EQ(matmul(replicated, weight).dist_attr(), DistAttr(mesh, {7, 8}, {Shard(1)}));
+      EXPECT_EQ(matmul(replicated, transpose(columns)).dist_attr(),
+                DistAttr(mesh, {7, 7}, {Partial()}));
+      EXPECT_REFUSED(ValueError, "[add_]", replicated += columns);
       EXPECT_REFUSED(ValueError, "[softmax]", softmax(columns, 1));
     }
     // One number for each row, all-reduced.
@@ -159,10 +160,10 @@ TEST(Compute, MovesOnlyWhatItMust) {
     EXPECT_EQ(bytes_moved_by(ctx, [&] { layer_norm(columns, {50}); }), 2 * kStatistic);
     EXPECT_EQ(bytes_moved_by(ctx, [&] { cross_entropy(columns, arange(7), Reduction::none); }),
               3 * kStatistic);
-    // The smaller operand moves, and a pinned row does not strand a large result.
+    // The smaller operand moves, and a row held by one rank does not strand a large result.
     const DistTensor rows = ones({7, 50}, mesh, {Shard(0)});
     EXPECT_EQ((rows[0] + columns).dist_attr(), columns.dist_attr());
-    EXPECT_EQ((rows[0] + whole).dist_attr(), whole.dist_attr());
+    EXPECT_EQ((rows[0] + replicated).dist_attr(), replicated.dist_attr());
   });
 }
 
@@ -181,7 +182,7 @@ TEST(Compute, TheCheapestOperandMovesAndOnlyOnce) {
   on_mesh({3}, [](const ProcessMesh& mesh) {
     const Context& ctx = mesh.context();
     constexpr std::int64_t kFloat = sizeof(float);
-    constexpr std::int64_t kWhole = kFloat * 9 * 9;
+    constexpr std::int64_t kUnsharded = kFloat * 9 * 9;
     const DistTensor rows = ones({9, 9}, mesh, {Shard(0)});
     const DistTensor columns = ones({9, 9}, mesh, {Shard(1)});
     const DistTensor partial_values = ones({9, 9}, mesh, {Partial()});
@@ -193,8 +194,8 @@ TEST(Compute, TheCheapestOperandMovesAndOnlyOnce) {
                                mul(expand(narrow(rows, 1, 0, 1), {9, 9}), columns);
                              }),
               kFloat * 2 * 9);
-    EXPECT_EQ(bytes_moved_by(ctx, [&] { gelu_grad(rows, partial_values); }), 2 * kWhole);
-    EXPECT_EQ(bytes_moved_by(ctx, [&] { mul_grad(columns, rows, columns); }), 2 * kWhole / 3);
+    EXPECT_EQ(bytes_moved_by(ctx, [&] { gelu_grad(rows, partial_values); }), 2 * kUnsharded);
+    EXPECT_EQ(bytes_moved_by(ctx, [&] { mul_grad(columns, rows, columns); }), 2 * kUnsharded / 3);
     EXPECT_EQ(bytes_moved_by(ctx, [&] { sub_(add_(partial_values, rows), ones({9})); }), 0);
     EXPECT_EQ(values_of(partial_values), Ints(81, 1));
     EXPECT_EQ((narrow(columns, 1, 0, 1) * ones({1, 5})).dist_attr(),
@@ -209,11 +210,11 @@ TEST(Compute, OneSeedGivesOneTensorInEveryLayout) {
     const ProcessMesh mesh = mesh_of(ctx, layout);
     const DType dtype = random.one_in(2) ? DType::float32 : DType::bfloat16;
     const Dims flat{product(shape)};
-    const auto whole = [&](const DenseTensor& x) { return equals_tensor(view(x, shape)); };
+    const auto equals_dense = [&](const DenseTensor& x) { return equals_tensor(view(x, shape)); };
     EXPECT_THAT(rand(shape, 7, mesh, layout.placements, dtype),
-                whole(rand(flat, 7, dtype, ctx.device())));
+                equals_dense(rand(flat, 7, dtype, ctx.device())));
     EXPECT_THAT(randn(shape, 7, mesh, layout.placements, dtype),
-                whole(randn(flat, 7, dtype, ctx.device())));
+                equals_dense(randn(flat, 7, dtype, ctx.device())));
 
     const RandomLayout line(random, ctx.world_size(), {5}, ReduceOp::max);
     EXPECT_TRUE(

@@ -106,9 +106,9 @@ void check_an_elementwise_op(const Context& ctx, Random& random) {
                        kind == ElementOp::remainder || kind == ElementOp::pow;
   const Sample leader = sampler.draw(shape, dtype, divides && main == 1 ? 1 : -4);
   std::vector<Sample> samples;
-  std::vector<DenseTensor> wholes;
+  std::vector<DenseTensor> unsharded;
   samples.reserve(count);
-  wholes.reserve(count);
+  unsharded.reserve(count);
   Arguments arguments;
   std::string trace = detail::concat(op.spec.name, " of ");
   for (int i = 0; i < count; ++i) {
@@ -128,8 +128,8 @@ void check_an_elementwise_op(const Context& ctx, Random& random) {
       sample.array = {{}, {static_cast<double>(number)}};
       arguments.emplace_back(number);
     } else if (form == 4) {
-      wholes.push_back(to(from_vector(sample.array.values, own_shape), own));
-      arguments.emplace_back(wholes.back());
+      unsharded.push_back(to(from_vector(sample.array.values, own_shape), own));
+      arguments.emplace_back(unsharded.back());
     } else {
       arguments.emplace_back(sample.tensor);
     }

@@ -96,23 +96,23 @@ TEST(ComputeProperty, GradientsMatchCentralDifferences) {
     const GradCase& op = cases.at(random.between(0, std::ssize(cases) - 1));
     SCOPED_TRACE(op.name);
     Dists sharded;
-    Denses whole;
+    Denses unsharded;
     for (const Ints& shape : op.shapes) {
       const Sample x = sampler.draw(shape, DType::float64, op.low);
       sharded.push_back(x.tensor);
-      whole.push_back(from_vector(x.array.values, shape));
+      unsharded.push_back(from_vector(x.array.values, shape));
     }
-    const Dims shape = op.forward(whole).shape();
+    const Dims shape = op.forward(unsharded).shape();
     const Sample dout = sampler.draw(Ints(shape.begin(), shape.end()), DType::float64);
     const auto objective = [&] {
-      const std::vector<double> y = to_vector<double>(op.forward(whole));
+      const std::vector<double> y = to_vector<double>(op.forward(unsharded));
       return std::inner_product(y.begin(), y.end(), dout.array.values.begin(), 0.0);
     };
 
     const Dists grads = op.backward(sharded, dout.tensor);
-    for (std::size_t k = 0; k < whole.size(); ++k) {
+    for (std::size_t k = 0; k < unsharded.size(); ++k) {
       constexpr double kStep = 0x1p-17;
-      auto* element = whole[k].data<double>();
+      auto* element = unsharded[k].data<double>();
       const Array slopes = Array::of(op.shapes[k], [&](const Ints& /*index*/) {
         *element += kStep;
         const double above = objective();

@@ -8,9 +8,9 @@ namespace stridemesh::test {
 namespace {
 
 Array array_of(const DistTensor& x) {
-  const DenseTensor whole = gather(x);
+  const DenseTensor gathered = gather(x);
   return {Ints(x.shape().begin(), x.shape().end()),
-          whole.has_storage() ? to_vector<double>(whole) : std::vector<double>(x.numel())};
+          gathered.has_storage() ? to_vector<double>(gathered) : std::vector<double>(x.numel())};
 }
 
 double epsilon_of(DType dtype) {

@@ -38,7 +38,7 @@ class Sampler {
         layout_(random, context.world_size(), {}, std::nullopt) {}
 
   /// Whole numbers from `low` to `high`, in a writable random view of a random layout. Its dims may
-  /// be stepped, reversed, permuted, merged, pinned or diagonal, and it may be Partial.
+  /// be stepped, reversed, permuted, merged, diagonal or held by one rank, and it may be Partial.
   Sample draw(const Ints& shape, DType dtype, int low = -4, int high = 4);
   /// Now and then in the very layout of `like`, as operands mostly are.
   Sample draw_beside(const Sample& like, const Ints& shape, DType dtype);

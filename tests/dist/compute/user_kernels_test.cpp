@@ -93,21 +93,21 @@ TEST(UserKernels, MatchPlainLoopsInEveryLayout) {
   });
 }
 
-TEST(UserKernels, KeepWholeLabelsWholeAndMoveNothingElse) {
+TEST(UserKernels, GatherUnshardedLabelsAndMoveNothingElse) {
   on_mesh({3}, [](const ProcessMesh& mesh) {
     register_test_kernels(mesh.context().device().type);
-    const DenseTensor whole = counting({2, 4}, DType::float64);
+    const DenseTensor unsharded = counting({2, 4}, DType::float64);
     const Ints sums{0, 1, 3, 6, 4, 9, 15, 22};
-    EXPECT_EQ(
-        to_vector<std::int64_t>(call_op("running_sums", {to(whole, mesh.context().device())})[0]),
-        sums);
-    const DistTensor columns = distribute(whole, mesh, {Shard(1)});
+    EXPECT_EQ(to_vector<std::int64_t>(
+                  call_op("running_sums", {to(unsharded, mesh.context().device())})[0]),
+              sums);
+    const DistTensor columns = distribute(unsharded, mesh, {Shard(1)});
     EXPECT_EQ(call_op("running_sums", {columns})[0].dist_attr(),
               DistAttr(mesh, {2, 4}, {Shard(0)}));
     call_kernel("running_sums", {columns, columns});
     EXPECT_EQ(values_of(columns), sums);
 
-    const DistTensor rows = distribute(whole, mesh, {Shard(0)});
+    const DistTensor rows = distribute(unsharded, mesh, {Shard(0)});
     const NoCommunication guard(mesh.context());
     EXPECT_EQ(call_op("running_sums", {rows})[0].dist_attr(), rows.dist_attr());
     EXPECT_EQ(

@@ -5,8 +5,8 @@ namespace {
 
 DenseTensor list(const Ints& values) { return from_vector(values); }
 
-DistTensor cut(const DenseTensor& whole, const ProcessMesh& mesh) {
-  return distribute(whole, mesh, {Shard(0)});
+DistTensor sharded(const DenseTensor& unsharded, const ProcessMesh& mesh) {
+  return distribute(unsharded, mesh, {Shard(0)});
 }
 
 /// On meshes of one axis with these sizes, on the CPU and on the test device.
@@ -19,15 +19,15 @@ void on_lines(const Ints& sizes, const std::function<void(const ProcessMesh&)>& 
 
 TEST(ShardedIndexing, InputsAreReadBeforeAnyWrite) {
   on_lines({1, 3}, [](const ProcessMesh& mesh) {
-    const DistTensor x = cut(list({1, 2, 4, 8, 16, 32, 64}), mesh);
-    index_put_(x, {cut(list({1, 2, 3, 4, 5, 6}), mesh)}, x[Slice({}, -1)], true);
+    const DistTensor x = sharded(list({1, 2, 4, 8, 16, 32, 64}), mesh);
+    index_put_(x, {sharded(list({1, 2, 3, 4, 5, 6}), mesh)}, x[Slice({}, -1)], true);
     EXPECT_EQ(values_of(x), (Ints{1, 3, 6, 12, 24, 48, 96}));
 
-    const DistTensor y = cut(list({1, 2, 3, 4, 0}), mesh);
+    const DistTensor y = sharded(list({1, 2, 3, 4, 0}), mesh);
     index_put_(y, {y}, flip(y, {0}));
     EXPECT_EQ(values_of(y), (Ints{1, 0, 4, 3, 2}));
 
-    const DistTensor mask = cut(to(list({1, 0, 1, 1}), DType::bool_), mesh);
+    const DistTensor mask = sharded(to(list({1, 0, 1, 1}), DType::bool_), mesh);
     index_put_(mask, {flip(mask, {0})}, false);
     EXPECT_EQ(values_of(mask), (Ints{0, 0, 1, 0}));
 
@@ -44,7 +44,7 @@ TEST(ShardedIndexing, IndicesWrapAndAreCheckedOnAllRanks) {
     EXPECT_EQ(values_of(x), expected);
 
     constexpr std::string_view kText = "index 7 is out of range for axis 0 of size 7";
-    const DistTensor bad = cut(list({1, 7}), mesh);  // Only one rank sees the 7.
+    const DistTensor bad = sharded(list({1, 7}), mesh);  // Only one rank sees the 7.
     EXPECT_REFUSED(IndexError, kText, index_put_(x, {list({1, 7})}, 9));
     EXPECT_REFUSED(IndexError, kText, index_put_(x, {bad}, 9, true));
     EXPECT_REFUSED(IndexError, kText, x[bad]);
@@ -64,13 +64,13 @@ TEST(ShardedIndexing, ABadIndexLeavesRanksOutsideTheTablesMeshInStep) {
   on_ranks(2, [](const Context& ctx) {
     const ProcessMesh here(ctx, {1}, {}, {{0}});
     const ProcessMesh there(ctx, {1}, {}, {{1}});
-    const DistTensor w = cut(zeros({4, 1}), here);
+    const DistTensor w = sharded(zeros({4, 1}), here);
     EXPECT_REFUSED(IndexError, "index 9",
-                   index_put_(w, {list({1, 9})}, cut(full({2, 1}, 1), there)));
-    index_put_(w, {list({1, 2})}, cut(full({2, 1}, 2), there));
+                   index_put_(w, {list({1, 9})}, sharded(full({2, 1}, 1), there)));
+    index_put_(w, {list({1, 2})}, sharded(full({2, 1}, 2), there));
     EXPECT_TRUE(has_value(w, {4, 1}, {0, 2, 2, 0}));
 
-    const DistTensor dout = cut(full({2, 1}, 1), here);
+    const DistTensor dout = sharded(full({2, 1}, 1), here);
     EXPECT_REFUSED(IndexError, "index 9", embedding_sparse_grad(w, dout, list({1, 9})));
     EXPECT_TRUE(has_value(embedding_sparse_grad(w, dout, list({3, 3})).rows(), {1}, {3}));
   });
@@ -78,9 +78,9 @@ TEST(ShardedIndexing, ABadIndexLeavesRanksOutsideTheTablesMeshInStep) {
 
 TEST(ShardedIndexing, GradientsAddUpAndFollowTheWinner) {
   on_lines({2}, [](const ProcessMesh& mesh) {
-    const DistTensor x = cut(counting({5}), mesh);
-    const DistTensor ids = cut(list({4, 1, 4, 4, -1}), mesh);
-    const DistTensor dout = cut(list({1, 2, 4, 8, 16}), mesh);
+    const DistTensor x = sharded(counting({5}), mesh);
+    const DistTensor ids = sharded(list({4, 1, 4, 4, -1}), mesh);
+    const DistTensor dout = sharded(list({1, 2, 4, 8, 16}), mesh);
     EXPECT_EQ(values_of(index_get_grad(x, dout, {ids})), (Ints{0, 2, 0, 0, 29}));
     EXPECT_EQ(values_of(embedding_grad(x, dout, ids)), (Ints{0, 2, 0, 0, 29}));
     const DistTensor ones = full({3, 3}, 1, mesh, {Shard(0)}, DType::int64);
@@ -95,12 +95,12 @@ TEST(ShardedIndexing, GradientsAddUpAndFollowTheWinner) {
 
 TEST(ShardedIndexing, AMaskGivesRaggedShardsAndMovesNothing) {
   on_lines({3}, [](const ProcessMesh& mesh) {
-    const DistTensor x = cut(counting({6, 2}), mesh);
-    const DistTensor mask = cut(to(list({1, 1, 0, 0, 0, 1}), DType::bool_), mesh);
+    const DistTensor x = sharded(counting({6, 2}), mesh);
+    const DistTensor mask = sharded(to(list({1, 1, 0, 0, 0, 1}), DType::bool_), mesh);
     const DistTensor picked = [&] {
       const NoCommunication local = no_communication(mesh.context());
       index_put_(x, {mask, 1}, -1);
-      EXPECT_REFUSED(ValueError, "no_communication()", x[cut(list({0, 2, 0}), mesh)]);
+      EXPECT_REFUSED(ValueError, "no_communication()", x[sharded(list({0, 2, 0}), mesh)]);
       return x[mask];
     }();
     EXPECT_EQ(picked.dist_attr(), DistAttr(mesh, {3, 2}, {Shard(0, {2, 0, 1})}));
@@ -134,21 +134,22 @@ TEST(ShardedIndexing, NothingGrowsWithTheTable) {
     constexpr std::int64_t kHeight = std::int64_t{1} << 40;
     const DenseTensor shard = to(list({mesh.position()}), mesh.context().device());
     const DistTensor table = from_local(expand(shard, {kHeight / 2}), mesh, {Shard(0)});
-    const DistTensor ids = cut(list({-1, 3, 3, kHeight / 2}), mesh);
+    const DistTensor ids = sharded(list({-1, 3, 3, kHeight / 2}), mesh);
     EXPECT_EQ(values_of(embedding(table, ids)), (Ints{1, 0, 0, 1}));
-    const DistSelectedRows grad = embedding_sparse_grad(table, cut(list({1, 2, 4, 8}), mesh), ids);
+    const DistSelectedRows grad =
+        embedding_sparse_grad(table, sharded(list({1, 2, 4, 8}), mesh), ids);
     EXPECT_EQ(values_of(grad.rows()), (Ints{3, kHeight / 2, kHeight - 1}));
     EXPECT_EQ(values_of(grad.values()), (Ints{6, 8, 1}));
     EXPECT_EQ(grad.values().local().size(0), mesh.position() + 1);
   });
 }
 
-TEST(ShardedIndexing, BatchesAreCutBetweenSequences) {
+TEST(ShardedIndexing, BatchesAreShardedBetweenSequences) {
   on_lines({3}, [](const ProcessMesh& mesh) {
     const DenseTensor batch = counting({9}).with_lod(LoD::from_lengths({{4, 1, 1, 0, 3}}));
     const DistTensor ids = distribute_sequences(batch, mesh);
     EXPECT_EQ(ids.dist_attr(), DistAttr(mesh, {9}, {Shard(0, {4, 2, 3})}));
-    const DistTensor rows = embedding(cut(counting({9, 2}), mesh), ids);
+    const DistTensor rows = embedding(sharded(counting({9, 2}), mesh), ids);
     ASSERT_NE(rows.local().lod(), nullptr);
     EXPECT_EQ(rows.local().lod()->lengths()[0],
               (LoD::Levels{{4}, {1, 1}, {0, 3}}[mesh.position()]));

@@ -53,7 +53,7 @@ struct Maker {
     switch (shape.empty() ? 0 : random.between(0, 6)) {
       case 1:  // Flipped.
         return copy_(flip(zeros_of(shape), {0}), from_vector(values, shape));
-      case 2:  // Pinned to some ranks.
+      case 2:  // Held only by some ranks.
         base.push_back(3);
         return copy_(select(zeros_of(base), -1, 1), from_vector(values, shape));
       case 3:  // Shared out in stripes.

@@ -110,7 +110,7 @@ Picked picked_by(const Picked& x, const std::vector<Entry>& entries) {
   Ints advanced;
   std::size_t place = 0;
   int axis = 0;
-  const auto keep_whole = [&](std::int64_t count) {
+  const auto keep_dims = [&](std::int64_t count) {
     for (; count > 0; --count, ++axis) kept.push_back({axis, 0, x.shape[axis], 1});
   };
   for (const Entry& entry : entries) {
@@ -120,7 +120,7 @@ Picked picked_by(const Picked& x, const std::vector<Entry>& entries) {
     } else if (entry.kind == Entry::kNewAxis) {
       kept.push_back({-1, 0, 1, 0});
     } else if (entry.kind == Entry::kEllipsis) {
-      keep_whole(v[0]);
+      keep_dims(v[0]);
     } else {
       advanced.push_back(&entry - entries.data());
       place = kept.size();
@@ -129,7 +129,7 @@ Picked picked_by(const Picked& x, const std::vector<Entry>& entries) {
       axis += entry.kind == Entry::kMask ? static_cast<int>(entry.shape.size()) : 1;
     }
   }
-  keep_whole(std::ssize(x.shape) - axis);
+  keep_dims(std::ssize(x.shape) - axis);
   if (!advanced.empty() && advanced.back() - advanced.front() >= std::ssize(advanced)) place = 0;
 
   Ints items;

@@ -334,7 +334,7 @@ TEST_P(CudaCompute, CreateTheBitsThatTheCpuDoes) {
   }
 }
 
-// Without a GPU, tests/mock_gpu checks the calls of cuBLAS.
+// Without a GPU, tests/gpu/cublas_test.cpp checks the calls of cuBLAS.
 TEST_P(CudaCompute, MultiplyMatricesInAnyForm) {
   for (const DType dtype : dtypes_among(on_gpu() ? detail::kNumbers : detail::kIntegers)) {
     for (int i = 0; i < 20; ++i) {

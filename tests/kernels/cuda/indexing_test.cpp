@@ -86,7 +86,7 @@ struct GridRecorder {
   }
 };
 
-TEST(CudaIndexing, HugeCopiesAreCutSoThatItemsFitIn31Bits) {
+TEST(CudaIndexing, HugeCopiesAreSplitSoThatItemsFitIn31Bits) {
   constexpr std::int64_t kCount = std::int64_t{33} << 28;
   const DenseTensor base = sparse_bytes(kCount);
   for (const DenseTensor& in :

@@ -75,7 +75,7 @@ class CudaKernels : public testing::TestWithParam<bool> {
     std::swap(tensors[0], tensors[output]);
     Simulator simulator(tensors);
     simulator.count_conflicts = count_conflicts;
-    if (cut_launches && random.one_in(4)) {
+    if (split_launches && random.one_in(4)) {
       simulator.max_elements = 1 + out.numel() / random.between(2, 5);
     }
     launch(simulator);
@@ -112,7 +112,7 @@ class CudaKernels : public testing::TestWithParam<bool> {
   }
 
   Random random{1};
-  bool cut_launches = true;
+  bool split_launches = true;
   bool count_conflicts = false;
   Simulator::Tally tally;
 
@@ -191,7 +191,7 @@ TEST_P(CudaKernels, SplitAndMergePlanes) {
 
 // Speed cannot be measured in the simulator, but what it rests on can be counted.
 TEST_P(CudaKernels, CommonCopiesMoveWordsAndAvoidBankConflicts) {
-  cut_launches = false;
+  split_launches = false;
   count_conflicts = true;
   const auto check = [&](const DenseTensor& viewed, double passes_allowed = 1) {
     SCOPED_TRACE(to_string(viewed));
