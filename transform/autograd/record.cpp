@@ -91,7 +91,10 @@ void attach_write(const AnyTensor& target, const std::shared_ptr<GradNode>& node
   const DType dtype = real_dtype_of(target.dtype());
   const AnyTensor view = target.type().metadata_of(target);
   node->roots[output] = view;
-  if (state.node && reads_root({state.node, state.output, view})) {
+  // As in PyTorch, an op's result that is overwritten unread still passes zeros on.
+  const bool passes_zeros =
+      own_state(target) && std::ranges::count(node->edges, state.node, &GradEdge::node) == 0;
+  if (state.node && !passes_zeros && reads_root({state.node, state.output, view})) {
     state = {node, output, dtype};
     return;
   }
