@@ -32,7 +32,7 @@ class CustomOp:
         self._labels = {letter for letter in dims if letter.isalpha()}
         self._tensors = len(inputs.split(","))
         self._mutates = list(mutates)
-        self._fields = {
+        self._fields: dict[str, Any] = {
             **rule,
             "name": self._name,
             "params": self._parameters(inputs.split(",")),
@@ -67,7 +67,7 @@ class CustomOp:
 
     def _call(self, function: Function, values: list[Any], *first: Any, **extras: Any) -> Any:
         named = dict(zip(self._signature.parameters, values, strict=True))
-        bound = inspect.BoundArguments(self._signature, named)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, named)
         return function(*first, *bound.args, **bound.kwargs, **extras)
 
     def _run_kernel(
