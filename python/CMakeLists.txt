@@ -33,6 +33,7 @@ nanobind_add_module(
   results.cpp
   sparse.cpp
   tensors.cpp
+  torch_autograd.cpp
   torch_cuda.cpp
   torch_support.cpp
   transform.cpp

@@ -6,6 +6,7 @@
 #include <stridemesh/transform/ops/grads.h>
 
 #include "gil.h"
+#include "torch_autograd.h"
 
 namespace stridemesh::python {
 namespace {
@@ -105,6 +106,35 @@ AnyTensor OpCall::fitted(Operand& operand, ArgType type, bool is_written) const 
   return operand.dist ? AnyTensor::borrow(*operand.dist) : AnyTensor::borrow(*operand.dense);
 }
 
+void OpCall::autocast(nb::handle modes) {
+  if (!detail::is_builtin(op_) || !outputs_.empty() || held_.empty()) return;
+  const auto tensor_of = [](const Operand& x) {
+    return x.dist != nullptr ? AnyTensor::borrow(*x.dist) : AnyTensor::borrow(*x.dense);
+  };
+  Device device;
+  for (const Held& held : held_) {
+    if (op_.params[held.place].access != Access::in) return;
+    if (device.is_cpu()) device = tensor_of(held.operand).device();
+  }
+  const nb::object wanted =
+      modes.attr("autocast_dtype")(to_python(std::string(op_.name)), to_python(device));
+  if (wanted.is_none()) return;
+  const auto dtype = convert<DType>(name_, "the autocast dtype", wanted);
+  for (Held& held : held_) {
+    Operand& operand = held.operand;
+    const DType own = tensor_of(operand).dtype();
+    if (!is_floating_point(own) || own == DType::float64 || own == dtype) continue;
+    const nb::object cast = to_python([&] {
+      const WithoutGil released;
+      return to(tensor_of(operand), dtype);
+    }());
+    // The fitter may still point to the original, which the caller keeps alive.
+    operand.owner = cast;
+    operand.dist = instance_of<DistTensor>(cast);
+    operand.dense = instance_of<DenseTensor>(cast);
+  }
+}
+
 void OpCall::fit_arguments() {
   for (auto& [operand, place] : held_) {
     const OpParam& param = op_.params[place];
@@ -121,6 +151,7 @@ void OpCall::fit_arguments() {
 }
 
 nb::object OpCall::run() {
+  if (const nb::handle modes = torch_modes()) autocast(modes);
   fit_arguments();
   OpResults outputs;
   for (Operand& out : outputs_) outputs.push_back(fitted(out, ArgType::tensor, true));

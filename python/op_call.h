@@ -33,6 +33,8 @@ class OpCall {
   void read_argument(std::size_t place, nb::handle object);
   void hold(std::size_t place, Operand operand);
   AnyTensor fitted(Operand& operand, ArgType type, bool is_written) const;
+  /// Casts the operands as torch.autocast would.
+  void autocast(nb::handle modes);
   void fit_arguments();
 
   const OpDef& op_;

@@ -9,6 +9,7 @@
 #include <stridemesh/dist/tensor/dist_access.h>
 
 #include "gil.h"
+#include "torch_autograd.h"
 #include "torch_cuda.h"
 
 namespace nb = nanobind;
@@ -42,6 +43,8 @@ void report_writes(const Storage& storage) {
 
 OpScope::OpScope(bool uses_data) : outer_(current_scope), uses_data_(uses_data) {
   if (uses_data) enter_torch_streams(streams_);
+  const nb::handle modes = torch_modes();
+  if (modes && !nb::cast<bool>(modes.attr("is_grad_enabled")())) grad_mode_.emplace(false);
   current_scope = this;
 }
 

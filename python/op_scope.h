@@ -14,6 +14,7 @@
 
 #include <exception>
 #include <list>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -60,6 +61,7 @@ class OpScope {
   bool uses_torch_memory_ = false;
   std::vector<Storage> watched_;
   std::list<StreamGuard> streams_;
+  std::optional<GradMode> grad_mode_;  ///< For torch.no_grad() inside apply().
 };
 
 /// `op` is about to read or write a storage. Points it to where its memory is now, or throws.

@@ -8,6 +8,7 @@
 #include "arrays.h"
 #include "gil.h"
 #include "op_scope.h"
+#include "torch_autograd.h"
 
 namespace stridemesh::python {
 namespace {
@@ -31,6 +32,9 @@ bool read_own(Tensor& x, const Site& site, nb::handle object) {
 
 void read_foreign(Tensor& x, const Site& site, nb::handle object, std::string_view wanted,
                   bool may_copy = true) {
+  if (const nb::handle modes = torch_modes(); modes && is_grad_enabled()) {
+    modes.attr("check_operand")(to_python(std::string(site.op)), object);
+  }
   std::optional<DenseTensor> value = as_dense(site, object, may_copy);
   if (!value) refuse(site, wanted, object);
   hold(x, std::move(*value));

@@ -15,6 +15,7 @@
 #include "dlpack.h"
 #include "link_communicator.h"
 #include "op_scope.h"
+#include "torch_autograd.h"
 #include "torch_cuda.h"
 
 namespace stridemesh::python {
@@ -117,6 +118,7 @@ DistTensor from_contiguous_shards(const std::optional<DenseTensor>& shard, const
 
 void bind_torch_support(nb::module_& module) {
   nb::module_ bridge = module.def_submodule("_bridge");
+  bind_torch_autograd(bridge);
   const Scope own{bridge};
   own.def_with_gil<nb::handle, std::optional<int>, nb::handle, std::optional<double>,
                    std::optional<Int>>("start(connect, gpu, comm, timeout, staging_bytes)",
@@ -148,11 +150,6 @@ void bind_torch_support(nb::module_& module) {
   own.def_metadata<DistTensor>(
       "strides_of(x)", "Those that x would have on one rank.",
       [](const DistTensor& x) { return DistAccess::parts(x).model.strides; });
-  own.def_with_gil<Key>("is_basic(index)", "", [](const Key& key) { return key.is_basic(); });
-  own.def_with_gil<nb::handle>(
-      "version_of(x)", "Changes with each write to this rank's shard.", [](nb::handle x) {
-        return convert<DistTensor>("apply", "x", x).local().storage().version();
-      });
   own.def<std::string, DistTensor, Int>("averaged(op, x, count)", "",
                                         [](const std::string& op, const DistTensor& x, Int count) {
                                           DistTensor copy = detail::averaged(op, x, count);

@@ -153,3 +153,19 @@ def to_torch(x: DenseTensor) -> tuple[torch.Tensor, torch.Tensor | None]:
     counted = counter.detach()
     counted.data = tensor
     return counted, counter
+
+
+def _counter_of(tensor: torch.Tensor) -> torch.Tensor:
+    """It has the tensor's version counter, and none of its memory."""
+    counter = tensor.detach()
+    if hasattr(counter, "_local_tensor"):
+        counter._local_tensor = counter._local_tensor.new_empty(0)
+    else:
+        counter.data = counter.new_empty(0)
+    return counter
+
+
+def to_saved(x: DenseTensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """A tensor on x's memory that counts no writes, and those whose `_version` does."""
+    tensor, _ = to_torch(x)
+    return tensor.data, [_counter_of(counted) for counted in _bridge.watcher_of(x).counted]

@@ -1,12 +1,18 @@
 """stridemesh.torch.apply() against PyTorch's autograd on whole tensors."""
 
 import functools
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pytest
 import stridemesh as sm
 import stridemesh.torch as smt
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from hypothesis import given, settings
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.checkpoint import checkpoint
@@ -148,38 +154,197 @@ def test_gradients_cross_meshes_and_complex_views() -> None:
     job().run(between_meshes_and_dtypes)
 
 
+def check_against(own: Callable[..., Any], plain: Callable[..., Any], *specs: Any) -> None:
+    """Each spec is a shape and placements."""
+    torch.manual_seed(0)
+    wholes = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape, _ in specs]
+    inputs = [leaf(whole, spec[1]) for whole, spec in zip(wholes, specs, strict=True)]
+    result, expected = own(*inputs), plain(*wholes)
+    assert_holds(result, expected.detach())
+    seed = torch.cos(numbers(*expected.shape))
+    result.backward(spread(seed, result.device_mesh, [Replicate()]))
+    expected.backward(seed)
+    for tensor, whole in zip(inputs, wholes, strict=True):
+        assert_holds(tensor.grad, whole.grad)
+
+
+@sm.custom_op("ij,j->ij")
+def scaled_square(x: sm.DenseTensor, weight: sm.DenseTensor) -> np.ndarray:
+    return x.numpy() ** 2 * weight.numpy()
+
+
+scaled_square.gradient(lambda dout, x, weight: (2 * dout * x * weight, dout * x * x))
+
+
+def more_ops() -> None:
+    def through_a_view(x: Any) -> Any:
+        y = x * 2
+        rows = y[:4]
+        rows[0] = x[7] * x[6]
+        return y * rows[0]
+
+    def copied(x: sm.DistTensor) -> sm.DistTensor:
+        y = x.detach().clone()
+        sm.copy_many_([y], [x])
+        return y
+
+    for fn in [
+        lambda x: x * x.amax(0),
+        lambda x: x**2,
+        lambda x: x.clone().zero_(),
+        lambda x: x.clone().add_(1).mul_(x),
+        lambda x: (x * 1j).exp().real,
+        lambda x: x[3] * x[3],  # Only one rank has something to save.
+        through_a_view,
+    ]:
+        check_against(functools.partial(smt.apply, fn), fn, ((8, 2), "S0"))
+    ids = [1, 6, 1]
+    for own, plain in [
+        (functools.partial(smt.apply, copied), torch.clone),
+        (lambda x: smt.apply(lambda x: sm.exp(x, out=x.clone()), x), torch.exp),
+        (lambda x: smt.apply(lambda x: x.gather().exp() * x, x), lambda x: x.exp() * x),
+        (lambda x: smt.apply(lambda x: sm.embedding(x, ids, sparse=True), x), lambda x: x[ids]),
+        (lambda x: smt.apply(lambda a, b: a * b[::-1], x, x), lambda x: x * x.flip(0)),
+        (
+            lambda x: smt.apply(lambda x: x[:, 1:] * x[:, :2], x[:, :1].expand(8, 3)),
+            lambda x: x[:, :1].expand(8, 2) ** 2,
+        ),
+    ]:
+        check_against(own, plain, ((8, 2), "S0"))
+    own = functools.partial(smt.apply, scaled_square)
+    check_against(own, lambda x, w: x * x * w, ((6, 2), "S0"), ((2,), "R"))
+
+
+def separate_and_repeated_passes() -> None:
+    x, y = leaf(numbers(8)), leaf(numbers(8))
+    first, second = smt.apply(lambda x, y: (x * x, y * y), x, y * y)
+    first.sum().backward(retain_graph=True)
+    first.sum().backward()
+    assert y.grad is None
+    second.sum().backward()
+    assert_holds(x.grad, 4 * numbers(8))
+    assert_holds(y.grad, 4 * numbers(8) ** 3)
+    with pytest.raises(RuntimeError, match="a second time"):
+        first.sum().backward()
+
+
+def layer(x: DTensor, w: DTensor) -> DTensor:
+    return smt.apply(lambda x, w: sm.tanh(x @ w)[::-1] * sm.exp(x[1]), x, w)
+
+
+def check_layer(own: Callable[..., DTensor]) -> None:
+    def plain(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        return torch.tanh(x @ w).flip(0) * x[1].exp()
+
+    check_against(own, plain, ((3, 4), "S0"), ((4, 4), "R"))
+
+
+def under_checkpointing() -> None:
+    for reentrant in (False, True):
+        check_layer(functools.partial(checkpoint, layer, use_reentrant=reentrant))
+
+    def block(x: DTensor) -> DTensor:
+        hidden = x * 2
+        memory.append(weakref.ref(hidden._local_tensor.untyped_storage()))
+        return smt.apply(lambda h: h * h, hidden)
+
+    for reentrant in (None, False, True):
+        memory: list[Any] = []
+        x = leaf(numbers(8))
+        y = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
+        gc.collect(1)
+        assert (memory[0]() is not None) == (reentrant is None)
+        y.sum().backward()
+        assert_holds(x.grad, 8 * numbers(8))
+        assert memory[0]() is None
+
+
+def under_saved_tensor_hooks() -> None:
+    originals = []
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        originals.append(tensor.numel())
+        return torch.stack([tensor, tensor], -1)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda pair: pair[..., 1]):
+        check_layer(layer)
+    assert 16 in originals
+    with torch.autograd.graph.save_on_cpu():
+        check_layer(layer)
+
+    # The backward pass reads what the hook returns, and nothing else.
+    x = leaf(numbers(8))
+    with torch.autograd.graph.saved_tensors_hooks(torch.ones_like, lambda ones: ones):
+        y = smt.apply(lambda x: (x + 1).exp(), x)
+    y.sum().backward()
+    assert_holds(x.grad, torch.ones(8, dtype=torch.float64))
+
+
+def under_autocast() -> None:
+    torch.manual_seed(0)
+    wholes = [torch.randn(shape, requires_grad=True) for shape in [(4, 3), (3, 5)]]
+    x, w, ids = leaf(wholes[0], "S0"), leaf(wholes[1], "R"), [0, 4, 2, 2]
+    with torch.autocast("cpu", torch.bfloat16):
+        h, loss = smt.apply(lambda x, w: (h := x @ w, sm.cross_entropy(h, ids)), x, w)
+        logits = wholes[0] @ wholes[1]
+        expected = F.cross_entropy(logits, torch.tensor(ids))
+        assert smt.apply(lambda x: x + 1, x).dtype == torch.float32
+        assert smt.apply(lambda x: x @ x.T, x.double()).dtype == torch.float64
+    assert_holds(h, logits.detach())
+    torch.testing.assert_close(loss.full_tensor(), expected, atol=0.02, rtol=0)
+    loss.full_tensor().backward()
+    expected.backward()
+    for tensor, whole in zip((x, w), wholes, strict=True):
+        torch.testing.assert_close(tensor.grad.full_tensor(), whole.grad, atol=0.02, rtol=0)
+
+
+def under_compile() -> None:
+    check_layer(torch.compile(lambda x, w: layer(x * 2 / 2, w) + 0, backend="aot_eager"))
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        more_ops,
+        separate_and_repeated_passes,
+        under_checkpointing,
+        under_saved_tensor_hooks,
+        under_autocast,
+        under_compile,
+    ],
+)
+def test_on_four_ranks(check: Callable[[], None]) -> None:
+    job().run(check)
+
+
 def refusals() -> None:
     x = leaf(numbers(8, 2))
     for name, fn in {
-        "amax": lambda x: x.amax(),
-        "__pow__": lambda x: x**2,
-        "add_": lambda x: x.clone().add_(1),
-        "__iadd__": lambda x: x.clone().__iadd__(1),
-        "exp_out": lambda x: sm.exp(x, out=x.clone()),
         "gather": lambda x: x.gather(),
         "local": lambda x: x.local(),
-        "copy_many_": lambda x: sm.copy_many_([x.clone()], [x]),
-        "another dtype": lambda x: x.view(sm.float32),
-        "complex": lambda x: x * 1j,
+        "numpy": lambda x: x.numpy(),
+        "`y`": sm.custom_op("ij->ij")(lambda y: y * 2),
     }.items():
         with pytest.raises(NotImplementedError, match=f"{name}.*no gradient|no gradient.*{name}"):
             smt.apply(fn, x)
-    with pytest.raises(ValueError, match="would change an input"):
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        smt.apply(smt.to_dtensor, x)
+    with pytest.raises(ValueError, match="is a leaf"):
         smt.apply(lambda x: x.fill_(0), x)
-    with pytest.raises(TypeError, match="pass it to apply"):
-        smt.apply(lambda x: x * torch.ones(2, requires_grad=True), x)
+    with pytest.raises(ValueError, match="changed an input"):
+        smt.apply(lambda x, y: y.copy_(x), x, x.detach().clone())
+    own_leaf = smt.from_dtensor(x).clone().requires_grad_()
+    assert_holds(smt.to_dtensor(own_leaf), numbers(8, 2))
+    for captured in (torch.ones(2, requires_grad=True), own_leaf):
+        for argument in (x, x.detach()):
+            with pytest.raises(TypeError, match="pass it to apply"):
+                smt.apply(lambda x, other=captured: x * other, argument)
+        with torch.no_grad():
+            assert not smt.apply(lambda x, other=captured: x * other, x).requires_grad
     with pytest.raises(IndexError):
         smt.apply(lambda x: x[[8]], x)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         torch.autograd.grad(smt.apply(sm.exp, x).sum(), x, create_graph=True)
-
-    def through_a_view(x: sm.DistTensor) -> sm.DistTensor:
-        y = sm.zeros(x.shape, x.mesh, x.placements, dtype=x.dtype)
-        y[:4][0] = x[0]
-        return y
-
-    with pytest.raises(NotImplementedError, match="another view"):
-        smt.apply(through_a_view, x)
 
     def with_a_constant(x: sm.DistTensor) -> sm.DistTensor:
         with torch.no_grad():
@@ -198,7 +363,7 @@ def test_what_has_no_gradient_is_refused() -> None:
 def writes_after_the_forward_pass() -> None:
     def overwrites(x: sm.DistTensor) -> sm.DistTensor:
         y = x.clone()
-        z = y.exp()
+        z = y.log()
         y[0] = 0
         return z
 
@@ -207,9 +372,16 @@ def writes_after_the_forward_pass() -> None:
     kept, result = smt.apply(lambda x: (y := x + 1, y * y), x)
     kept.add_(1)
     changed = leaf(numbers(8))
-    results += [result, smt.apply(sm.exp, changed)]
+    results += [result, smt.apply(sm.log, changed)]
     with torch.no_grad():
         smt.apply(lambda x: x.fill_(0), changed)
+    stepped, on_one_rank = leaf(numbers(8)), leaf(numbers(8))
+    with torch.autograd.graph.save_on_cpu():
+        results += [smt.apply(sm.log, stepped), smt.apply(sm.log, on_one_rank)]
+    with torch.no_grad():
+        stepped.add_(1)
+        if dist.get_rank() == 2:
+            on_one_rank.to_local().add_(1)
     for result in results:
         with pytest.raises(RuntimeError, match="has been written since"):
             result.sum().backward()

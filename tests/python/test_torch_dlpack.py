@@ -109,7 +109,7 @@ def test_a_call_means_what_it_means_in_pytorch_or_raises() -> None:
             theirs = getattr(unsharded.clone(), name)(*args)
         except (TypeError, ValueError, IndexError, RuntimeError):
             continue
-        own = tree_map_only(sm.DenseTensor, lambda x: torch.from_dlpack(x, copy=True), own)
+        own = tree_map_only(sm.DenseTensor, lambda x: torch.from_dlpack(x.detach(), copy=True), own)
         torch.testing.assert_close(own, theirs, equal_nan=True, msg=f"{name}{args}")
         compared += 1
     assert compared > 300

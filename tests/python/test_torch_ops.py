@@ -130,7 +130,8 @@ def test_samples(op):
 def test_complex_numbers(name):
     op = sm.find_op(name)
     arguments = mapped(
-        lambda a: sm.from_dlpack(a * np.exp(0.7j * a) if a.dtype.kind == "f" else a), op.samples()[0]
+        lambda a: sm.from_dlpack(a * np.exp(0.7j * a) if a.dtype.kind == "f" else a),
+        op.samples()[0],
     )
     on_each_mesh(partial(check_call, op=op, arguments=arguments))
 

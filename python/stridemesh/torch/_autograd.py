@@ -1,20 +1,52 @@
-"""apply(), and the nodes where PyTorch's graph enters and leaves it."""
+"""apply(): stridemesh records the function's graph, and PyTorch sees that as one node."""
 
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from .._core import DistTensor, _bridge
-from ._dtensor import leaves_ranks_out, share_dtensor, to_dtensor, wrap
+from .. import _core
+from .._core import DenseTensor, DistTensor, DType, SelectedRows, _bridge
+from .._grad_mode import no_grad, set_grad_enabled
+from .._torch_memory import share, to_saved
+from ._dtensor import leaves_ranks_out, own_dtype, share_dtensor, to_dtensor, wrap
 from ._jobs import Job, job_of_context, job_of_group
 from ._layouts import is_known_partial, layout_of
-from ._tape import Carrier, Tape, refuse_second_order
 
 _OP = "apply"
+
+# The ops that PyTorch's autocast runs in float32.
+_FLOAT32_ON_CPU = {"cross_entropy", "prod"}
+_FLOAT32_ON_CUDA = "cumsum exp layer_norm log log_softmax pow reciprocal rsqrt softmax sum"
+_FLOAT32 = {"cpu": _FLOAT32_ON_CPU, "cuda": _FLOAT32_ON_CPU.union(_FLOAT32_ON_CUDA.split())}
+
+
+class _TorchModes:
+    """What each op inside apply() asks of PyTorch."""
+
+    is_grad_enabled = torch.is_grad_enabled
+
+    @staticmethod
+    def check_operand(op: str, operand: object) -> None:
+        if isinstance(operand, torch.Tensor) and operand.requires_grad:
+            raise TypeError(
+                f"[{_OP}] {op} got a torch tensor that needs a gradient; pass it to apply() as a "
+                "DTensor, or detach() it"
+            )
+
+    @staticmethod
+    def autocast_dtype(op: str, device: str) -> DType | None:
+        kind = device.partition(":")[0]
+        if kind not in _FLOAT32 or not torch.is_autocast_enabled(kind):
+            return None
+        if op == "matmul":
+            return own_dtype(op, torch.get_autocast_dtype(kind))
+        return DType.float32 if op in _FLOAT32[kind] else None
 
 
 def _without_foreign_partials(tensor: DTensor) -> DTensor:
@@ -25,70 +57,167 @@ def _without_foreign_partials(tensor: DTensor) -> DTensor:
     return tensor if tuple(kept) == tensor.placements else tensor.redistribute(placements=kept)
 
 
-class _Enter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: DTensor, x: DistTensor) -> Carrier:
+class _Leaf:
+    """An input that needs a gradient. It keeps no memory alive."""
+
+    def __init__(self, tensor: DTensor, x: DistTensor) -> None:
+        self.handle: DistTensor = _bridge.graph_handle(x)
         # As in DTensor, the gradient of a Partial tensor is replicated.
-        ctx.placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
-        ctx.attr = layout_of(_OP, tensor).reduced().on(x.mesh)
-        ctx.device_mesh = tensor.device_mesh
-        ctx.set_materialize_grads(False)
-        return Carrier(x)
+        self._placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
+        self._attr = layout_of(_OP, tensor).reduced().on(x.mesh)
+        self._device_mesh = tensor.device_mesh
 
-    @staticmethod
-    def backward(ctx: Any, grad: Carrier | None) -> tuple[DTensor | None, None]:
-        refuse_second_order()
+    def gradient(self, grad: Any) -> DTensor | None:
         if grad is None:
-            return None, None
-        # Always a copy, since autograd may keep it as `.grad` and add to it.
-        moved = _bridge.moved_to(_OP, grad.value, ctx.attr)
-        return wrap(moved, ctx.device_mesh, ctx.placements), None
+            return None
+        if isinstance(grad, SelectedRows):
+            grad = grad.to_dense()
+        if grad.dist_attr != self._attr:
+            grad = _bridge.moved_to(_OP, grad, self._attr)
+        return wrap(grad, self._device_mesh, self._placements)
 
 
-class _Leave(torch.autograd.Function):
+@dataclass
+class _Graph:
+    """Results that share nodes. Others get a node of their own, and so their own backward()."""
+
+    places: list[int]
+    nodes: set[int]
+    leaves: set[int]
+
+
+def _incoming(output: DistTensor, grad: torch.Tensor) -> DistTensor:
+    if not isinstance(grad, DTensor):
+        raise TypeError(f"[{_OP}] a result's gradient must be a DTensor, not a plain tensor")
+    job, grad = job_of_context(_OP, output.context), _without_foreign_partials(grad)
+    if leaves_ranks_out(job, grad.device_mesh):
+        grad = grad.clone(memory_format=torch.contiguous_format)
+    return share_dtensor(_OP, job, grad)  # type: ignore[arg-type]
+
+
+class _Apply(torch.autograd.Function):
+    """A graph that has already run."""
+
     @staticmethod
-    def forward(ctx: Any, carrier: Carrier, copies: bool) -> DTensor:
-        ctx.job = job_of_context(_OP, carrier.value.context)
+    def forward(
+        ctx: Any, outputs: list[DistTensor], leaves: list[_Leaf], *_: DTensor
+    ) -> tuple[DTensor, ...]:
+        ctx.outputs, ctx.leaves = [_bridge.graph_handle(x) for x in outputs], leaves
+        ctx.shards, ctx.versions = _bridge.SavedShards(outputs), []
+        saved = []
+        # Every rank saves as many tensors, so that a checkpoint's recomputation ends alike on all.
+        for x in ctx.shards.take():
+            tensor, counters = (torch.empty(0), []) if x is None else to_saved(x)
+            saved.append(tensor)
+            ctx.versions += [(counter, counter._version) for counter in counters]
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        return to_dtensor(carrier.value.as_read_only() if copies else carrier.value)
+        return tuple(to_dtensor(x.detach()) for x in outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: DTensor | None) -> tuple[Carrier | None, None]:
-        refuse_second_order()
-        if grad is None:
-            return None, None
-        if not isinstance(grad, DTensor):
-            raise TypeError(f"[{_OP}] a result's gradient must be a DTensor, not a plain tensor")
-        grad = _without_foreign_partials(grad)
-        if leaves_ranks_out(ctx.job, grad.device_mesh):
-            grad = grad.clone(memory_format=torch.contiguous_format)  # type: ignore[assignment]
-        return Carrier(share_dtensor(_OP, ctx.job, grad)), None
+    def backward(ctx: Any, *douts: torch.Tensor | None) -> tuple[DTensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                f"[{_OP}] there are no second derivatives; drop create_graph=True"
+            )
+        given = [(x, dout) for x, dout in zip(ctx.outputs, douts, strict=True) if dout is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        shards = [share(_OP, t.contiguous()) if t.numel() else None for t in ctx.saved_tensors]
+        # PyTorch's own check would miss hooks and DTensors, and raise only on the rank that wrote.
+        is_written = any(counter._version != seen for counter, seen in ctx.versions)
+        try:
+            ctx.shards.put_back(shards, is_written)
+            grads = _core.grad(
+                [x for x, _ in given],
+                [leaf.handle for leaf in ctx.leaves],
+                [_incoming(*pair) for pair in given],
+                retain_graph=True,
+                allow_unused=True,
+            )
+        except ValueError as error:
+            if "has been written since" not in str(error):
+                raise
+            raise RuntimeError(str(error).replace("[grad]", f"[{_OP}]")) from None
+        finally:
+            ctx.shards.drop()
+        return None, None, *map(_Leaf.gradient, ctx.leaves, grads)
 
 
-def _enter(tape: Tape, job: Job, original: DTensor) -> DistTensor:
-    tensor = _without_foreign_partials(original)
-    x = share_dtensor(_OP, job, tensor)
-    if tensor is not original:
-        x = x.as_read_only()
-    memory = tape.memory_of(x)
-    memory.is_input = True
-    memory.dtensors.append(tensor)
-    if tensor.requires_grad and torch.is_grad_enabled():
-        tape.watch(x, _Enter.apply(tensor, x))
-    return x
+class _Call:
+    """Turns the arguments of one apply() into leaves, and its results into DTensors."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._inputs: list[DistTensor] = []
+        self._leaves: dict[int, tuple[_Leaf, DTensor]] = {}
+
+    def enter(self, original: DTensor) -> DistTensor:
+        tensor = _without_foreign_partials(original)
+        x = share_dtensor(_OP, self._job, tensor)
+        if tensor is not original:
+            x = x.as_read_only()
+        if tensor.requires_grad and torch.is_grad_enabled():
+            try:
+                x.requires_grad_()
+            except ValueError:  # It overlaps itself, as after expand().
+                x = x.clone().as_read_only().requires_grad_()
+            _, (node,) = _bridge.node_ids(x)
+            self._leaves[node] = _Leaf(tensor, x), tensor
+        self._inputs.append(x)
+        return x
+
+    def _graphs(self, results: list[Any]) -> list[_Graph]:
+        graphs: list[_Graph] = []
+        for place, x in enumerate(results):
+            if not isinstance(x, DistTensor | DenseTensor) or not x.requires_grad:
+                continue
+            if isinstance(x, DenseTensor):
+                raise NotImplementedError(
+                    f"[{_OP}] a dense result, such as that of gather(), has no gradient; return a "
+                    "DistTensor, or detach() it"
+                )
+            nodes, leaves = _bridge.node_ids(x)
+            if not leaves:  # All that had a gradient has been overwritten.
+                continue
+            if not self._leaves.keys() >= set(leaves):
+                raise TypeError(
+                    f"[{_OP}] a result depends on a tensor that requires a gradient and is no "
+                    "argument; pass it to apply() as a DTensor, or detach() it"
+                )
+            own = _Graph([place], set(nodes or leaves), set(leaves))
+            for other in [graph for graph in graphs if not graph.nodes.isdisjoint(own.nodes)]:
+                graphs.remove(other)
+                own = _Graph(
+                    other.places + own.places, other.nodes | own.nodes, other.leaves | own.leaves
+                )
+            graphs.append(own)
+        return graphs
+
+    def leave(self, results: list[Any]) -> list[Any]:
+        if any(_bridge.node_ids(x)[0] for x in self._inputs):
+            raise ValueError(
+                f"[{_OP}] fn has changed an input in a way that autograd cannot follow; write to a "
+                "clone()"
+            )
+        graphs = self._graphs(results) if torch.is_grad_enabled() else []
+        # Autograd would not know that two of its tensors share memory, and miss a write to one.
+        bases = {_bridge.base_of(x) for x in self._inputs}
+        for place, x in enumerate(results):
+            if isinstance(x, DistTensor):
+                if graphs and x.requires_grad and _bridge.base_of(x) in bases:
+                    results[place] = x.as_read_only()  # to_dtensor() copies it.
+                bases.add(_bridge.base_of(x))
+        with no_grad():
+            for graph in graphs:
+                leaves, tensors = zip(*map(self._leaves.get, sorted(graph.leaves)), strict=True)
+                outputs = _Apply.apply([results[i] for i in graph.places], leaves, *tensors)
+                for place, output in zip(graph.places, outputs, strict=True):
+                    results[place] = output
+            return [to_dtensor(x) if isinstance(x, DistTensor) else x for x in results]
 
 
-def _leave(tape: Tape, x: DistTensor) -> DTensor:
-    carrier = tape.carrier_of("the result", x) if torch.is_grad_enabled() else None
-    memory = tape.memory_of(x)
-    # Autograd would not know that two of its tensors share memory, and miss a write to one.
-    copies = carrier is not None and bool(memory.dtensors)
-    tensor: DTensor = to_dtensor(x) if carrier is None else _Leave.apply(carrier, copies)
-    if not copies:
-        memory.dtensors.append(tensor.detach())
-    return tensor
-
-
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def apply(
     fn: Callable[..., Any], *args: Any, process_group: dist.ProcessGroup | None = None
 ) -> Any:
@@ -96,18 +225,18 @@ def apply(
 
     Both may lie in lists, tuples and dicts; anything else is passed as it is. Autograd flows
     through, and gradients come back in the inputs' placements. An op that has no gradient raises
-    NotImplementedError if one is needed.
+    NotImplementedError if one is needed. The ops in fn obey torch.no_grad() and torch.autocast.
     """
     if not callable(fn):
         raise TypeError(f"[{_OP}] fn must be a function, not {type(fn).__name__}")
-    job, tape = job_of_group(_OP, process_group), Tape()
-    inputs = tree_map_only(DTensor, lambda tensor: _enter(tape, job, tensor), args)
-    outer = _bridge.exchange_observer(tape)
+    call = _Call(job_of_group(_OP, process_group))
+    inputs = tree_map_only(DTensor, call.enter, args)
     try:
-        results = fn(*inputs)
-    finally:
-        _bridge.exchange_observer(outer)
-        for x in tree_leaves(inputs):
-            if isinstance(x, DistTensor) and tape.memory_of(x).writes > 0:
-                torch.autograd.graph.increment_version(tape.memory_of(x).dtensors)
-    return tree_map_only(DistTensor, lambda x: _leave(tape, x), results)
+        with set_grad_enabled(True):
+            results, structure = tree_flatten(_bridge.call_with_modes(_TorchModes, fn, inputs))
+    except ValueError as error:
+        # An op that would stop a gradient, such as local().
+        if not re.search("requires a gradient, (which|and)", str(error)):
+            raise
+        raise NotImplementedError(f"{error} (in {_OP}, it has no gradient)") from error
+    return tree_unflatten(call.leave(results), structure)

@@ -140,10 +140,14 @@ def to_dtensor(x: DistTensor, device_mesh: DeviceMesh | None = None) -> DTensor:
     A tensor that is ragged, reversed or held by one rank is resharded to default shard boundaries.
     One that is read-only or has a negative stride is copied where it is. `device_mesh` defaults to
     the one that x's mesh came from; if there is none, all ranks must call this, to make one.
+    No gradient flows through it.
     """
     op = "to_dtensor"
     if not isinstance(x, DistTensor):
         raise TypeError(f"[{op}] x must be a DistTensor, not {type(x).__name__}")
+    # Inside apply() a gradient would be lost unnoticed, so local() refuses it below.
+    if not _bridge.is_inside_apply():
+        x = x.detach()
     job = job_of_context(op, x.context)
     device_type = torch.device(x.device).type
     if device_mesh is None:
