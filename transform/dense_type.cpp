@@ -18,9 +18,9 @@ class DenseType final : public TensorType {
                 const OpKernel& kernel) const override {
     boost::container::small_vector<const DenseTensor*, 4> inputs;
     boost::container::small_vector<const DenseTensor*, 2> outputs;
-    const AnyTensor* host = rule.takes_any_device ? nullptr : &leader;
+    const AnyTensor* host = &leader;
     args.for_each_tensor([&](std::size_t, X x) {
-      if (host == nullptr) host = &x;
+      if (rule.takes_any_device && inputs.empty()) host = &x;
       if (!rule.takes_any_device) check_together(args.name, leader, x);
       inputs.push_back(&own(x));
     });

@@ -149,9 +149,9 @@ const AnyTensor& detail::leader_of(const OpArgs& args) {
   args.for_each_tensor([&](std::size_t, const AnyTensor& x) {
     if (leader == nullptr || precedence(x) > precedence(*leader)) leader = &x;
   });
-  if (leader == nullptr) fail<TypeError>(args.name, "at least one operand must be a tensor");
+  if (args.outputs.empty() && leader == nullptr) fail<TypeError>(args.name, "at least one operand must be a tensor");
   for (const AnyTensor& out : args.outputs) {
-    if (out.is_distributed() || !leader->is_distributed()) continue;
+    if (out.is_distributed() || leader == nullptr || !leader->is_distributed()) continue;
     fail<TypeError>(args.name,
                     "the target is dense, but an operand is a DistTensor; gather() that first");
   }

@@ -89,7 +89,7 @@ std::int64_t KernelArgs::offset(char label) const {
 Dims KernelArgs::output_offset(std::size_t index) const {
   Dims offset = Dims::filled(output(index).ndim(), 0);
   for (int d = 0; d < offset.ndim() && !offsets.empty(); ++d) {
-    const std::int64_t label = rule.labels.empty() ? d : rule.outputs[index].labels[d];
+    const std::int64_t label = rule.outputs[index].labels.empty() ? d : rule.outputs[index].labels[d];
     if (label != kNoLabel) offset[d] = offsets[label];
   }
   return offset;

@@ -65,7 +65,7 @@ class ShardedCall {
     std::size_t param;
   };
 
-  bool is_elementwise() const { return rule_.labels.empty(); }
+  bool is_elementwise() const { return rule_.labels.empty() && !inputs_.empty(); }
   bool is_written(const Input& input) const {
     return args_.op.params[input.param].access != Access::in;
   }
