@@ -55,8 +55,8 @@ DistTensor indices_of_places(std::string_view op, const DistTensor& x, const Geo
   for (int d = 0; d < view.ndim() && view.numel() > 0; ++d) {
     Dims along = Dims::filled(view.ndim(), 1);
     along[d] = view.shape[d];
-    const auto* shard = std::get_if<Shard>(&placements[0]);
-    const Placements own_part(x.mesh().ndim(), shard->dim == d ? Shard(0) : Placement(Replicate()));
+    Placements own_part(x.mesh().ndim(), Replicate());
+    if (std::get<Shard>(placements[0]).dim == d) own_part.assign(x.mesh().ndim(), Shard(0));
     add_(ids, reshape(arange(along[d], x.mesh(), own_part) * view.strides[d], along));
   }
   return ids;

@@ -38,7 +38,8 @@ class CorruptKernels {
   explicit CorruptKernels(const std::string& op) {
     for (const Kernel& listed : reference_kernels()) {
       if (listed.op != op) continue;
-      auto& kernel = const_cast<Kernel&>(find_kernel(op, DeviceType::cpu, listed.dtypes.front()));
+      auto& kernel =
+          const_cast<Kernel&>(detail::device_kernel(op, DeviceType::cpu, listed.dtypes.front()));
       originals_.emplace_back(&kernel, kernel.function);
       kernel.function = [run = kernel.function](std::span<const DenseTensor> tensors,
                                                 std::span<const Scalar> attributes) {

@@ -122,11 +122,11 @@ def test_samples(op):
         on_each_mesh(partial(check_call, op=op, arguments=arguments, seed=seed))
 
 
-@pytest.mark.parametrize(
-    "name",
-    "add sub mul div pow neg abs exp log sqrt rsqrt tanh sigmoid sum mean prod var norm matmul "
-    "cat index_add_".split(),
-)
+TAKE_COMPLEX = """add sub mul div pow neg abs exp log sqrt rsqrt tanh sigmoid sum mean prod var norm
+    matmul cat index_add_"""
+
+
+@pytest.mark.parametrize("name", TAKE_COMPLEX.split())
 def test_complex_numbers(name):
     op = sm.find_op(name)
     arguments = mapped(

@@ -44,7 +44,11 @@ const OpDef& define_softmax(const char* name, const char* doc,
       .name = name,
       .doc = doc,
       .params = {{"x"}, {"dim", ArgType::integer}},
-      .rule = like_input,
+      .rule =
+          [](const OpArgs& args) {
+            wrap_dim(args.name, args.integer(1), std::max(args.tensor(0).ndim(), 1));
+            return like_input(args);
+          },
       .composite = [=](const OpArgs& args) -> OpResults {
         const DType dtype = like_input(args).outputs[0].dtype;
         return {to(finish({args.name, args.tensor(0), args.integer(1)}), dtype)};

@@ -142,7 +142,8 @@ TEST(UserKernels, RefuseBadRulesAndCalls) {
     EXPECT_REFUSED(ValueError, "reads 1 tensors, not 2", call_op("running_sums", {x, x}));
     EXPECT_REFUSED(TypeError, "kernel for float32",
                    call_op("running_sums", {to(x, DType::float32)}));
-    EXPECT_REFUSED(ValueError, "read-only", call_kernel("running_sums", {x, x.as_read_only()}));
+    EXPECT_REFUSED(ValueError, "read-only",
+                   call_kernel("running_sums", {x[Slice(1, {})], x[Slice(1, {})].as_read_only()}));
     EXPECT_REFUSED(ValueError, "has no dim rule", call_kernel("checksum", {x, x}));
   });
 }
