@@ -1,9 +1,8 @@
 #include "arguments.h"
 
-#include <charconv>
 #include <complex>
-#include <limits>
 
+#include <stridemesh/dense/scanner.h>
 #include <stridemesh/dist/tensor/dist_tensor.h>
 
 #include "arrays.h"
@@ -111,10 +110,8 @@ std::optional<DeviceName> as_device(nb::handle object) {
   if (text == "cuda") return DeviceName{DeviceType::cuda, std::nullopt, current_gpu()};
   constexpr std::string_view kPrefix = "cuda:";
   if (!text.starts_with(kPrefix)) return std::nullopt;
-  int index = 0;
-  const char* end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data() + kPrefix.size(), end, index);
-  if (parsed.ec != std::errc() || parsed.ptr != end || index < 0) return std::nullopt;
+  const std::optional<int> index = detail::parse_number<int>(text.substr(kPrefix.size()));
+  if (!index || *index < 0) return std::nullopt;
   return DeviceName{DeviceType::cuda, index};
 }
 

@@ -1,7 +1,7 @@
-#include <charconv>
 #include <cstdlib>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/scanner.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/layout/process_mesh.h>
@@ -15,13 +15,9 @@ template <class Number>
 Number positive_from_environment(const char* name, Number fallback) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return fallback;
-  const std::string_view text(value);
-  Number number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size() || !(number > 0)) {
-    fail<ValueError>("init", name, " must be a positive number, but it is '", text, "'");
-  }
-  return number;
+  const std::optional<Number> number = parse_number<Number>(value);
+  if (number && *number > 0) return *number;
+  fail<ValueError>("init", name, " must be a positive number, but it is '", value, "'");
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/scanner.h>
 #include <stridemesh/dist/layout/layout_spec.h>
 
 namespace stridemesh {
@@ -36,17 +37,17 @@ std::string text_of(const Split& split, const ProcessMesh& mesh) {
 }
 
 /// The text may come from anywhere, so each number is checked before it is used.
-class LayoutParser {
+class LayoutParser : Scanner {
  public:
-  explicit LayoutParser(std::string_view text) : text_(text), rest_(text) {}
+  using Scanner::Scanner;
 
   Distribution parse() {
     expect("shape");
-    const Dims shape = take("scalar") ? Dims() : Dims(numbers("a size", 0, kLargest, kMaxDims));
+    const Dims shape = accept("scalar") ? Dims() : Dims(numbers("a size", 0, kLargest, kMaxDims));
     check_shape(kName, shape);
     Distribution layout{mesh(), shape};
-    while (take(";")) {
-      if (layout.partial.empty() && take("partial")) {
+    while (accept(";")) {
+      if (layout.partial.empty() && accept("partial")) {
         layout.reduce = reduce_op();
         layout.partial = axes(layout.mesh);
       } else {
@@ -67,40 +68,28 @@ class LayoutParser {
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... cause) const {
     constexpr std::size_t kShown = 200;
-    fail<ValueError>(kName, cause..., ", at character ", text_.size() - rest_.size(), " of '",
-                     text_.substr(0, kShown), text_.size() > kShown ? "...'" : "'");
-  }
-
-  void skip_space() {
-    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
-  }
-
-  bool take(std::string_view word) {
-    skip_space();
-    if (!rest_.starts_with(word)) return false;
-    rest_.remove_prefix(word.size());
-    return true;
+    fail<ValueError>(kName, cause..., ", at character ", offset(), " of '", text_.substr(0, kShown),
+                     text_.size() > kShown ? "...'" : "'");
   }
 
   void expect(std::string_view word) {
-    if (!take(word)) refuse("expected '", word, "'");
+    if (!accept(word)) refuse("expected '", word, "'");
   }
 
   std::int64_t number(std::string_view what, std::int64_t low, std::int64_t high) {
-    skip_space();
     std::int64_t value = 0;
-    const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
-    if (error != std::errc()) refuse("expected ", what);
-    if (value < low || value > high)
-      refuse(what, " must be from ", low, " to ", high, ", not ", value);
-    rest_.remove_prefix(end - rest_.data());
-    return value;
+    peek();
+    const std::string_view start = rest_;
+    if (accept_integer(value) != std::errc()) refuse("expected ", what);
+    if (value >= low && value <= high) return value;
+    rest_ = start;
+    refuse(what, " must be from ", low, " to ", high, ", not ", value);
   }
 
   std::vector<std::int64_t> numbers(std::string_view what, std::int64_t low, std::int64_t high,
                                     std::int64_t most) {
     std::vector<std::int64_t> values{number(what, low, high)};
-    while (take(",")) {
+    while (accept(",")) {
       if (std::ssize(values) == most) refuse("the list has more than ", most, " numbers");
       values.push_back(number(what, low, high));
     }
@@ -115,7 +104,7 @@ class LayoutParser {
     if (shape.product() > kMostRanks) refuse("the mesh has more than ", kMostRanks, " ranks");
     std::vector<int> ranks(shape.product());
     std::iota(ranks.begin(), ranks.end(), 0);
-    if (take("ranks")) {
+    if (accept("ranks")) {
       const std::vector<std::int64_t> given = numbers("a rank", 0, kMostRanks - 1, shape.product());
       ranks.assign(given.begin(), given.end());
     }
@@ -124,7 +113,7 @@ class LayoutParser {
 
   ReduceOp reduce_op() {
     for (const ReduceOp op : {ReduceOp::sum, ReduceOp::prod, ReduceOp::max, ReduceOp::min}) {
-      if (take(to_string(op))) return op;
+      if (accept(to_string(op))) return op;
     }
     refuse("expected 'sum', 'prod', 'max' or 'min'");
   }
@@ -141,9 +130,9 @@ class LayoutParser {
   }
 
   ShardBounds bounds(const ProcessMesh& mesh, const Axes& over) {
-    if (take("even"))
+    if (accept("even"))
       return Split::even(mesh, over, 0, number("a length", 0, kLargest)).shard_bounds;
-    if (!take("sizes")) refuse("expected 'even' or 'sizes'");
+    if (!accept("sizes")) refuse("expected 'even' or 'sizes'");
     const int parts = over.count(mesh);
     const std::vector<std::int64_t> sizes = numbers("a shard size", 0, kLargest, parts);
     if (std::ssize(sizes) != parts) refuse("expected ", parts, " shard sizes, not ", sizes.size());
@@ -157,18 +146,18 @@ class LayoutParser {
 
   Split split(const Distribution& layout) {
     int dim = Split::kHeldByOne;
-    if (take("dim")) {
+    if (accept("dim")) {
       if (layout.shape.empty()) refuse("a scalar has no dims");
       dim = static_cast<int>(number("a dim", 0, layout.shape.ndim() - 1));
-    } else if (!take("held")) {
+    } else if (!accept("held")) {
       refuse("expected 'dim', 'held' or one 'partial'");
     }
     const Axes over = axes(layout.mesh);
     Split result{over, dim, bounds(layout.mesh, over)};
-    if (take("offset")) result.offset = number("the offset", -kLargest, kLargest);
-    if (take("step")) result.step = number("the step", -kLargest, kLargest);
-    if (take("period")) result.period = number("the period", 0, kLargest);
-    if (take("unit")) result.unit = number("the unit", 1, kLargest);
+    if (accept("offset")) result.offset = number("the offset", -kLargest, kLargest);
+    if (accept("step")) result.step = number("the step", -kLargest, kLargest);
+    if (accept("period")) result.period = number("the period", 0, kLargest);
+    if (accept("unit")) result.unit = number("the unit", 1, kLargest);
     settle(result, layout);
     return result;
   }
@@ -201,8 +190,6 @@ class LayoutParser {
     }
   }
 
-  std::string_view text_;
-  std::string_view rest_;
   std::bitset<kMaxMeshAxes> named_axes_;
 };
 
@@ -234,7 +221,7 @@ std::string to_string(const LayoutSpec& spec) {
   std::string text = concat("shape ", layout.shape.empty() ? "scalar" : join(layout.shape, ","),
                             "; mesh ", join(spec.mesh_shape(), ","));
   const std::vector<int>& ranks = spec.ranks();
-  if (!std::is_sorted(ranks.begin(), ranks.end()) || ranks.back() != layout.mesh.size() - 1) {
+  if (!std::ranges::is_sorted(ranks) || ranks.back() != layout.mesh.size() - 1) {
     text += " ranks " + join(ranks, ",");
   }
   for (const detail::Split& split : layout.splits)

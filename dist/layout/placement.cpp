@@ -1,18 +1,19 @@
 #include <charconv>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/scanner.h>
 #include <stridemesh/dist/layout/placement.h>
 
 namespace stridemesh {
 namespace {
 
-class PlacementParser {
+class PlacementParser : detail::Scanner {
  public:
-  explicit PlacementParser(std::string_view text) : text_(text), rest_(text) {}
+  using Scanner::Scanner;
 
   Placements parse() {
     Placements placements{placement()};
-    while (take(',')) placements.push_back(placement());
+    while (accept(",")) placements.push_back(placement());
     if (!rest_.empty()) refuse();
     return placements;
   }
@@ -23,40 +24,27 @@ class PlacementParser {
                              "'; give one of S<dim>, S<dim>[sizes], R, P or P<op> per mesh axis");
   }
 
-  bool take(char expected) {
-    while (rest_.starts_with(' ')) rest_.remove_prefix(1);
-    if (!rest_.starts_with(expected)) return false;
-    rest_.remove_prefix(1);
-    return true;
-  }
-
   std::int64_t integer() {
-    while (rest_.starts_with(' ')) rest_.remove_prefix(1);
     std::int64_t value = 0;
-    const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
-    if (error != std::errc()) refuse();
-    rest_.remove_prefix(end - rest_.data());
+    if (accept_integer(value) != std::errc()) refuse();
     return value;
   }
 
   Placement placement() {
-    if (take('R')) return Replicate();
-    if (take('P')) {
+    if (accept("R")) return Replicate();
+    if (accept("P")) {
       const std::string_view name = rest_.substr(0, rest_.find_first_of(", "));
       rest_.remove_prefix(name.size());
       return name.empty() ? Partial() : Partial(name);
     }
-    if (!take('S')) refuse();
+    if (!accept("S")) refuse();
     const std::int64_t dim = integer();
-    if (!take('[')) return Shard(dim);
+    if (!accept("[")) return Shard(dim);
     std::vector<std::int64_t> sizes{integer()};
-    while (take(',')) sizes.push_back(integer());
-    if (!take(']')) refuse();
+    while (accept(",")) sizes.push_back(integer());
+    if (!accept("]")) refuse();
     return Shard(dim, std::move(sizes));
   }
-
-  std::string_view text_;
-  std::string_view rest_;
 };
 
 }  // namespace

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <charconv>
 #include <cstdlib>
 #include <string_view>
 #include <vector>
@@ -7,6 +6,7 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/scanner.h>
 #include <stridemesh/dist/transport/mpi_launcher.h>
 
 namespace stridemesh::detail {
@@ -18,11 +18,8 @@ std::string_view variable(const char* name) {
 }
 
 std::optional<int> number_in(const char* name) {
-  const std::string_view text = variable(name);
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size() || number < 0) return std::nullopt;
-  return number;
+  const std::optional<int> number = parse_number<int>(variable(name));
+  return number >= 0 ? number : std::nullopt;
 }
 
 std::optional<Launcher> find_mpirun() {
@@ -107,7 +104,7 @@ void forget_launcher() {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     const auto starts = [&](const char* prefix) { return text.starts_with(prefix); };
-    if (std::any_of(kPrefixes.begin(), kPrefixes.end(), starts) && !starts("PMIX_MCA_")) {
+    if (std::ranges::any_of(kPrefixes, starts) && !starts("PMIX_MCA_")) {
       names.emplace_back(text.substr(0, text.find('=')));
     }
   }

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <set>
 
+#include <stridemesh/dense/scanner.h>
 #include <stridemesh/dense/text.h>
 #include <stridemesh/io/format/npy_header.h>
 #include <stridemesh/io/format/stored_shape.h>
@@ -37,9 +38,9 @@ const DTypeInfo* find_npy_dtype(std::string_view name) {
 }
 
 /// Parses the one form of Python literal that a header holds: a dict of three known keys.
-class HeaderParser {
+class HeaderParser : Scanner {
  public:
-  HeaderParser(const File& file, std::string_view text) : file_(file), rest_(text) {}
+  HeaderParser(const File& file, std::string_view text) : Scanner(text), file_(file) {}
 
   TensorInfo parse() {
     std::set<std::string_view> keys;
@@ -51,7 +52,7 @@ class HeaderParser {
       parse_value(key);
     }
     expect("}");
-    skip_space();
+    peek();
     if (!rest_.empty()) unexpected("the end");
     for (const std::string_view key : {"descr", "fortran_order", "shape"}) {
       if (!keys.contains(key)) file_.fail("the header lacks '", key, "'");
@@ -98,11 +99,10 @@ class HeaderParser {
     for (bool more = true; more && !at(")"); more = accept(",")) {
       if (tensor_.shape.ndim() == kMaxDims) file_.fail("the shape has over ", kMaxDims, " dims");
       std::int64_t size = 0;
-      const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), size);
+      const std::errc error = accept_integer(size);
       if (error == std::errc::result_out_of_range) file_.fail("a size in the shape overflows");
       if (error != std::errc()) unexpected("a size");
       if (size < 0) file_.fail("the shape has the negative size ", size);
-      rest_.remove_prefix(end - rest_.data());
       accept("L");  // Python 2's long.
       tensor_.shape.push_back(size);
     }
@@ -118,21 +118,6 @@ class HeaderParser {
     return text;
   }
 
-  void skip_space() {
-    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
-  }
-
-  bool at(std::string_view token) {
-    skip_space();
-    return rest_.starts_with(token);
-  }
-
-  bool accept(std::string_view token) {
-    if (!at(token)) return false;
-    rest_.remove_prefix(token.size());
-    return true;
-  }
-
   void expect(std::string_view token) {
     if (!accept(token)) unexpected(in_quotes(token));
   }
@@ -143,7 +128,6 @@ class HeaderParser {
   }
 
   const File& file_;
-  std::string_view rest_;
   TensorInfo tensor_;
 };
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/scanner.h>
 #include <stridemesh/tools/command/job.h>
 #include <stridemesh/tools/command/text.h>
 
@@ -16,7 +17,7 @@ Dims parse_sizes(std::string_view flag, std::string_view text, std::int64_t leas
   detail::check_ndim(flag, parts.size());
   Dims sizes;
   for (const std::string_view part : parts) {
-    const std::optional<std::int64_t> size = parse_integer(part);
+    const std::optional<std::int64_t> size = detail::parse_number(part);
     if (!size || *size < least) {
       fail<ValueError>(flag, "expected sizes of at least ", least, ", such as 2x3, but got '", text,
                        "'");
@@ -31,10 +32,10 @@ std::vector<int> parse_ranks(std::string_view flag, std::string_view text) {
   std::vector<int> ranks;
   for (const std::string_view part : split_text(text, ',')) {
     const std::size_t colon = part.find(':');
-    const std::int64_t begin = parse_integer(part.substr(0, colon)).value_or(-1);
+    const std::int64_t begin = detail::parse_number(part.substr(0, colon)).value_or(-1);
     const std::int64_t end = colon == std::string_view::npos
                                  ? std::min<std::int64_t>(begin, kMostRanks) + 1
-                                 : parse_integer(part.substr(colon + 1)).value_or(-1);
+                                 : detail::parse_number(part.substr(colon + 1)).value_or(-1);
     if (begin < 0 || end <= begin || end > kMostRanks) {
       fail<ValueError>(flag, "expected ranks such as 3,1 or 4:8, but got '", text, "'");
     }
@@ -95,9 +96,7 @@ Layout parse_layout(const LayoutText& text, const Layout& fallback) {
   return layout;
 }
 
-int ranks_needed(const Layout& layout) {
-  return *std::max_element(layout.ranks.begin(), layout.ranks.end()) + 1;
-}
+int ranks_needed(const Layout& layout) { return *std::ranges::max_element(layout.ranks) + 1; }
 
 }  // namespace
 

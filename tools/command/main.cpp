@@ -4,9 +4,9 @@
 #include <CLI/CLI.hpp>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/scanner.h>
 #include <stridemesh/dist/transport/mpi_world.h>
 #include <stridemesh/tools/command/commands.h>
-#include <stridemesh/tools/command/text.h>
 #include <stridemesh/version.h>
 
 namespace stridemesh::command {
@@ -85,7 +85,7 @@ template <class Number>
 void add_number(CLI::App& app, const std::string& flag, Number& number, std::int64_t least,
                 const std::string& help) {
   const auto keep = [&number, flag, least](const CLI::results_t& values) {
-    const std::optional<std::int64_t> value = parse_integer(values.back());
+    const std::optional<std::int64_t> value = detail::parse_number(values.back());
     if (!value || *value < least) {
       detail::fail<ValueError>(flag, "expected a whole number of at least ", least, ", but got '",
                                values.back(), "'");

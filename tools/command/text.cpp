@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdio>
 
 #include <stridemesh/dense/error.h>
@@ -17,13 +16,6 @@ std::vector<std::string_view> split_text(std::string_view text, char separator) 
     begin = end + 1;
   }
   return parts;
-}
-
-std::optional<std::int64_t> parse_integer(std::string_view text) {
-  std::int64_t number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return number;
 }
 
 std::string format_bytes(std::int64_t bytes) {

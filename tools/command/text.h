@@ -16,9 +16,6 @@ namespace stridemesh::command {
 
 std::vector<std::string_view> split_text(std::string_view text, char separator);
 
-/// The number that `text` spells, and nothing else.
-std::optional<std::int64_t> parse_integer(std::string_view text);
-
 /// "512 B" or "1.5 MiB".
 std::string format_bytes(std::int64_t bytes);
 

@@ -2,7 +2,7 @@
 #include <cctype>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/tools/command/text.h>
+#include <stridemesh/dense/scanner.h>
 #include <stridemesh/tools/command/view_chain.h>
 
 namespace stridemesh::command {
@@ -65,18 +65,18 @@ const std::map<std::string, Method>& methods() {
   return kMethods;
 }
 
-class Parser {
+class Parser : detail::Scanner {
  public:
-  explicit Parser(std::string_view text) : text_(text) {}
+  using Scanner::Scanner;
 
   ViewChain chain() {
     ViewChain steps;
     while (peek() != '\0') {
-      const std::size_t begin = at_;
+      const std::size_t begin = offset();
       const bool is_index = accept("[");
       if (!is_index && !accept(".") && !steps.empty()) refuse("expected '.' or '['");
       ViewStep step = is_index ? index_step() : method_step();
-      step.text = text_.substr(begin, at_ - begin);
+      step.text = text_.substr(begin, offset() - begin);
       steps.push_back(std::move(step));
     }
     return steps;
@@ -109,13 +109,13 @@ class Parser {
 
   ViewStep method_step() {
     peek();
-    const std::size_t begin = at_;
+    const std::size_t begin = offset();
     const std::string name = word();
     const auto found = methods().find(name);
     if (found == methods().end()) {
       std::vector<std::string> names;
       for (const auto& method : methods()) names.push_back(method.first);
-      at_ = begin;
+      rest_ = text_.substr(begin);
       refuse("expected one of ", detail::join(names));
     }
     const std::vector<Parameter>& parameters = found->second.parameters;
@@ -142,8 +142,8 @@ class Parser {
     }
     const auto parameter =
         name.empty() ? parameters.begin() + static_cast<std::ptrdiff_t>(position)
-                     : std::find_if(parameters.begin(), parameters.end(),
-                                    [&](const Parameter& each) { return each.name == name; });
+                     : std::ranges::find_if(
+                           parameters, [&](const Parameter& each) { return each.name == name; });
     if (parameter == parameters.end()) {
       refuse(method, name.empty() ? " takes fewer arguments" : " has no parameter ", name);
     }
@@ -182,41 +182,24 @@ class Parser {
     }
   }
 
-  bool at_number() { return peek() == '-' || is_digit(peek()); }
+  bool at_number() { return peek() == '-' || (peek() >= '0' && peek() <= '9'); }
 
   std::int64_t number() {
     if (!at_number()) refuse("expected a number");
-    std::size_t end = at_ + 1;
-    while (end < text_.size() && is_digit(text_[end])) ++end;
-    const std::optional<std::int64_t> value = parse_integer(text_.substr(at_, end - at_));
-    if (!value) refuse("expected a 64-bit number");
-    at_ = end;
-    return *value;
+    std::int64_t value = 0;
+    if (accept_integer(value) != std::errc()) refuse("expected a 64-bit number");
+    return value;
   }
 
   std::string word() {
     std::string name;
     if (at_number()) return name;
-    for (; at_ < text_.size() && is_word_character(text_[at_]); ++at_) name += text_[at_];
+    for (; !rest_.empty() && is_word_character(rest_[0]); rest_.remove_prefix(1)) name += rest_[0];
     return name;
   }
 
-  static bool is_digit(char c) { return c >= '0' && c <= '9'; }
   static bool is_word_character(char c) {
     return c == '_' || std::isalnum(static_cast<unsigned char>(c)) != 0;
-  }
-
-  /// Skips spaces, and returns the next character or '\0'.
-  char peek() {
-    at_ = std::min(text_.find_first_not_of(" \t\n", at_), text_.size());
-    return at_ < text_.size() ? text_[at_] : '\0';
-  }
-
-  bool accept(std::string_view token) {
-    peek();
-    const bool found = text_.substr(at_).starts_with(token);
-    if (found) at_ += token.size();
-    return found;
   }
 
   void expect(std::string_view token) {
@@ -225,11 +208,8 @@ class Parser {
 
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... cause) const {
-    detail::fail<ValueError>("--view", "at column ", at_ + 1, " of '", text_, "': ", cause...);
+    detail::fail<ValueError>("--view", "at column ", offset() + 1, " of '", text_, "': ", cause...);
   }
-
-  std::string_view text_;
-  std::size_t at_ = 0;
 };
 
 }  // namespace
