@@ -59,24 +59,18 @@ nb::list buffers_of(std::span<const Message> messages) {
 
 class LinkCommunicator final : public detail::Communicator {
  public:
+  /// No background thread may use it: that would need the GIL, whose holder may be waiting for it.
   LinkCommunicator(nb::object link, Seconds timeout)
-      : link_(share(std::move(link))),
-        timeout_(timeout),
-        name_(convert<std::string>("context", "name", link_->attr("name"))),
-        rank_(convert<int>("context", "rank", link_->attr("rank"))),
-        hosts_(convert<std::vector<int>>("context", "hosts", link_->attr("hosts"))) {}
-
-  std::string name() const override { return name_; }
-  int rank() const override { return rank_; }
-  int size() const override { return static_cast<int>(hosts_.size()); }
-  const std::vector<int>& hosts() const override { return hosts_; }
-  /// A thread that holds the GIL may wait for the background thread, which would need it.
-  bool allows_background_thread() const override { return false; }
+      : Communicator({convert<std::string>("context", "name", link.attr("name")),
+                      convert<int>("context", "rank", link.attr("rank")),
+                      convert<std::vector<int>>("context", "hosts", link.attr("hosts")), false}),
+        link_(share(std::move(link))),
+        timeout_(timeout) {}
 
   std::unique_ptr<detail::Request> start_exchange(
       std::string_view op, Device device, std::span<const detail::Send> sends,
       std::span<const detail::Receive> receives) override {
-    if (!device.is_cpu()) fail<DeviceError>(op, name_, " cannot move memory of ", device);
+    if (!device.is_cpu()) fail<DeviceError>(op, name(), " cannot move memory of ", device);
     auto request = std::make_unique<Exchange>(*this, op);
     call_link(op, [&] {
       request->exchange = share(link_->attr("start")(buffers_of(sends), buffers_of(receives)));
@@ -106,9 +100,7 @@ class LinkCommunicator final : public detail::Communicator {
   class Exchange final : public detail::Request {
    public:
     Exchange(const LinkCommunicator& comm, std::string_view op)
-        : link_(comm.link_), timeout_(comm.timeout_), rank_(comm.rank_), op_(op) {}
-    Exchange(const Exchange&) = delete;
-    Exchange& operator=(const Exchange&) = delete;
+        : link_(comm.link_), timeout_(comm.timeout_), rank_(comm.rank()), op_(op) {}
     ~Exchange() override {
       if (!is_over_) abort_link(*link_, concat("rank ", rank_, " gave up ", op_, " halfway"));
     }
@@ -143,9 +135,6 @@ class LinkCommunicator final : public detail::Communicator {
 
   SharedObject link_;
   Seconds timeout_;
-  std::string name_;
-  int rank_;
-  std::vector<int> hosts_;
 };
 
 }  // namespace

@@ -7,24 +7,13 @@ namespace {
 
 class DetachedCommunicator final : public Communicator {
  public:
-  DetachedCommunicator(int rank, int ranks, int ranks_per_host) : rank_(rank), hosts_(ranks) {
-    for (int r = 0; r < ranks; ++r) hosts_[r] = r / ranks_per_host * ranks_per_host;
-  }
-
-  std::string name() const override { return "none"; }
-  int rank() const override { return rank_; }
-  int size() const override { return static_cast<int>(hosts_.size()); }
-  const std::vector<int>& hosts() const override { return hosts_; }
+  using Communicator::Communicator;
 
   std::unique_ptr<Request> start_exchange(std::string_view op, Device /*device*/,
                                           std::span<const Send> /*sends*/,
                                           std::span<const Receive> /*receives*/) override {
     fail<CommError>(op, "this context only plans: its other ranks do not exist");
   }
-
- private:
-  int rank_;
-  std::vector<int> hosts_;
 };
 
 }  // namespace
@@ -34,8 +23,10 @@ Context detached_context(int rank, int ranks, int ranks_per_host) {
     fail<ValueError>("plan", "the number of ranks, ", ranks, ", and of ranks per host, ",
                      ranks_per_host, ", must be positive");
   }
-  return make_context(std::make_unique<DetachedCommunicator>(rank, ranks, ranks_per_host),
-                      Device::cpu(), {});
+  Endpoint endpoint{"none", rank, std::vector<int>(ranks)};
+  for (int r = 0; r < ranks; ++r) endpoint.hosts[r] = r / ranks_per_host * ranks_per_host;
+  return make_context(std::make_unique<DetachedCommunicator>(std::move(endpoint)), Device::cpu(),
+                      {});
 }
 
 DryRun::DryRun(int ranks, int ranks_per_host)

@@ -79,14 +79,14 @@ class Supervisor::Watched final : public Request {
 };
 
 Supervisor::Supervisor(std::unique_ptr<Communicator> back_end, Seconds timeout, bool fingerprints)
-    : back_end_(std::move(back_end)),
-      rank_(back_end_->rank()),
+    : Communicator(back_end->endpoint()),
+      back_end_(std::move(back_end)),
       timeout_(timeout),
       slice_(std::min(kWaitSlice, timeout / 10)),
       fingerprints_(fingerprints),
-      rank_sets_(rank_, back_end_->size()),
+      rank_sets_(rank(), size()),
       notices_(*back_end_),
-      tallies_(back_end_->size()) {}
+      tallies_(size()) {}
 
 std::unique_ptr<Request> Supervisor::start_exchange(std::string_view op, Device device,
                                                     std::span<const Send> sends,
@@ -151,11 +151,11 @@ void Supervisor::wait_long(const CheckInProgress& check, Request& request) {
     try {
       poll_interrupt();
     } catch (...) {
-      abort(interrupt_cause(rank_));
+      abort(interrupt_cause(rank()));
       throw;
     }
-    if (cancelled_) give_up(check.op, interrupt_cause(rank_));
-    if (is_contended_) give_up(check.op, two_threads_cause(rank_));
+    if (cancelled_) give_up(check.op, interrupt_cause(rank()));
+    if (is_contended_) give_up(check.op, two_threads_cause(rank()));
 
     notices_.read(check.op, check.mismatch_check);
     // What a peer sent before its note has arrived by now.
@@ -168,7 +168,7 @@ void Supervisor::wait_long(const CheckInProgress& check, Request& request) {
     const auto now = std::chrono::steady_clock::now();
     if (now >= deadline) {
       const std::vector<int> absent = notices_.absent_from(check.mismatch_check);
-      give_up(check.op, timeout_cause(rank_, timeout_, absent.empty() ? request.missing() : absent,
+      give_up(check.op, timeout_cause(rank(), timeout_, absent.empty() ? request.missing() : absent,
                                       notices_.whereabouts(check.mismatch_check)));
     }
     if (now >= poll_time && !std::exchange(has_called, true)) {
@@ -185,10 +185,10 @@ void Supervisor::abort_and_rethrow(std::string_view op) {
     // A back end sees only that a peer has gone. The peer may have said why.
     notices_.read(op, 0);
     if (!notices_.failures().empty()) give_up(op, notices_.failures().begin()->second.cause);
-    abort(cause_of_error(rank_, op));
+    abort(cause_of_error(rank(), op));
     throw;
   } catch (...) {
-    abort(cause_of_error(rank_, op));
+    abort(cause_of_error(rank(), op));
     throw;
   }
 }
@@ -201,7 +201,7 @@ void Supervisor::check_senders(const CheckInProgress& check, std::span<const int
   }
   for (const auto& [peer, failure] : notices_.failures()) {
     if (tallies_[peer].received > failure.delivered &&
-        std::find(sources.begin(), sources.end(), peer) != sources.end()) {
+        std::ranges::find(sources, peer) != sources.end()) {
       give_up(check.op, failure.cause);
     }
   }
@@ -212,7 +212,7 @@ void Supervisor::close(const std::string& cause, std::span<const int> aware) {
   cause_ = cause;
   broken_ = true;
   for (int peer = 0; peer < size(); ++peer) {
-    if (peer == rank_ || std::binary_search(aware.begin(), aware.end(), peer)) continue;
+    if (peer == rank() || std::ranges::binary_search(aware, peer)) continue;
     notices_.report_failure(peer, {tallies_[peer].delivered, cause});
   }
   if (!is_tracing()) return;
@@ -227,7 +227,7 @@ void Supervisor::abort(const std::string& cause) {
 }
 
 void Supervisor::fail_inside(std::string_view op) {
-  const std::string cause = cause_of_error(rank_, op);
+  const std::string cause = cause_of_error(rank(), op);
   abort(cause);
   try {
     throw;
@@ -249,12 +249,12 @@ Supervisor::Lock Supervisor::lock_for(std::string_view op) {
   if (lock) return lock;
   is_contended_ = true;
   lock.lock();
-  give_up(op, two_threads_cause(rank_));
+  give_up(op, two_threads_cause(rank()));
 }
 
 void Supervisor::remember_kernel_error(std::string_view op) {
   const std::lock_guard lock(kernel_error_mutex_);
-  kernel_error_ = cause_of_error(rank_, op);
+  kernel_error_ = cause_of_error(rank(), op);
 }
 
 std::string Supervisor::kernel_error() const {
@@ -264,7 +264,7 @@ std::string Supervisor::kernel_error() const {
 
 void Supervisor::check_not_inherited(std::string_view op) const {
   if (!is_inherited()) return;
-  fail<CommError>(op, "this process is a forked child of rank ", rank_,
+  fail<CommError>(op, "this process is a forked child of rank ", rank(),
                   ", and cannot move data in its place");
 }
 

@@ -33,11 +33,6 @@ class Supervisor final : public Communicator {
 
   Supervisor(std::unique_ptr<Communicator> back_end, Seconds timeout, bool fingerprints);
 
-  std::string name() const override { return back_end_->name(); }
-  int rank() const override { return rank_; }
-  int size() const override { return back_end_->size(); }
-  const std::vector<int>& hosts() const override { return back_end_->hosts(); }
-  bool allows_background_thread() const override { return back_end_->allows_background_thread(); }
   bool needs_calling_thread(DeviceType device) const override {
     return back_end_->needs_calling_thread(device);
   }
@@ -101,7 +96,6 @@ class Supervisor final : public Communicator {
   void check_senders(const CheckInProgress& check, std::span<const int> sources);
 
   const std::unique_ptr<Communicator> back_end_;
-  const int rank_;
   const Seconds timeout_;
   const Seconds slice_;
   const bool fingerprints_;

@@ -7,7 +7,10 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
+
+#include <boost/core/noncopyable.hpp>
 
 #include <stridemesh/dense/device.h>
 #include <stridemesh/dense/dtype.h>
@@ -21,7 +24,7 @@ using Send = Transport::Send;
 using Receive = Transport::Receive;
 
 /// An exchange in flight. Its buffers stay alive and untouched until wait() returns.
-class Request {
+class Request : boost::noncopyable {
  public:
   virtual ~Request() = default;
   /// On a device this may only order the current stream behind the exchange. Throws CommError,
@@ -56,18 +59,28 @@ struct CollectiveCall {
   ReduceOp reduce = ReduceOp::sum;
 };
 
-/// Moves bytes between ranks. One thread uses it at a time. A back end needs only the pure virtual
-/// functions, and must carry host memory. A context adds fingerprints, deadlines and tracing.
+/// One rank's place in a job. It is fixed once the communicator is made.
+struct Endpoint {
+  std::string name;  ///< Such as "threads", "mpi" or "nccl".
+  int rank = 0;
+  std::vector<int> hosts{};  ///< For each rank, the lowest rank on its host.
+  /// Whether a second thread may use the communicator while the program's own threads go on.
+  bool allows_background_thread = true;
+};
+
+/// Moves bytes between ranks. One thread uses it at a time. A back end needs only start_exchange(),
+/// and must carry host memory. A context adds fingerprints, deadlines and tracing.
 class Communicator {
  public:
+  explicit Communicator(Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
   virtual ~Communicator() = default;
 
-  /// "threads", "mpi" or "nccl".
-  virtual std::string name() const = 0;
-  virtual int rank() const = 0;
-  virtual int size() const = 0;
-  /// For each rank, the lowest rank on its host.
-  virtual const std::vector<int>& hosts() const = 0;
+  const Endpoint& endpoint() const { return endpoint_; }
+  const std::string& name() const { return endpoint_.name; }
+  int rank() const { return endpoint_.rank; }
+  int size() const { return static_cast<int>(hosts().size()); }
+  const std::vector<int>& hosts() const { return endpoint_.hosts; }
+  bool allows_background_thread() const { return endpoint_.allows_background_thread; }
 
   /// Starts all the messages together; only their peers take part. The buffers are on `device`.
   /// Messages between two ranks match in the order in which they were started, and both sides give
@@ -85,9 +98,7 @@ class Communicator {
   }
   virtual void run_collective(std::string_view /*op*/, const CollectiveCall& /*call*/) {}
 
-  /// Whether a second thread may use it while the program's own threads go on.
-  virtual bool allows_background_thread() const { return true; }
-  /// Whether messages on such a device must still be started by the thread that issues the op.
+  /// Whether messages on such a device must be started by the thread that issues the op.
   virtual bool needs_calling_thread(DeviceType /*device*/) const { return false; }
 
   // With notes, a timeout names the ranks that never came, and a failure reaches the others at
@@ -98,6 +109,9 @@ class Communicator {
 
   /// The context has failed and may leave messages unmatched, so teardown must not wait for peers.
   virtual void abort(const std::string& /*cause*/) {}
+
+ protected:
+  Endpoint endpoint_;
 };
 
 }  // namespace stridemesh::detail

@@ -66,24 +66,19 @@ class CustomRequest final : public Request {
 class CustomCommunicator final : public Communicator {
  public:
   CustomCommunicator(std::unique_ptr<Transport> transport, Seconds timeout)
-      : transport_(std::move(transport)),
-        timeout_(timeout),
-        name_(transport_->name()),
-        rank_(transport_->rank()),
-        size_(transport_->size()),
-        any_thread_(transport_->allows_background_thread()) {
-    if (rank_ < 0 || rank_ >= size_) {
-      fail<ValueError>("init", "the transport '", name_, "' says that it is rank ", rank_, " of ",
-                       size_);
+      : Communicator(
+            {transport->name(), transport->rank(), {}, transport->allows_background_thread()}),
+        transport_(std::move(transport)),
+        timeout_(timeout) {
+    const int ranks = transport_->size();
+    if (rank() < 0 || rank() >= ranks) {
+      fail<ValueError>("init", "the transport '", name(), "' says that it is rank ", rank(), " of ",
+                       ranks);
     }
-    hosts_ = find_hosts(*this, transport_->host());
+    endpoint_.hosts.resize(ranks);  // find_hosts() needs size().
+    endpoint_.hosts = find_hosts(*this, transport_->host());
   }
 
-  std::string name() const override { return name_; }
-  int rank() const override { return rank_; }
-  int size() const override { return size_; }
-  const std::vector<int>& hosts() const override { return hosts_; }
-  bool allows_background_thread() const override { return any_thread_; }
   void abort(const std::string& cause) override { transport_->abort(cause); }
 
   std::unique_ptr<Request> start_exchange(std::string_view op, Device /*device*/,
@@ -95,12 +90,6 @@ class CustomCommunicator final : public Communicator {
  private:
   std::unique_ptr<Transport> transport_;
   Seconds timeout_;
-  // Any thread may ask for these, so the transport is asked once.
-  std::string name_;
-  int rank_;
-  int size_;
-  bool any_thread_;
-  std::vector<int> hosts_;
 };
 
 }  // namespace

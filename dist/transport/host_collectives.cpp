@@ -28,8 +28,7 @@ class Ring {
   int place() const { return place_; }
 
   int place_of(int rank) const {
-    const auto place =
-        ranks_.empty() ? rank : std::find(ranks_.begin(), ranks_.end(), rank) - ranks_.begin();
+    const auto place = ranks_.empty() ? rank : std::ranges::find(ranks_, rank) - ranks_.begin();
     if (place < 0 || place >= size()) {
       fail<ValueError>(op_, "rank ", rank, " is not among the ranks that take part");
     }
@@ -198,10 +197,11 @@ void throw_first_failure(Communicator& comm, std::string_view op, std::string_vi
   if (!failure.empty()) throw_failure(failure);
 }
 
-std::vector<int> find_hosts(Communicator& comm, std::string_view own_host) {
+std::vector<int> number_hosts(const std::vector<std::string>& names) {
   std::map<std::string, int> lowest_ranks;
   std::vector<int> hosts;
-  for (const std::string& host : all_gather_unchecked(comm, "init", own_host)) {
+  hosts.reserve(names.size());
+  for (const std::string& host : names) {
     hosts.push_back(lowest_ranks.try_emplace(host, static_cast<int>(hosts.size())).first->second);
   }
   return hosts;

@@ -35,7 +35,10 @@ inline void agree_unchecked(Communicator& comm, std::string_view op,
   throw_first_failure(comm, op, failure_of(op, work), ranks);
 }
 
-/// Communicator::hosts(), from a name that is equal on the ranks of one host.
-std::vector<int> find_hosts(Communicator& comm, std::string_view own_host);
+/// Communicator::hosts(), from each rank's name for its host.
+std::vector<int> number_hosts(const std::vector<std::string>& names);
+inline std::vector<int> find_hosts(Communicator& comm, std::string_view own_host) {
+  return number_hosts(all_gather_unchecked(comm, "init", own_host));
+}
 
 }  // namespace stridemesh::detail

@@ -77,13 +77,9 @@ class StagedRequest final : public Request {
 
 class HostStaged final : public Communicator {
  public:
-  explicit HostStaged(std::unique_ptr<Communicator> host) : host_(std::move(host)) {}
+  explicit HostStaged(std::unique_ptr<Communicator> host)
+      : Communicator(host->endpoint()), host_(std::move(host)) {}
 
-  std::string name() const override { return host_->name(); }
-  int rank() const override { return host_->rank(); }
-  int size() const override { return host_->size(); }
-  const std::vector<int>& hosts() const override { return host_->hosts(); }
-  bool allows_background_thread() const override { return host_->allows_background_thread(); }
   bool post_note(const Note& note) override { return host_->post_note(note); }
   std::optional<Note> take_note() override { return host_->take_note(); }
   void abort(const std::string& cause) override { host_->abort(cause); }

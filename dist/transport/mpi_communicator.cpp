@@ -54,7 +54,7 @@ void check_thread(std::string_view op) {
 }
 
 /// What a communicator shares with its requests.
-struct Channel {
+struct Channel : boost::noncopyable {
   MPI_Comm comm = MPI_COMM_NULL;
   int rank = 0;
   std::vector<int> world_ranks;  // By rank.
@@ -63,9 +63,6 @@ struct Channel {
   Clock::duration spin_time{};
   std::optional<std::string> failure;
 
-  Channel() = default;
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
   ~Channel() {
     // What is left unreceived could turn up in the next communicator to be made.
     if (comm != MPI_COMM_NULL && !failure && !has_sent_notes && may_clean_up())
@@ -87,8 +84,6 @@ class MpiRequest final : public Request {
  public:
   MpiRequest(std::shared_ptr<Channel> channel, std::string_view op)
       : channel_(std::move(channel)), op_(op) {}
-  MpiRequest(const MpiRequest&) = delete;
-  MpiRequest& operator=(const MpiRequest&) = delete;
 
   ~MpiRequest() override {
     if (pending_ == 0) return;
@@ -239,33 +234,30 @@ std::string identify_host() {
 class MpiCommunicator final : public Communicator {
  public:
   MpiCommunicator(MPI_Comm parent, Seconds timeout, std::size_t chunk_bytes)
-      : chunk_bytes_(chunk_bytes), any_thread_(thread_support() == MPI_THREAD_MULTIPLE) {
+      : Communicator({"mpi", 0, {}, thread_support() == MPI_THREAD_MULTIPLE}),
+        chunk_bytes_(chunk_bytes) {
     channel_->comm = duplicate(parent, timeout);
     check_mpi("init", MPI_Comm_rank(channel_->comm, &channel_->rank));
     channel_->world_ranks = world_ranks_of(channel_->comm);
     channel_->timeout = timeout;
+    endpoint_.rank = channel_->rank;
+    endpoint_.hosts.resize(channel_->world_ranks.size());  // find_hosts() needs size().
     // MPI_Comm_split_type would do, but it has no form that can time out.
-    hosts_ = find_hosts(*this, identify_host());
+    endpoint_.hosts = find_hosts(*this, identify_host());
 
     int likeness = MPI_UNEQUAL;
     check_mpi("init", MPI_Comm_compare(channel_->comm, MPI_COMM_WORLD, &likeness));
     if (likeness != MPI_UNEQUAL) watch_departures(timeout);
-    const auto ranks_here = std::count(hosts_.begin(), hosts_.end(), hosts_[channel_->rank]);
+    const auto ranks_here = std::ranges::count(hosts(), hosts()[rank()]);
     if (ranks_here <= std::thread::hardware_concurrency()) channel_->spin_time = kSpinTime;
   }
-
-  std::string name() const override { return "mpi"; }
-  int rank() const override { return channel_->rank; }
-  int size() const override { return static_cast<int>(channel_->world_ranks.size()); }
-  const std::vector<int>& hosts() const override { return hosts_; }
-  bool allows_background_thread() const override { return any_thread_; }
 
   std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
                                           std::span<const Send> sends,
                                           std::span<const Receive> receives) override {
     if (!device.is_cpu()) fail<DeviceError>(op, "MPI cannot move memory of ", device);
     channel_->check_usable(op);
-    if (!any_thread_) check_thread(op);
+    if (!allows_background_thread()) check_thread(op);
     auto request = std::make_unique<MpiRequest>(channel_, op);
     // Receives come first, so that a fast peer's bytes land in place and not in MPI's buffers.
     for (const Receive& receive : receives) {
@@ -320,9 +312,7 @@ class MpiCommunicator final : public Communicator {
   int next_chunk(std::size_t left) const { return static_cast<int>(std::min(left, chunk_bytes_)); }
 
   std::shared_ptr<Channel> channel_ = std::make_shared<Channel>();
-  std::vector<int> hosts_;
   std::size_t chunk_bytes_;
-  bool any_thread_;
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <numeric>
 #include <optional>
@@ -31,30 +32,22 @@ std::optional<WireType> reduced_as(DType dtype, ReduceOp reduce) {
   const bool is_sum = reduce == ReduceOp::sum;
   if (is_complex(dtype) && !is_sum) return std::nullopt;
   if (is_floating_point(dtype) && !is_sum && reduce != ReduceOp::prod) return std::nullopt;
-  switch (dtype) {
-    case DType::uint8:
-      return WireType{ncclUint8};
-    case DType::int8:
-      return WireType{ncclInt8};
-    case DType::uint32:
-      return WireType{ncclUint32};
-    case DType::int32:
-      return WireType{ncclInt32};
-    case DType::uint64:
-      return WireType{ncclUint64};
-    case DType::int64:
-      return WireType{ncclInt64};
-    case DType::float32:
-      return WireType{ncclFloat32};
-    case DType::float64:
-      return WireType{ncclFloat64};
-    case DType::complex64:
-      return WireType{ncclFloat32, 2};
-    case DType::complex128:
-      return WireType{ncclFloat64, 2};
-    default:
-      return std::nullopt;
+  static constexpr auto kTypes = std::to_array<std::pair<DType, WireType>>({
+      {DType::uint8, {ncclUint8}},
+      {DType::int8, {ncclInt8}},
+      {DType::uint32, {ncclUint32}},
+      {DType::int32, {ncclInt32}},
+      {DType::uint64, {ncclUint64}},
+      {DType::int64, {ncclInt64}},
+      {DType::float32, {ncclFloat32}},
+      {DType::float64, {ncclFloat64}},
+      {DType::complex64, {ncclFloat32, 2}},
+      {DType::complex128, {ncclFloat64, 2}},
+  });
+  for (const auto& [known, wire] : kTypes) {
+    if (known == dtype) return wire;
   }
+  return std::nullopt;
 }
 
 std::optional<WireType> wire_type(Collective kind, DType dtype, ReduceOp reduce) {
@@ -71,7 +64,7 @@ ncclRedOp_t nccl_op(ReduceOp reduce) {
 }
 
 int position_in(const Ranks& ranks, int rank) {
-  return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
+  return static_cast<int>(std::ranges::find(ranks, rank) - ranks.begin());
 }
 
 /// NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It reads these once.
@@ -92,8 +85,6 @@ class NcclRequest final : public Request {
         index_(index),
         end_(std::move(end)),
         buffers_(std::move(buffers)) {}
-  NcclRequest(const NcclRequest&) = delete;
-  NcclRequest& operator=(const NcclRequest&) = delete;
 
   /// The buffers of an abandoned exchange are about to be freed, and must not be reused under it.
   ~NcclRequest() override {
@@ -125,7 +116,11 @@ class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(std::unique_ptr<Communicator> host, Device device,
                    std::chrono::duration<double> timeout, ncclComm_t caller_comm = nullptr)
-      : host_(with_host_staging(std::move(host))), device_(device), world_(host_->size()) {
+      : Communicator(host->endpoint()),
+        host_(with_host_staging(std::move(host))),
+        device_(device),
+        world_(size()) {
+    endpoint_.name = "nccl";
     std::iota(world_.begin(), world_.end(), 0);
     agree_unchecked(*host_, "init", [&] {
       if (device.type != DeviceType::cuda) {
@@ -138,11 +133,6 @@ class NcclCommunicator final : public Communicator {
     ensure_group("init", world_);
   }
 
-  std::string name() const override { return "nccl"; }
-  int rank() const override { return host_->rank(); }
-  int size() const override { return host_->size(); }
-  const std::vector<int>& hosts() const override { return host_->hosts(); }
-  bool allows_background_thread() const override { return host_->allows_background_thread(); }
   /// NCCL only queues work, and from another thread it would do so in no fixed order against the
   /// program's own NCCL calls, which can deadlock.
   bool needs_calling_thread(DeviceType device) const override { return device == DeviceType::cuda; }
@@ -170,8 +160,8 @@ class NcclCommunicator final : public Communicator {
       peers.push_back(message.peer);
       buffers.push_back(message.data);
     };
-    std::for_each(sends.begin(), sends.end(), add);
-    std::for_each(receives.begin(), receives.end(), add);
+    std::ranges::for_each(sends, add);
+    std::ranges::for_each(receives, add);
 
     const auto calls = [&](ncclComm_t comm, cudaStream_t stream) {
       for (const Send& send : sends) {
@@ -206,7 +196,7 @@ class NcclCommunicator final : public Communicator {
     // Where there are no blocks to order, all orders of the ranks share a communicator.
     Ranks group = call.ranks;
     if (call.kind == Collective::all_reduce || call.kind == Collective::broadcast) {
-      std::sort(group.begin(), group.end());
+      std::ranges::sort(group);
     }
     ensure_group(op, group);
 
@@ -276,7 +266,7 @@ std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicato
                                                      bool ranks_share_a_gpu) {
   if (ranks_share_a_gpu) {
     const std::vector<int>& hosts = host->hosts();
-    pose_as_own_host(std::count(hosts.begin(), hosts.end(), 0) == host->size());
+    pose_as_own_host(std::ranges::count(hosts, 0) == host->size());
   }
   return std::make_unique<NcclCommunicator>(std::move(host), device, timeout);
 }

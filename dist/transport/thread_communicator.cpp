@@ -10,6 +10,7 @@
 #include <optional>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dist/transport/host_collectives.h>
 #include <stridemesh/dist/transport/thread_communicator.h>
 
 namespace stridemesh::detail {
@@ -31,8 +32,7 @@ struct Post {
 };
 
 bool any_in_state(std::span<const Post> posts, Post::State state) {
-  return std::any_of(posts.begin(), posts.end(),
-                     [&](const Post& post) { return post.state == state; });
+  return std::ranges::any_of(posts, [&](const Post& post) { return post.state == state; });
 }
 
 }  // namespace
@@ -41,15 +41,10 @@ class MessageMatcher {
  public:
   MessageMatcher(const std::vector<std::string>& host_names, Seconds timeout)
       : timeout_(timeout),
+        hosts_(number_hosts(host_names)),
         wake_(host_names.size()),
         finished_(host_names.size()),
-        notes_(host_names.size()) {
-    std::map<std::string, int> lowest_rank;
-    for (const std::string& name : host_names) {
-      const auto rank = static_cast<int>(hosts_.size());
-      hosts_.push_back(lowest_rank.try_emplace(name, rank).first->second);
-    }
-  }
+        notes_(host_names.size()) {}
 
   const std::vector<int>& hosts() const { return hosts_; }
   Seconds timeout() const { return timeout_; }
@@ -168,7 +163,7 @@ class MessageMatcher {
   }
 
   const Seconds timeout_;
-  std::vector<int> hosts_;
+  const std::vector<int> hosts_;
 
   std::mutex mutex_;
   std::vector<std::condition_variable> wake_;  // By rank.
@@ -186,8 +181,6 @@ class ThreadRequest final : public Request {
   ThreadRequest(std::shared_ptr<MessageMatcher> matcher, std::string_view op, int rank,
                 std::vector<Post> posts)
       : matcher_(std::move(matcher)), op_(op), rank_(rank), posts_(std::move(posts)) {}
-  ThreadRequest(const ThreadRequest&) = delete;
-  ThreadRequest& operator=(const ThreadRequest&) = delete;
   ~ThreadRequest() override {
     if (!posts_.empty()) matcher_->withdraw(op_, rank_, posts_);
   }
@@ -218,12 +211,7 @@ class ThreadRequest final : public Request {
 class ThreadCommunicator final : public Communicator {
  public:
   ThreadCommunicator(std::shared_ptr<MessageMatcher> matcher, int rank)
-      : matcher_(std::move(matcher)), rank_(rank) {}
-
-  std::string name() const override { return "threads"; }
-  int rank() const override { return rank_; }
-  int size() const override { return static_cast<int>(hosts().size()); }
-  const std::vector<int>& hosts() const override { return matcher_->hosts(); }
+      : Communicator({"threads", rank, matcher->hosts()}), matcher_(std::move(matcher)) {}
 
   std::unique_ptr<Request> start_exchange(std::string_view op, Device device,
                                           std::span<const Send> sends,
@@ -232,31 +220,30 @@ class ThreadCommunicator final : public Communicator {
     std::vector<Post> posts;
     posts.reserve(sends.size() + receives.size());
     for (const Receive& receive : receives) {
-      posts.push_back({receive.peer, rank_, nullptr, receive.data, receive.bytes});
+      posts.push_back({receive.peer, rank(), nullptr, receive.data, receive.bytes});
     }
     for (const Send& send : sends)
-      posts.push_back({rank_, send.peer, send.data, nullptr, send.bytes});
+      posts.push_back({rank(), send.peer, send.data, nullptr, send.bytes});
     for (const Post& post : posts) {
       if (post.peer() < 0 || post.peer() >= size() || post.from == post.to || post.bytes == 0) {
         fail<ValueError>(op, "rank ", post.from, " cannot send ", post.bytes, " bytes to rank ",
                          post.to, " of ", size());
       }
     }
-    auto request = std::make_unique<ThreadRequest>(matcher_, op, rank_, std::move(posts));
+    auto request = std::make_unique<ThreadRequest>(matcher_, op, rank(), std::move(posts));
     request->start();
     return request;
   }
 
   bool post_note(const Note& note) override {
-    matcher_->post_note(rank_, note);
+    matcher_->post_note(rank(), note);
     return true;
   }
-  std::optional<Note> take_note() override { return matcher_->take_note(rank_); }
+  std::optional<Note> take_note() override { return matcher_->take_note(rank()); }
   void abort(const std::string& cause) override { matcher_->abort(cause); }
 
  private:
   std::shared_ptr<MessageMatcher> matcher_;
-  int rank_;
 };
 
 }  // namespace

@@ -65,12 +65,8 @@ class CorruptKernels {
 /// Flips one bit in each long message of a reshard from rank 2 to rank 1.
 class NoisyLink : public detail::Communicator {
  public:
-  explicit NoisyLink(std::unique_ptr<Communicator> inner) : inner_(std::move(inner)) {}
-
-  std::string name() const override { return inner_->name(); }
-  int rank() const override { return inner_->rank(); }
-  int size() const override { return inner_->size(); }
-  const std::vector<int>& hosts() const override { return inner_->hosts(); }
+  explicit NoisyLink(std::unique_ptr<Communicator> inner)
+      : Communicator(inner->endpoint()), inner_(std::move(inner)) {}
 
   std::unique_ptr<detail::Request> start_exchange(
       std::string_view op, Device device, std::span<const detail::Send> sends,
