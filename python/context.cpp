@@ -72,12 +72,11 @@ void bind_context(const Scopes& in) {
   const Scope own{nb::class_<Context>(in.module, "Context", nb::is_weak_referenceable(),
                                       "One rank's place in a job, for one thread at a time. Get "
                                       "one from init() or run_threads().")};
-  own.property<Context>("rank", "", [](const Context& c) { return c.rank(); });
-  own.property<Context>("world_size", "", [](const Context& c) { return c.world_size(); });
-  own.property<Context>("device", "Where new shards are put.",
-                        [](const Context& c) { return c.device(); });
+  own.property<Context>("rank", "", std::mem_fn(&Context::rank));
+  own.property<Context>("world_size", "", std::mem_fn(&Context::world_size));
+  own.property<Context>("device", "Where new shards are put.", std::mem_fn(&Context::device));
   own.property<Context>("comm_name", "The transport, such as 'threads', 'mpi' or 'nccl'.",
-                        [](const Context& c) { return c.comm_name(); });
+                        std::mem_fn(&Context::comm_name));
   own.property<Context>("timeout", "The seconds that a rank waits for its peers.",
                         [](const Context& c) { return c.options().timeout.count(); });
   own.property<Context>("staging_bytes", "The most memory that a rank takes for packed messages.",
@@ -85,16 +84,15 @@ void bind_context(const Scopes& in) {
   own.property<Context>("fingerprints", "Whether ranks check that they are running the same op.",
                         [](const Context& c) { return c.options().fingerprints; });
   own.def<Context>("stats", "The traffic since the start, or since reset_stats().",
-                   [](const Context& c) { return c.stats(); });
-  own.def<Context>("reset_stats", "Sets the counters to 0.",
-                   [](const Context& c) { c.reset_stats(); });
+                   std::mem_fn(&Context::stats));
+  own.def<Context>("reset_stats", "Sets the counters to 0.", std::mem_fn(&Context::reset_stats));
   own.def<Context>("barrier", "Returns once every rank has called it.",
-                   [](const Context& c) { c.barrier(); });
+                   std::mem_fn(&Context::barrier));
   own.def_with_gil<Context>("__repr__", "", [](const Context& c) {
     return concat("Context(rank ", c.rank(), " of ", c.world_size(), ", ", c.device(), ", ",
                   c.comm_name(), ")");
   });
-  bind_equality<Context>([](const Context& c) { return c.rank(); });
+  bind_equality<Context>(std::mem_fn(&Context::rank));
 
   bind_guards(in);
   in.functions.def<Device>("device_count(device='cuda')", "How many such devices can be used.",

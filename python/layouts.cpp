@@ -43,7 +43,7 @@ void bind_placements(const Scopes& in) {
   const auto sizes_of = [](const Shard& s) {
     return s.sizes ? std::optional(Tuple<Int>{*s.sizes}) : std::nullopt;
   };
-  Scope{shard}.property<Shard>("dim", "", [](const Shard& s) { return s.dim; });
+  Scope{shard}.property<Shard>("dim", "", std::mem_fn(&Shard::dim));
   Scope{shard}.property<Shard>("sizes", "", sizes_of);
   bind_as_value<Shard>([sizes_of](const Shard& s) {
     return s.sizes ? nb::make_tuple(s.dim, to_python(sizes_of(s))) : nb::make_tuple(s.dim);
@@ -97,16 +97,15 @@ void bind_mesh(const Scopes& in) {
                    "ranks: Iterable[SupportsIndex] | None = None) -> None"),
            "ctx"_a.none(), "shape"_a.none(), "names"_a = nb::none(), "ranks"_a = nb::none());
   const Scope own{type};
-  own.property<Mesh>("context", "", [](const Mesh& mesh) { return mesh.context(); });
-  own.property<Mesh>("shape", "", [](const Mesh& mesh) { return mesh.shape(); });
-  own.property<Mesh>("ndim", "", [](const Mesh& mesh) { return mesh.ndim(); });
-  own.property<Mesh>("size", "The number of ranks.", [](const Mesh& mesh) { return mesh.size(); });
+  own.property<Mesh>("context", "", std::mem_fn(&Mesh::context));
+  own.property<Mesh>("shape", "", std::mem_fn(&Mesh::shape));
+  own.property<Mesh>("ndim", "", std::mem_fn(&Mesh::ndim));
+  own.property<Mesh>("size", "The number of ranks.", std::mem_fn(&Mesh::size));
   own.property<Mesh>("names", "",
                      [](const Mesh& mesh) { return Tuple<std::string>{mesh.names()}; });
   own.property<Mesh>("ranks", "", [](const Mesh& mesh) { return Tuple<int>{mesh.ranks()}; });
   own.property<Mesh>("coordinate", "This rank's, or None outside the mesh.", own_coordinate);
-  own.def_with_gil<Mesh, int>("__contains__(self, rank)", "",
-                              [](const Mesh& mesh, int rank) { return mesh.contains(rank); });
+  own.def_with_gil<Mesh, int>("__contains__(self, rank)", "", std::mem_fn(&Mesh::contains));
   own.def_with_gil<Mesh>("__repr__", "", [](const Mesh& mesh) { return to_string(mesh); });
   bind_equality<Mesh>([](const Mesh& mesh) { return detail::mesh_id(mesh); });
 }
@@ -124,9 +123,9 @@ std::vector<std::pair<Int, Int>> held_runs(const Layout& attr, int rank, Int dim
 /// What a DistAttr and a LayoutSpec both answer.
 template <class Layout>
 void bind_queries(const Scope& own) {
-  own.property<Layout>("shape", "", [](const Layout& attr) { return attr.shape(); });
+  own.property<Layout>("shape", "", std::mem_fn(&Layout::shape));
   own.property<Layout>("placements", "None if reversed, striped or held by one rank.",
-                       [](const Layout& attr) { return attr.placements(); });
+                       std::mem_fn(&Layout::placements));
   own.property<Layout>("pending", "The op of the Partial axes, if there are any.",
                        [](const Layout& attr) {
                          const std::optional<ReduceOp> op = attr.pending();
@@ -134,17 +133,16 @@ void bind_queries(const Scope& own) {
                        });
   own.def_with_gil<Layout, int>("is_present(self, rank)",
                                 "Whether `rank` has a shard, even an empty one.",
-                                [](const Layout& attr, int rank) { return attr.is_present(rank); });
+                                std::mem_fn(&Layout::is_present));
   own.def_with_gil<Layout, int, Int>(
       "held(self, rank, dim)", "The indices of `dim` that `rank` holds, as runs (start, stop).",
-      [](const Layout& attr, int rank, Int dim) { return held_runs(attr, rank, dim); });
-  own.def_with_gil<Layout, int>(
-      "local_shape(self, rank)", "The shape of that rank's shard.",
-      [](const Layout& attr, int rank) { return attr.local_shape(rank); });
+      held_runs<Layout>);
+  own.def_with_gil<Layout, int>("local_shape(self, rank)", "The shape of that rank's shard.",
+                                std::mem_fn(&Layout::local_shape));
   own.def_with_gil<Layout, int>("replicas(self, rank)",
                                 "The ranks that hold the same values as `rank`, itself included.",
-                                [](const Layout& attr, int rank) { return attr.replicas(rank); });
-  bind_equality<Layout>([](const Layout& attr) { return attr.shape(); });
+                                std::mem_fn(&Layout::replicas));
+  bind_equality<Layout>(std::mem_fn(&Layout::shape));
 }
 
 void bind_dist_attr(const Scopes& in) {
@@ -163,7 +161,7 @@ void bind_dist_attr(const Scopes& in) {
           "def __init__(self, mesh: ProcessMesh, shape: _Dims, placements: _Placements) -> None"),
       "mesh"_a.none(), "shape"_a.none(), "placements"_a.none());
   const Scope own{type};
-  own.property<DistAttr>("mesh", "", [](const DistAttr& attr) { return attr.mesh(); });
+  own.property<DistAttr>("mesh", "", std::mem_fn(&DistAttr::mesh));
   bind_queries<DistAttr>(own);
   own.def_with_gil<DistAttr>("__repr__", "",
                              [](const DistAttr& attr) { return concat("DistAttr(", attr, ")"); });
@@ -188,13 +186,12 @@ void bind_layout_spec(const Scopes& in) {
       nb::sig("def __init__(self, source: DistAttr | str) -> None"), "source"_a.none());
   const Scope own{type};
   bind_queries<LayoutSpec>(own);
-  own.property<LayoutSpec>("mesh_shape", "",
-                           [](const LayoutSpec& spec) { return spec.mesh_shape(); });
+  own.property<LayoutSpec>("mesh_shape", "", std::mem_fn(&LayoutSpec::mesh_shape));
   own.property<LayoutSpec>("ranks", "Those of the mesh that it came from.",
                            [](const LayoutSpec& spec) { return Tuple<int>{spec.ranks()}; });
   own.def_with_gil<LayoutSpec, ProcessMesh>(
       "bind(self, mesh)", "This layout on `mesh`, which has `mesh_shape` and may have other ranks.",
-      [](const LayoutSpec& spec, const ProcessMesh& mesh) { return spec.bind(mesh); });
+      std::mem_fn(&LayoutSpec::bind));
   own.def_with_gil<LayoutSpec>("__str__", "",
                                [](const LayoutSpec& spec) { return to_string(spec); });
   own.def_with_gil<LayoutSpec>(

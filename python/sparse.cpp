@@ -29,17 +29,16 @@ void bind_lod(const Scopes& in) {
           nb::sig("def from_lengths(lengths: Iterable[Iterable[SupportsIndex]]) -> LoD"),
           nb::arg("lengths"), "From the lengths of the sequences at each level.");
   const Scope own{type};
-  own.property<LoD>("offsets", "", [](const LoD& lod) { return lod.offsets(); });
-  own.property<LoD>("lengths", "", [](const LoD& lod) { return lod.lengths(); });
-  own.property<LoD>("sequences", "Of the outermost level.",
-                    [](const LoD& lod) { return lod.sequences(); });
-  own.property<LoD>("rows", "", [](const LoD& lod) { return lod.rows(); });
+  own.property<LoD>("offsets", "", std::mem_fn(&LoD::offsets));
+  own.property<LoD>("lengths", "", std::mem_fn(&LoD::lengths));
+  own.property<LoD>("sequences", "Of the outermost level.", std::mem_fn(&LoD::sequences));
+  own.property<LoD>("rows", "", std::mem_fn(&LoD::rows));
   own.def<LoD, Int, Int>("sliced(self, begin, end)", "These outermost sequences, counted from 0.",
-                         [](const LoD& lod, Int begin, Int end) { return lod.slice(begin, end); });
+                         std::mem_fn(&LoD::slice));
   own.def<LoD, int>("split(self, parts)", "Groups of whole sequences, with about equal rows.",
-                    [](const LoD& lod, int parts) { return lod.split(parts); });
+                    std::mem_fn(&LoD::split));
   own.def_with_gil<LoD>("__repr__", "", [](const LoD& lod) { return to_string(lod); });
-  bind_equality<LoD>([](const LoD& lod) { return lod.rows(); });
+  bind_equality<LoD>(std::mem_fn(&LoD::rows));
 
   in.dense.property<DenseTensor>(
       "lod", "The sequences along dim 0, if any.",

@@ -38,9 +38,9 @@ void bind_needs(const Scopes& in) {
       "contiguous"_a = false, "dtype"_a = nb::none(), "device"_a = nb::none(),
       "layout"_a = nb::none(), "access"_a = "in");
   const Scope own{type};
-  own.property<ArgNeeds>("contiguous", "", [](const ArgNeeds& n) { return n.contiguous; });
-  own.property<ArgNeeds>("dtype", "", [](const ArgNeeds& n) { return n.dtype; });
-  own.property<ArgNeeds>("device", "", [](const ArgNeeds& n) { return n.device; });
+  own.property<ArgNeeds>("contiguous", "", std::mem_fn(&ArgNeeds::contiguous));
+  own.property<ArgNeeds>("dtype", "", std::mem_fn(&ArgNeeds::dtype));
+  own.property<ArgNeeds>("device", "", std::mem_fn(&ArgNeeds::device));
   own.property<ArgNeeds>("layout", "", [](const ArgNeeds& n) {
     return n.layout ? std::optional(to_string(*n.layout)) : std::nullopt;
   });

@@ -48,24 +48,20 @@ void bind_views(const Scopes& in) {
                   [](const auto& x) { return as_real(x); });
   ops.def<Tensor>("as_complex(x)", "A view of a last dim of size 2 as complex elements.",
                   [](const auto& x) { return as_complex(x); });
-  const auto real_part = [](const auto& x) {
-    const WithoutGil released;
-    return real(x);
-  };
-  const auto imag_part = [](const auto& x) {
-    const WithoutGil released;
-    return imag(x);
-  };
-  in.functions.def_with_gil<Tensor>("real(x)", "A view of the real parts.", real_part);
-  in.functions.def_with_gil<Tensor>("imag(x)", "A view of the imaginary parts.", imag_part);
-  in.methods.data_property<Tensor>("real", "A view of the real parts.", real_part);
-  in.methods.data_property<Tensor>("imag", "A view of the imaginary parts.", imag_part);
+  for (const bool is_real : {true, false}) {
+    const char* name = is_real ? "real" : "imag";
+    const char* doc = is_real ? "A view of the real parts." : "A view of the imaginary parts.";
+    const auto part = [is_real](const auto& x) {
+      const WithoutGil released;
+      return is_real ? real(x) : imag(x);
+    };
+    in.functions.def_with_gil<Tensor>(concat(name, "(x)"), doc, part);
+    in.methods.data_property<Tensor>(name, doc, part);
+  }
   ops.def_with_gil<Tensor, Dims, Dims, std::optional<Int>>(
       "as_strided(x, shape, strides, offset=None)",
       "Any view of a storage that is not sharded. Strides and the offset count elements.",
-      [](const auto& x, const Dims& shape, const Dims& strides, std::optional<Int> offset) {
-        return as_strided(x, shape, strides, offset);
-      });
+      [](const auto&... args) { return as_strided(args...); });
 }
 
 }  // namespace stridemesh::python

@@ -10,7 +10,6 @@
 // each way, and scratch memory for reductions.
 
 #include <algorithm>
-#include <tuple>
 
 #include <stridemesh/dense/int_math.h>
 #include <stridemesh/dist/execute/rounds.h>
@@ -142,7 +141,7 @@ class PhaseRunner {
   void run(std::span<const Task> tasks) {
     std::vector<const Task*> ordered;
     for (const Task& task : tasks) ordered.push_back(&task);
-    std::stable_sort(ordered.begin(), ordered.end(), [&](const Task* a, const Task* b) {
+    std::ranges::stable_sort(ordered, [&](const Task* a, const Task* b) {
       const auto key = [&](const Task* task) {
         return std::pair(task->wire_device.type, -element_size(task->wire_dtype(phase_)));
       };
@@ -234,7 +233,7 @@ class PhaseRunner {
 
   /// In mesh order, not rank order, so that replicas which accumulate get the same bits.
   static void unpack(std::vector<RoundMessages::Staged>& arrivals) {
-    std::stable_sort(arrivals.begin(), arrivals.end(), [](const auto& a, const auto& b) {
+    std::ranges::stable_sort(arrivals, [](const auto& a, const auto& b) {
       return a.flow.transfer.source_block < b.flow.transfer.source_block;
     });
     for (const auto& [flow, buffer] : arrivals) {
@@ -247,8 +246,7 @@ class PhaseRunner {
     const auto key = [](const RoundMessages::Staged& arrival) {
       return std::pair(arrival.flow.task, arrival.flow.transfer.piece);
     };
-    std::sort(arrivals.begin(), arrivals.end(),
-              [&](const auto& a, const auto& b) { return key(a) < key(b); });
+    std::ranges::sort(arrivals, [&](const auto& a, const auto& b) { return key(a) < key(b); });
     std::int64_t scratch = 0;
     for (auto arrival = arrivals.begin(); arrival != arrivals.end();) {
       const RoundMessages::Staged& first = *arrival;

@@ -16,9 +16,8 @@ void IndexSet::intersect(const Window& window) {
   if (window.length <= 0) {
     *this = {};
   } else if (window.length < window.period && !bounds_.empty()) {
-    const auto shorter = std::find_if(windows_.begin(), windows_.end(), [&](const Window& other) {
-      return other.period < window.period;
-    });
+    const auto shorter = std::ranges::find_if(
+        windows_, [&](const Window& other) { return other.period < window.period; });
     windows_.insert(shorter, window);
   }
 }

@@ -62,8 +62,7 @@ ShardStrides ShardStrides::common_to(const Distribution& layout, std::span<const
       const auto continues = [&](const Geometry& shard) {
         return shard.strides[outer] == shard.strides[inner] * shard.shape[inner];
       };
-      if (outer != inner && layout.shape[outer] > 1 &&
-          std::all_of(shards.begin(), shards.end(), continues)) {
+      if (outer != inner && layout.shape[outer] > 1 && std::ranges::all_of(shards, continues)) {
         result.dims_[inner].span = result.dims_[outer].stride;
       }
     }

@@ -14,10 +14,9 @@ using detail::Distribution;
 using detail::Split;
 
 Distribution joined_layout(const std::vector<DistTensor>& tensors, const detail::Joined& joined) {
-  const Distribution& largest = DistAccess::layout(*std::max_element(
-      tensors.begin(), tensors.end(),
-      [](const DistTensor& a, const DistTensor& b) { return a.numel() < b.numel(); }));
-  const auto all = [&](auto holds) { return std::all_of(tensors.begin(), tensors.end(), holds); };
+  const Distribution& largest = DistAccess::layout(*std::ranges::max_element(
+      tensors, [](const DistTensor& a, const DistTensor& b) { return a.numel() < b.numel(); }));
+  const auto all = [&](auto holds) { return std::ranges::all_of(tensors, holds); };
   const bool stays_partial = all([&](const DistTensor& x) {
     const Distribution& own = DistAccess::layout(x);
     return own.partial == largest.partial && own.reduce == largest.reduce &&
@@ -30,8 +29,8 @@ Distribution joined_layout(const std::vector<DistTensor>& tensors, const detail:
     // Rows that were selected from different ranks must not all pile up on one.
     const auto held_alike = [&](const DistTensor& x) {
       const auto& splits = DistAccess::layout(x).splits;
-      return std::any_of(splits.begin(), splits.end(),
-                         [&](const Split& own) { return same_owners(own, split, 1); });
+      return std::ranges::any_of(splits,
+                                 [&](const Split& own) { return same_owners(own, split, 1); });
     };
     const bool stays = split.dim == Split::kHeldByOne ? all(held_alike) : split.dim != joined.dim;
     if (stays) layout.splits.push_back(split);
@@ -39,8 +38,7 @@ Distribution joined_layout(const std::vector<DistTensor>& tensors, const detail:
   detail::Axes reassign;
   for (const int axis : layout.replicated_axes()) {
     const auto names_it = [&](const Split& split) { return split.axes.contains(axis); };
-    if (std::any_of(largest.splits.begin(), largest.splits.end(), names_it))
-      reassign.push_back(axis);
+    if (std::ranges::any_of(largest.splits, names_it)) reassign.push_back(axis);
   }
   if (!reassign.empty()) {
     layout.splits.push_back(

@@ -11,8 +11,7 @@ std::vector<Split> splits_only_in(const Distribution& layout, const Distribution
   for (const Split& split : layout.splits) {
     const std::int64_t length = split.dim == Split::kHeldByOne ? 1 : layout.shape[split.dim];
     const auto same = [&](const Split& twin) { return same_owners(split, twin, length); };
-    if (split.shard_bounds.parts() > 1 &&
-        std::none_of(other.splits.begin(), other.splits.end(), same)) {
+    if (split.shard_bounds.parts() > 1 && std::ranges::none_of(other.splits, same)) {
       result.push_back(split);
     }
   }
@@ -26,9 +25,9 @@ bool has_equal_shards(const Distribution& layout, const Split& split) {
     return other.dim == split.dim && other.shard_bounds.parts() > 1;
   };
   const std::vector<std::int64_t> sizes = split.part_sizes(layout.shape[split.dim]);
-  return std::count_if(layout.splits.begin(), layout.splits.end(), shares_dim) == 1 &&
+  return std::ranges::count_if(layout.splits, shares_dim) == 1 &&
          std::count(layout.shape.begin(), layout.shape.begin() + split.dim, 1) == split.dim &&
-         std::count(sizes.begin(), sizes.end(), sizes.front()) == split.shard_bounds.parts();
+         std::ranges::count(sizes, sizes.front()) == split.shard_bounds.parts();
 }
 
 }  // namespace
@@ -63,7 +62,7 @@ std::optional<CollectivePattern> recognise_collective(const MoveSpec& spec, cons
     if (added.empty()) return {{Collective::all_reduce, reduced}};
     const Axes& axes = added.front().axes;
     const auto is_sharded_again = [&](int axis) { return axes.contains(axis); };
-    if (std::all_of(reduced.begin(), reduced.end(), is_sharded_again) &&
+    if (std::ranges::all_of(reduced, is_sharded_again) &&
         axes.count(to.mesh) == router.partial_values() && has_equal_shards(to, added.front())) {
       return {{Collective::reduce_scatter, axes}};
     }

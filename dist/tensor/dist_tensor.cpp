@@ -24,9 +24,8 @@ namespace {
 void describe_as_new(DistParts& parts, MemoryLayout order) {
   static std::atomic<std::uint64_t> bases{0};
   const Distribution& layout = DistAccess::layout(parts);
-  const bool is_unsharded =
-      std::all_of(layout.splits.begin(), layout.splits.end(),
-                  [](const Split& split) { return split.shard_bounds.parts() == 1; });
+  const bool is_unsharded = std::ranges::all_of(
+      layout.splits, [](const Split& split) { return split.shard_bounds.parts() == 1; });
   parts.model = Geometry::dense(layout.shape, order);
   parts.strides = ShardStrides::dense(layout, order);
   parts.mirrored_bytes =

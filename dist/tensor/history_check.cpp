@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <optional>
 
@@ -39,8 +38,8 @@ std::vector<T> list_of(const std::string& bytes) {
 std::pair<Step, Step> first_difference(const std::vector<Step>& a, const std::vector<Step>& b) {
   const auto find = [](const std::vector<Step>& steps, std::uint64_t hash) -> std::optional<Step> {
     if (hash == 0) return Step();
-    const auto found = std::find_if(steps.begin(), steps.end(),
-                                    [&](const Step& step) { return step.hash == hash; });
+    const auto found =
+        std::ranges::find_if(steps, [&](const Step& step) { return step.hash == hash; });
     return found == steps.end() ? std::nullopt : std::optional(*found);
   };
   std::pair at(a.back(), b.back());
@@ -124,8 +123,7 @@ std::string HistoryCheck::explain(const AllGather& all_gather,
       const auto agrees = [&](std::size_t other) {
         return all[other][k].hash == said.hash && all[other][k].view == said.view;
       };
-      const std::size_t side =
-          std::find_if(speakers.begin(), speakers.end(), agrees) - speakers.begin();
+      const std::size_t side = std::ranges::find_if(speakers, agrees) - speakers.begin();
       if (side == sides.size()) continue;
       if (side == speakers.size()) speakers.push_back(place);
       sides[side].push_back(ranks[place]);

@@ -13,7 +13,7 @@ namespace bj = boost::json;
 using Kind = JsonValue::Kind;
 using Status = boost::system::error_code;
 
-/// Turns the parser's events into whole values with their paths.
+/// Turns the parser's events into complete values with their paths.
 class Handler {
  public:
   // NOLINTBEGIN(readability-identifier-naming): the parser asks for these names.

@@ -55,20 +55,16 @@ std::string as_text(const FileInfo& info) {
 std::string as_json(const FileInfo& info) {
   json::array tensors;
   for (const TensorInfo& tensor : info.tensors) {
-    json::object row;
-    row["name"] = tensor.name;
-    row["dtype"] = to_string(tensor.dtype);
-    row["shape"] = json::array(tensor.shape.begin(), tensor.shape.end());
-    row["bytes"] = tensor.nbytes();
-    row["file"] = file_name(info, tensor);
-    tensors.emplace_back(std::move(row));
+    tensors.push_back(json::object{{"name", tensor.name},
+                                   {"dtype", to_string(tensor.dtype)},
+                                   {"shape", json::array(tensor.shape.begin(), tensor.shape.end())},
+                                   {"bytes", tensor.nbytes()},
+                                   {"file", file_name(info, tensor)}});
   }
   json::object metadata;
   for (const auto& [key, value] : info.metadata) metadata[key] = value;
-  json::object report;
-  report["tensors"] = std::move(tensors);
-  report["metadata"] = std::move(metadata);
-  report["bytes"] = total_bytes(info);
+  const json::object report{
+      {"tensors", tensors}, {"metadata", metadata}, {"bytes", total_bytes(info)}};
   return detail::printable_json(json::serialize(report)) + '\n';
 }
 

@@ -74,8 +74,7 @@ int busiest_rank(const Traffic& traffic) {
     return a.bytes_sent + a.bytes_received < b.bytes_sent + b.bytes_received;
   };
   const auto& ranks = traffic.ranks;
-  return static_cast<int>(std::max_element(ranks.begin(), ranks.end(), is_less_busy) -
-                          ranks.begin());
+  return static_cast<int>(std::ranges::max_element(ranks, is_less_busy) - ranks.begin());
 }
 
 std::string amount(std::int64_t bytes, std::int64_t messages) {

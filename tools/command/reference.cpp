@@ -9,13 +9,19 @@ namespace stridemesh::command {
 
 void for_each_index(const Reference::Numbers& shape,
                     const std::function<void(const Reference::Numbers&)>& visit) {
-  if (std::find(shape.begin(), shape.end(), 0) != shape.end()) return;
+  if (std::ranges::find(shape, 0) != shape.end()) return;
   for (Reference::Numbers index(shape.size());;) {
     visit(index);
     std::size_t dim = shape.size();
     while (dim > 0 && ++index[dim - 1] == shape[dim - 1]) index[--dim] = 0;
     if (dim == 0) return;
   }
+}
+
+std::string row_major_bytes(const Reference& x) {
+  std::string bytes;
+  for (std::size_t i = 0; i < x.places.size(); ++i) bytes += x.element(i);
+  return bytes;
 }
 
 Reference Reference::from_row_major(Numbers shape, DType dtype, std::string bytes) {
@@ -46,9 +52,7 @@ Reference Reference::from_npy(const std::filesystem::path& path) {
   const Reference values =
       from_row_major({shape.rbegin(), shape.rend()}, header.dtype, std::move(bytes))
           .remap(shape, [](const Numbers& index) { return Numbers(index.rbegin(), index.rend()); });
-  std::string row_major;
-  for (std::size_t i = 0; i < values.places.size(); ++i) row_major += values.element(i);
-  return from_row_major(shape, header.dtype, std::move(row_major));
+  return from_row_major(shape, header.dtype, row_major_bytes(values));
 }
 
 Reference Reference::remap(const Numbers& new_shape,

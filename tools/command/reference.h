@@ -40,6 +40,9 @@ struct Reference {
   std::uint64_t checksum() const;
 };
 
+/// The elements, one after the other.
+std::string row_major_bytes(const Reference& x);
+
 /// Calls `visit` with each index of `shape`, in row-major order.
 void for_each_index(const Reference::Numbers& shape,
                     const std::function<void(const Reference::Numbers&)>& visit);

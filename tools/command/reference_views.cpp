@@ -33,7 +33,7 @@ Numbers with(Numbers numbers, Number position, Number value) {
 }
 
 Reference reshaped(Reference x, Numbers shape) {
-  const auto open = std::find(shape.begin(), shape.end(), -1);
+  const auto open = std::ranges::find(shape, -1);
   if (open != shape.end()) {
     *open = std::ssize(x.places) /
             std::reduce(shape.begin(), shape.end(), Number{-1}, std::multiplies());
@@ -56,7 +56,7 @@ Reference sliced(const Reference& x, Number dim, const Slice& range) {
     const bool between = forwards ? first <= i && i < stop : stop < i && i <= first;
     return !between || (i - first) % range.step != 0;
   });
-  if (!forwards) std::reverse(indices[dim].begin(), indices[dim].end());
+  if (!forwards) std::ranges::reverse(indices[dim]);
   return x.take(indices);
 }
 
@@ -69,8 +69,7 @@ Reference indexed(Reference x, const std::vector<Index>& entries) {
   const auto uses_dim = [](const Index& entry) {
     return std::holds_alternative<Number>(entry) || std::holds_alternative<Slice>(entry);
   };
-  const Number unnamed =
-      std::ssize(x.shape) - std::count_if(entries.begin(), entries.end(), uses_dim);
+  const Number unnamed = std::ssize(x.shape) - std::ranges::count_if(entries, uses_dim);
   Number dim = 0;
   for (const Index& entry : entries) {
     if (const auto* index = std::get_if<Number>(&entry)) {

@@ -19,6 +19,7 @@
 #include <stridemesh/io/format/npy_header.h>
 #include <stridemesh/io/npy.h>
 #include <stridemesh/kernels/cpu/simd.h>
+#include <stridemesh/kernels/element_op.h>
 #include <stridemesh/tools/command/commands.h>
 #include <stridemesh/tools/command/progress_line.h>
 #include <stridemesh/tools/command/run_check.h>
@@ -46,9 +47,7 @@ JobText job_text(const RunOptions& options) {
 std::string generate_bytes(const Job& job) {
   detail::check_shape("--shape", job.shape, element_size(job.dtype));
   const bool is_narrow = element_size(job.dtype) < 4;
-  const DType part = !is_complex(job.dtype)          ? job.dtype
-                     : job.dtype == DType::complex64 ? DType::float32
-                                                     : DType::float64;
+  const DType part = detail::real_dtype_of(job.dtype);
   std::string bytes(job.shape.product() * element_size(job.dtype), '\0');
   std::minstd_rand random;
   for (std::size_t at = 0; at < bytes.size(); at += element_size(part)) {
@@ -105,7 +104,7 @@ class Run {
     own.seconds = detail::Seconds(std::chrono::steady_clock::now() - begin).count();
     own.bytes_sent = context_.stats().bytes_sent;
     own.contiguized = block.local().raw_data() != view.local().raw_data();
-    std::copy(view.local().strides().begin(), view.local().strides().end(), own.strides.begin());
+    std::ranges::copy(view.local().strides(), own.strides.begin());
 
     const DenseTensor gathered = prepare_data(gather(result), kernel.args.front());
     own.result_checksum = checksum(prepare_data(result.local(), kernel.args.front()));

@@ -1,5 +1,4 @@
 #include <chrono>
-#include <cmath>
 #include <iostream>
 
 #include <boost/json/object.hpp>

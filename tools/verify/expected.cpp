@@ -56,7 +56,7 @@ Expected expected_from(const Shape& shape, DType dtype, const Estimates& estimat
     values.push_back(value);
     allowed.push_back(!is_known ? kUnknown : (is_exact ? 0 : relative * magnitude));
   }
-  if (std::all_of(allowed.begin(), allowed.end(), [](double error) { return error == 0; })) {
+  if (std::ranges::all_of(allowed, [](double error) { return error == 0; })) {
     allowed.clear();
   }
   return {reference_from(shape, dtype, values), std::move(allowed), true};
@@ -66,15 +66,6 @@ std::int64_t count_of(const Shape& shape) {
   std::int64_t count = 1;
   for (const std::int64_t size : shape) count *= size;
   return count;
-}
-
-std::string row_major_bytes(const Reference& x) {
-  const std::size_t size = element_size(x.dtype);
-  std::string bytes(x.places.size() * size, '\0');
-  for (std::size_t i = 0; i < x.places.size(); ++i) {
-    std::memcpy(&bytes[i * size], x.bytes->data() + x.places[i], size);
-  }
-  return bytes;
 }
 
 Reference copy_of(const Reference& x) {

@@ -55,7 +55,6 @@ Expected expected_from(const Shape& shape, DType dtype, const Estimates& estimat
                        Rounding rounding, int ranks);
 
 std::int64_t count_of(const Shape& shape);
-std::string row_major_bytes(const Reference& x);
 /// The same values in memory of their own.
 Reference copy_of(const Reference& x);
 Reference cast_of(const Reference& x, DType dtype);

@@ -138,8 +138,7 @@ void cross_entropy_step(Case& c) {
   const std::vector<double> p = probabilities_of(logits, 1);
   const std::vector<double> classes = reals_of(target);
   const std::vector<double> g = reals_of(dout);
-  const std::int64_t counted =
-      std::ssize(classes) - std::count(classes.begin(), classes.end(), kIgnored);
+  const std::int64_t counted = std::ssize(classes) - std::ranges::count(classes, kIgnored);
   const double share = reduction == Reduction::mean ? 1 / static_cast<double>(counted) : 1;
   Estimates loss(g.size(), {0, std::isinf(share) ? kUnknown : 0});
   Estimates dx(p.size());

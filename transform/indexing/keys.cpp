@@ -1,4 +1,3 @@
-#include <array>
 #include <utility>
 
 #include <stridemesh/kernels/index_ops.h>

@@ -62,9 +62,9 @@ std::vector<int> ranks_involved(const ProcessMesh& mesh, const std::vector<DistT
     if (x.mesh() == mesh) return;
     ranks.insert(ranks.end(), x.mesh().ranks().begin(), x.mesh().ranks().end());
   };
-  std::for_each(ids.begin(), ids.end(), add);
+  std::ranges::for_each(ids, add);
   if (values != nullptr) add(*values);
-  std::sort(ranks.begin(), ranks.end());
+  std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
   return ranks;
 }
@@ -145,8 +145,7 @@ void Requests::take_ids(bool check) {
     keys = make_keys(op, own, items.local_shape(position), table.shape, check);
   };
   const std::vector<int> ranks = ranks_involved(mesh(), expanded, values_);
-  if (check && ranks.size() > 1 &&
-      std::binary_search(ranks.begin(), ranks.end(), mesh().context().rank())) {
+  if (check && ranks.size() > 1 && std::ranges::binary_search(ranks, mesh().context().rank())) {
     agree(mesh().context().state().comm(), op, make, ranks);
   } else {
     make();
