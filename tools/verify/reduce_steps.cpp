@@ -2,9 +2,9 @@
 #include <cmath>
 
 #include <stridemesh/dist/ops/creation.h>
-#include <stridemesh/stridemesh.h>
 #include <stridemesh/tools/verify/steps.h>
 #include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/ops/grads.h>
 
 namespace stridemesh::command::cases {
 namespace {
