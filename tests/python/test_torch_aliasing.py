@@ -138,8 +138,8 @@ def test_a_copy_in_place_of_a_view_is_refused_after_pytorchs_write() -> None:
     sm.run_threads(2, body)
 
 
-def rows(whole: torch.Tensor) -> DTensor:
-    return spread(whole, mesh_of("line"), [Shard(0)])
+def rows(reference: torch.Tensor) -> DTensor:
+    return spread(reference, mesh_of("line"), [Shard(0)])
 
 
 def dtensors_that_move() -> None:
@@ -234,10 +234,10 @@ def fsdp_over_tensor_parallelism() -> None:
     ]:
         torch.manual_seed(2)
         layer = nn.Linear(*shape[::-1], bias=False)
-        whole, out = layer.weight.detach().clone(), torch.zeros(shape)
+        reference, out = layer.weight.detach().clone(), torch.zeros(shape)
         fully_shard(parallelize_module(layer, square["tp"], style()), mesh=square["dp"])
         smt.copy_state_dict_({"weight": out}, layer.state_dict())
-        assert torch.equal(out, whole)
+        assert torch.equal(out, reference)
         back = smt.to_dtensor(smt.from_dtensor(layer.weight))
         assert back.placements == layer.weight.placements
         back.to_local().fill_(3)

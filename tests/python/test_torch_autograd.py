@@ -1,4 +1,4 @@
-"""stridemesh.torch.apply() against PyTorch's autograd on whole tensors."""
+"""stridemesh.torch.apply() against PyTorch's autograd on unsharded tensors."""
 
 import functools
 import gc
@@ -21,8 +21,8 @@ from torch_programs import OWN, STEPS, TORCH, Program, programs
 from torch_ranks import assert_holds, job, mesh_of, placements_of, spread
 
 
-def leaf(whole: torch.Tensor, placements: str = "S0", mesh: str = "line") -> DTensor:
-    return spread(whole, mesh_of(mesh), placements_of(placements)).requires_grad_()
+def leaf(reference: torch.Tensor, placements: str = "S0", mesh: str = "line") -> DTensor:
+    return spread(reference, mesh_of(mesh), placements_of(placements)).requires_grad_()
 
 
 def numbers(*shape: int) -> torch.Tensor:
@@ -30,10 +30,10 @@ def numbers(*shape: int) -> torch.Tensor:
 
 
 def check_program(program: Program) -> bool:
-    mesh, wholes = mesh_of(program.mesh), program.values()
+    mesh, references = mesh_of(program.mesh), program.values()
     inputs = [
-        spread(whole, mesh, placements_of(placements)).requires_grad_(needs_grad)
-        for whole, (_, placements, needs_grad) in zip(wholes, program.inputs, strict=True)
+        spread(reference, mesh, placements_of(placements)).requires_grad_(needs_grad)
+        for reference, (_, placements, needs_grad) in zip(references, program.inputs, strict=True)
     ]
     try:
         result = smt.apply(functools.partial(program.run, OWN), *inputs)
@@ -41,18 +41,18 @@ def check_program(program: Program) -> bool:
         if "read-only" not in str(error):  # A step on a striped dim cannot be written through.
             raise
         return False
-    expected = program.run(TORCH, *wholes)
+    expected = program.run(TORCH, *references)
     seed = torch.cos(numbers(*expected.shape))
     expected.backward(seed)
     result.backward(spread(seed, mesh, placements_of(program.seed_placements)))
 
     assert_holds(result, expected.detach())
-    for tensor, whole in zip(inputs, wholes, strict=True):
-        assert (tensor.grad is None) == (whole.grad is None)
-        if whole.grad is not None:
+    for tensor, reference in zip(inputs, references, strict=True):
+        assert (tensor.grad is None) == (reference.grad is None)
+        if reference.grad is not None:
             wanted = tuple(Replicate() if p.is_partial() else p for p in tensor.placements)
             assert (tensor.grad.device_mesh, tensor.grad.placements) == (mesh, wanted)
-            assert_holds(tensor.grad, whole.grad)
+            assert_holds(tensor.grad, reference.grad)
     return True
 
 
@@ -72,10 +72,10 @@ def test_gradients_are_those_of_pytorch(step: str) -> None:
 def traffic_of_a_training_step() -> None:
     random = torch.Generator().manual_seed(0)
     shapes = [(16, 8), (8, 64), (64, 8)]
-    wholes = [
+    references = [
         torch.randn(s, generator=random, dtype=torch.float64, requires_grad=True) for s in shapes
     ]
-    x, up, down = (leaf(w, p) for w, p in zip(wholes, ["R", "S1", "S0"], strict=True))
+    x, up, down = (leaf(w, p) for w, p in zip(references, ["R", "S1", "S0"], strict=True))
     x.requires_grad_(False)
     ctx = smt.context()
 
@@ -84,9 +84,9 @@ def traffic_of_a_training_step() -> None:
     y.backward(spread(torch.ones(16, 8, dtype=torch.float64), mesh_of("line"), [Replicate()]))
     assert y.placements[0].is_partial()
     assert ctx.stats().bytes_received == 0
-    (torch.nn.functional.gelu(wholes[0] @ wholes[1]) @ wholes[2]).sum().backward()
-    assert_holds(up.grad, wholes[1].grad)
-    assert_holds(down.grad, wholes[2].grad)
+    (torch.nn.functional.gelu(references[0] @ references[1]) @ references[2]).sum().backward()
+    assert_holds(up.grad, references[1].grad)
+    assert_holds(down.grad, references[2].grad)
 
     rows = leaf(numbers(8, 8))
     ctx.reset_stats()
@@ -101,8 +101,8 @@ def test_only_what_is_missing_moves_in_both_passes() -> None:
 
 
 def among_torch_ops() -> None:
-    whole = numbers(8, 4).requires_grad_()
-    x = leaf(whole, "S0,S1", "square")
+    reference = numbers(8, 4).requires_grad_()
+    x = leaf(reference, "S0,S1", "square")
 
     def inside(inputs: dict[str, sm.DistTensor], scale: float) -> tuple[object, ...]:
         y = inputs["x"]
@@ -112,19 +112,19 @@ def among_torch_ops() -> None:
 
     turned, more, text = smt.apply(inside, {"x": x * 2}, 3.0)
     (turned.mean().double() + more["rows"].sum()).full_tensor().backward()
-    ((whole * 2).mean() + (whole[:2] * 6).sum()).backward()
-    assert_holds(x.grad, whole.grad)
+    ((reference * 2).mean() + (reference[:2] * 6).sum()).backward()
+    assert_holds(x.grad, reference.grad)
     assert (text, more["largest"].requires_grad) == ("text", False)
 
     x.grad = None
     mean = smt.apply(lambda mean: mean * mean, x.mean())  # Partial("avg")
     mean.full_tensor().backward()
-    assert_holds(x.grad, torch.full_like(whole, 2 * 15.5 / 32))
+    assert_holds(x.grad, torch.full_like(reference, 2 * 15.5 / 32))
 
     x.grad = None
     y = checkpoint(lambda x: smt.apply(lambda x: x[::-1] * x[::-1], x), x, use_reentrant=False)
     y.sum().backward()
-    assert_holds(x.grad, 2 * whole.detach())
+    assert_holds(x.grad, 2 * reference.detach())
 
 
 def test_it_composes_with_dtensor_ops_and_checkpointing() -> None:
@@ -145,9 +145,9 @@ def between_meshes_and_dtypes() -> None:
     parts.sum().backward()
     assert_holds(pairs.grad, torch.tensor([2.0, 1.0], dtype=torch.float64).expand(6, 2))
 
-    whole = leaf(numbers(5), "R")
-    smt.apply(lambda x: x.as_strided((3, 3), (1, 1)).mT, whole).sum().backward()
-    assert_holds(whole.grad, torch.tensor([1.0, 2, 3, 2, 1], dtype=torch.float64))
+    reference = leaf(numbers(5), "R")
+    smt.apply(lambda x: x.as_strided((3, 3), (1, 1)).mT, reference).sum().backward()
+    assert_holds(reference.grad, torch.tensor([1.0, 2, 3, 2, 1], dtype=torch.float64))
 
 
 def test_gradients_cross_meshes_and_complex_views() -> None:
@@ -157,15 +157,15 @@ def test_gradients_cross_meshes_and_complex_views() -> None:
 def check_against(own: Callable[..., Any], plain: Callable[..., Any], *specs: Any) -> None:
     """Each spec is a shape and placements."""
     torch.manual_seed(0)
-    wholes = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape, _ in specs]
-    inputs = [leaf(whole, spec[1]) for whole, spec in zip(wholes, specs, strict=True)]
-    result, expected = own(*inputs), plain(*wholes)
+    references = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape, _ in specs]
+    inputs = [leaf(reference, spec[1]) for reference, spec in zip(references, specs, strict=True)]
+    result, expected = own(*inputs), plain(*references)
     assert_holds(result, expected.detach())
     seed = torch.cos(numbers(*expected.shape))
     result.backward(spread(seed, result.device_mesh, [Replicate()]))
     expected.backward(seed)
-    for tensor, whole in zip(inputs, wholes, strict=True):
-        assert_holds(tensor.grad, whole.grad)
+    for tensor, reference in zip(inputs, references, strict=True):
+        assert_holds(tensor.grad, reference.grad)
 
 
 @sm.custom_op("ij,j->ij")
@@ -282,11 +282,11 @@ def under_saved_tensor_hooks() -> None:
 
 def under_autocast() -> None:
     torch.manual_seed(0)
-    wholes = [torch.randn(shape, requires_grad=True) for shape in [(4, 3), (3, 5)]]
-    x, w, ids = leaf(wholes[0], "S0"), leaf(wholes[1], "R"), [0, 4, 2, 2]
+    references = [torch.randn(shape, requires_grad=True) for shape in [(4, 3), (3, 5)]]
+    x, w, ids = leaf(references[0], "S0"), leaf(references[1], "R"), [0, 4, 2, 2]
     with torch.autocast("cpu", torch.bfloat16):
         h, loss = smt.apply(lambda x, w: (h := x @ w, sm.cross_entropy(h, ids)), x, w)
-        logits = wholes[0] @ wholes[1]
+        logits = references[0] @ references[1]
         expected = F.cross_entropy(logits, torch.tensor(ids))
         assert smt.apply(lambda x: x + 1, x).dtype == torch.float32
         assert smt.apply(lambda x: x @ x.T, x.double()).dtype == torch.float64
@@ -294,8 +294,8 @@ def under_autocast() -> None:
     torch.testing.assert_close(loss.full_tensor(), expected, atol=0.02, rtol=0)
     loss.full_tensor().backward()
     expected.backward()
-    for tensor, whole in zip((x, w), wholes, strict=True):
-        torch.testing.assert_close(tensor.grad.full_tensor(), whole.grad, atol=0.02, rtol=0)
+    for tensor, reference in zip((x, w), references, strict=True):
+        torch.testing.assert_close(tensor.grad.full_tensor(), reference.grad, atol=0.02, rtol=0)
 
 
 def under_compile() -> None:
