@@ -54,12 +54,16 @@ DenseTensor DenseTensor::as_read_only() const {
 
 DenseTensor empty(const Dims& shape, DType dtype, Device device, MemoryLayout layout) {
   detail::check_shape("empty", shape, element_size(dtype));
-  return {Storage::allocate(shape.product() * element_size(dtype), device),
-          dtype,
-          shape,
-          Geometry::dense(shape, layout).strides,
-          0,
-          layout};
+  return {dtype, shape, device, layout};
+}
+
+DenseTensor::DenseTensor(DType dtype, const Dims& shape, Device device, MemoryLayout layout)
+    : storage_(Storage::allocate(shape.product() * element_size(dtype), device)),
+      geometry_(Geometry::dense(shape, layout)),
+      dtype_(dtype) {
+  if (shape.ndim() < 3) geometry_.layout = MemoryLayout::nchw;
+  // Only strides that reach nothing can overflow.
+  if (storage_.nbytes() == 0) check_geometry("empty", geometry_, dtype);
 }
 
 DenseTensor from_blob(void* data, DType dtype, const Dims& shape,

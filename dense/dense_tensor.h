@@ -128,6 +128,10 @@ class DenseTensor : public Differentiable<DenseTensor> {
   friend class Differentiable<DenseTensor>;
   friend struct detail::DenseAccess;
   friend struct detail::GradAccess;
+  friend DenseTensor empty(const Dims& shape, DType dtype, Device device, MemoryLayout layout);
+
+  /// On a new storage, whose bounds need no check.
+  DenseTensor(DType dtype, const Dims& shape, Device device, MemoryLayout layout);
 
   detail::StorageGradSlot* storage_grad() const {
     return storage_ ? &storage_.block()->grad : nullptr;
@@ -161,6 +165,10 @@ struct DenseAccess {
   /// An edit may change what dim 0 means, so this drops the LoD.
   static Geometry& geometry(DenseTensor& x) {
     begin_view(x);
+    return shard_geometry(x);
+  }
+  /// The same for a DistTensor's shard, which has no gradient of its own.
+  static Geometry& shard_geometry(DenseTensor& x) {
     x.lod_ = nullptr;
     return x.geometry_;
   }

@@ -17,10 +17,35 @@ AnyTensor joined(std::string_view op, const std::vector<AnyTensor>& tensors, std
   return of(leader).join(alike, dim, op == "stack");
 }
 
+/// Tensors that outlive it, in other thread-local objects, find it closed.
+struct SpareRoom {
+  void* room = nullptr;
+  bool is_open = true;
+};
+thread_local SpareRoom spare;
+
+struct SpareRoomOwner {
+  ~SpareRoomOwner() { operator delete(std::exchange(spare, {nullptr, false}).room); }
+};
+
 }  // namespace
 
+void* detail::take_handle_room() {
+  if (spare.room != nullptr) return std::exchange(spare.room, nullptr);
+  return operator new(kHandleBytes);
+}
+
+void detail::give_handle_room(void* room) noexcept {
+  if (spare.room != nullptr || !spare.is_open) return operator delete(room);
+  static thread_local const SpareRoomOwner kOwner;
+  spare.room = room;
+}
+
 AnyTensor::AnyTensor(const AnyTensor& other) : AnyTensor(of(other).copy_handle(other)) {}
-void AnyTensor::destroy() noexcept { of(*this).destroy(handle_); }
+void AnyTensor::destroy() noexcept {
+  of(*this).destroy(handle_);
+  detail::give_handle_room(handle_);
+}
 
 void AnyTensor::refuse_type() const {
   detail::fail<TypeError>("as", "the tensor of shape ", shape(), " is a ",

@@ -24,6 +24,11 @@ using AdvancedIndices = std::vector<AdvancedIndex<T>>;
 
 namespace detail {
 class TensorType;
+
+/// Memory for one handle. A DistTensor is too large for malloc's quickest lists.
+inline constexpr std::size_t kHandleBytes = 2048;
+void* take_handle_room();
+void give_handle_room(void* room) noexcept;
 }  // namespace detail
 
 const detail::TensorType& tensor_type_of(const DenseTensor& x);
@@ -33,7 +38,7 @@ class AnyTensor {
  public:
   template <TensorLike T>
   requires(!std::same_as<T, AnyTensor>) explicit AnyTensor(T x)
-      : AnyTensor(new T(std::move(x)), true) {}
+      : AnyTensor(made_by([&] { return std::move(x); })) {}
 
   /// Refers to `x`, which must outlive it. Its copies have handles of their own.
   template <TensorLike T>
@@ -47,7 +52,13 @@ class AnyTensor {
   /// AnyTensor(make()), but without a move of the handle.
   template <class Make>
   static AnyTensor made_by(const Make& make) {
-    return {new auto(make()), true};
+    using T = decltype(make());
+    static_assert(sizeof(T) <= detail::kHandleBytes);
+    std::unique_ptr<void, void (*)(void*)> room(detail::take_handle_room(),
+                                                detail::give_handle_room);
+    T* const x = new (room.get()) T(make());
+    static_cast<void>(room.release());
+    return {x, true};
   }
 
   AnyTensor(const AnyTensor& other);

@@ -49,7 +49,7 @@ inline const std::optional<OpArg> kOptional{std::in_place};
 
 struct OpOutput {
   Dims shape;
-  DType dtype;
+  DType dtype = DType::float32;
   Dims labels{};
   /// If set, partial values are kept in this wider dtype and reduced at once.
   std::optional<DType> partial_dtype{};

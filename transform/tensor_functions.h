@@ -66,7 +66,7 @@ TensorType::Functions functions_of() {
 #define STRIDEMESH_FORWARD(name) \
   [](X x, auto... rest) { return AnyTensor::made_by([&] { return name(x.as<T>(), rest...); }); }
   return {[](X x) { return AnyTensor::made_by([&] { return x.as<T>(); }); },
-          [](void* handle) { delete static_cast<T*>(handle); },
+          [](void* handle) { std::destroy_at(static_cast<T*>(handle)); },
           [](X x) { return x.as<T>().device(); }, [](X x) { return x.as<T>().memory_layout(); },
           [](X x, MemoryLayout order) { return x.as<T>().is_contiguous(order); },
           [](X x) { return x.as<T>().is_read_only(); },

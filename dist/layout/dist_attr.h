@@ -66,7 +66,8 @@ class DistAttr {
  public:
   DistAttr(const ProcessMesh& mesh, const Dims& shape, const Placements& placements)
       : formula_(detail::Distribution::from("DistAttr", mesh, shape, placements)) {}
-  explicit DistAttr(detail::Distribution formula) : formula_(std::move(formula)) {}
+  explicit DistAttr(const detail::Distribution& formula)
+      : formula_(formula) {}  // NOLINT(modernize-pass-by-value)
 
   const ProcessMesh& mesh() const { return formula_.mesh; }
   const Dims& shape() const { return formula_.shape; }

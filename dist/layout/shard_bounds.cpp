@@ -56,6 +56,7 @@ int ShardBounds::part_of(std::int64_t index) const {
                             bounds.begin()) -
            1;
   }
+  if (data_->factors.size() == 1) return static_cast<int>(index / largest_part());
   std::int64_t part = 0;
   std::int64_t size = length();
   for (const std::int64_t factor : data_->factors) {

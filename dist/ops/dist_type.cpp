@@ -81,7 +81,7 @@ class DistType final : public TensorType {
       shard = local.product() > 0 ? view(members_of(part.held(position, dim), x.device()), local)
                                   : empty(local, DType::int64, x.device());
     }
-    return AnyTensor(from_dense_shards(std::move(part), shard, x.device()));
+    return AnyTensor(from_dense_shards(part, shard, x.device()));
   }
 
   void check_shards(Op op, X x,

@@ -35,7 +35,7 @@ DistTensor reshaped_copy(std::string_view op, const DistTensor& x, const Dims& s
   detail::check_readable(op, x);
   const Distribution& layout = DistAccess::layout(x);
   if (std::optional<Distribution> same_owners = try_reshape(layout, shape)) {
-    DistTensor result = detail::allocate(op, std::move(*same_owners), x.dtype(), x.device());
+    DistTensor result = detail::allocate(op, *same_owners, x.dtype(), x.device());
     if (result.has_local()) {
       detail::copy_disjoint(view(result.local(), x.local().shape()), x.local());
     }

@@ -181,7 +181,7 @@ class ShardedCall {
                                        (dtype == given->dtype() || !layout.is_pending()));
     results_.push_back(AnyTensor::made_by([&] {
       return fits ? *given
-                  : allocate(op_, std::move(layout), dtype, leader_.device(),
+                  : allocate(op_, layout, dtype, leader_.device(),
                              is_elementwise() ? leader_.memory_layout() : MemoryLayout::nchw);
     }));
   }

@@ -14,14 +14,15 @@ struct ViewEditor {
   DType& dtype;
   bool has_shard;
 
-  explicit ViewEditor(DistTensor& x) : ViewEditor(DistAccess::parts(x)) { begin_view(x); }
-  explicit ViewEditor(DistParts& parts)
-      : model(parts.model),
-        layout(DistAccess::layout(parts)),
-        strides(parts.strides),
-        shard(DenseAccess::geometry(parts.local)),
-        dtype(DenseAccess::dtype(parts.local)),
-        has_shard(parts.local.has_storage()) {}
+  [[gnu::always_inline]] explicit ViewEditor(DistTensor& x)
+      : model(DistAccess::parts(x).model),
+        layout(DistAccess::layout(DistAccess::parts(x))),
+        strides(DistAccess::parts(x).strides),
+        shard(DenseAccess::shard_geometry(DistAccess::parts(x).local)),
+        dtype(DenseAccess::dtype(DistAccess::parts(x).local)),
+        has_shard(x.has_local()) {
+    begin_view(x);
+  }
 
   // These follow the layout as it is edited.
   IndexSet held(int dim) const {

@@ -19,11 +19,11 @@ struct DistAccess {
 };
 
 /// A tensor whose shards are each one block in `order`. `shard` is ignored where it is absent.
-DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Device device,
+DistTensor from_dense_shards(const Distribution& layout, const DenseTensor& shard, Device device,
                              MemoryLayout order = MemoryLayout::nchw);
 
 /// A new, uninitialised tensor.
-DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Device device,
+DistTensor allocate(std::string_view op, const Distribution& layout, DType dtype, Device device,
                     MemoryLayout order = MemoryLayout::nchw);
 
 /// allocate() with the layout, device and memory layout of x, which spares working out its shard.

@@ -20,32 +20,38 @@ namespace detail {
 
 namespace {
 
-/// Makes `parts`, whose layout and shard are set, those of a new tensor of dense shards.
-void describe_as_new(DistParts& parts, MemoryLayout order) {
+/// A new tensor of dense shards, of which `make_shard` gives this rank's.
+template <class MakeShard>
+DistTensor new_tensor(const Distribution& layout, MemoryLayout order, Device device,
+                      const MakeShard& make_shard) {
   static std::atomic<std::uint64_t> bases{0};
-  const Distribution& layout = DistAccess::layout(parts);
-  const bool is_unsharded = std::ranges::all_of(
-      layout.splits, [](const Split& split) { return split.shard_bounds.parts() == 1; });
-  parts.model = Geometry::dense(layout.shape, order);
-  parts.strides = ShardStrides::dense(layout, order);
-  parts.mirrored_bytes =
-      is_unsharded ? parts.model.numel() * element_size(parts.local.dtype()) : -1;
-  parts.has_private_strides = false;
-  parts.base = ++bases;
-  parts.history->bytes = parts.model.numel() * element_size(parts.local.dtype());
+  const bool is_unsharded =
+      std::all_of(layout.splits.begin(), layout.splits.end(),
+                  [](const Split& split) { return split.shard_bounds.parts() == 1; });
+  DistTensor result(std::in_place, [&] {
+    return DistParts{DistAttr(layout),
+                     Geometry::dense(layout.shape, order),
+                     ShardStrides::dense(layout, order),
+                     make_shard(),
+                     device,
+                     -1,
+                     ++bases};
+  });
+  DistParts& parts = DistAccess::parts(result);
+  parts.history->bytes = result.nbytes();
+  if (is_unsharded) parts.mirrored_bytes = parts.history->bytes;
   settle_shard(parts);
+  return result;
 }
 
 }  // namespace
 
-DistTensor from_dense_shards(Distribution layout, const DenseTensor& shard, Device device,
+DistTensor from_dense_shards(const Distribution& layout, const DenseTensor& shard, Device device,
                              MemoryLayout order) {
-  DistTensor result({DistAttr(std::move(layout)), {}, {}, shard, device});
-  describe_as_new(DistAccess::parts(result), order);
-  return result;
+  return new_tensor(layout, order, device, [&] { return shard; });
 }
 
-DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Device device,
+DistTensor allocate(std::string_view op, const Distribution& layout, DType dtype, Device device,
                     MemoryLayout order) {
   check_shape(op, layout.shape, element_size(dtype));
   if (!layout.partial.empty()) check_reducible(op, layout.reduce, dtype);
@@ -53,20 +59,15 @@ DistTensor allocate(std::string_view op, Distribution layout, DType dtype, Devic
   const DenseTensor shard = layout.is_present(position)
                                 ? empty(layout.local_shape(position), dtype, device, order)
                                 : DenseTensor({}, dtype, {}, {});
-  return from_dense_shards(std::move(layout), shard, device, order);
+  return from_dense_shards(layout, shard, device, order);
 }
 
 DistTensor allocate_like(std::string_view op, const DistTensor& x, DType dtype) {
   if (dtype != x.dtype()) check_shape(op, x.shape(), element_size(dtype));
-  const DenseTensor& shard = DistAccess::parts(x).local;
-  DistTensor result({x.dist_attr(),
-                     {},
-                     {},
-                     x.has_local() ? empty(shard.shape(), dtype, x.device(), x.memory_layout())
-                                   : DenseTensor({}, dtype, {}, {}),
-                     x.device()});
-  describe_as_new(DistAccess::parts(result), x.memory_layout());
-  return result;
+  return new_tensor(DistAccess::layout(x), x.memory_layout(), x.device(), [&] {
+    if (!x.has_local()) return DenseTensor({}, dtype, {}, {});
+    return empty(DistAccess::parts(x).local.shape(), dtype, x.device(), x.memory_layout());
+  });
 }
 
 void settle_shard(DistParts& parts) {

@@ -59,6 +59,10 @@ class DistTensor : public Differentiable<DistTensor> {
  public:
   explicit DistTensor(detail::DistParts parts) : parts_(std::move(parts)) {}
 
+  /// Spares the move of the parts, which a small op would feel.
+  template <class Make>
+  DistTensor(std::in_place_t /*tag*/, const Make& make_parts) : parts_(make_parts()) {}
+
   DistTensor(const DistTensor&) = default;
   DistTensor(DistTensor&&) = default;
   DistTensor& operator=(const DistTensor&) & = default;

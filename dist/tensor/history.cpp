@@ -79,7 +79,8 @@ std::uint64_t view_hash(const DistTensor& x) {
   const DistParts& parts = DistAccess::parts(x);
   std::uint64_t hash = mixed(parts.copied_view + parts.model.offset, std::uint64_t(x.dtype()));
   for (int d = 0; d < x.ndim(); ++d) {
-    hash = mixed(mixed(hash, parts.model.shape[d]), parts.model.strides[d]);
+    // A sum, so that the dims are mixed side by side.
+    hash += mixed(mixed(d, parts.model.shape[d]), parts.model.strides[d]);
   }
   return hash;
 }

@@ -53,7 +53,7 @@ REFUSALS: list[tuple[Callable[[Any], object], type[Exception], str]] = [
     (lambda x: x.to(sm.int8).add_(0.5), TypeError, "[add_]"),
     (lambda x: x.as_read_only().zero_(), ValueError, "read-only"),
     (lambda x: sm.copy_([0.0], x), TypeError, "must be a tensor or an array to write to, not list"),
-    (lambda x: sm.add(1, 2), TypeError, "all are numbers"),
+    (lambda x: sm.add(1, 2), TypeError, "at least one operand must be a tensor"),
     (lambda x: sm.cat([x, None]), TypeError, "[cat] each item of tensors must be a tensor"),
     (lambda x: bool(x), ValueError, "one element, but its shape is (3, 4)"),
     (lambda x: len(x[0, 0]), TypeError, "no dims"),

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 
 #include <stridemesh/transform/copy.h>
@@ -97,6 +98,15 @@ Scalar number_for_kernel(std::string_view name, ElementOp op, std::size_t input,
   return checked_cast(name, number, dtype);
 }
 
+/// device_kernel(), whose search by name a small op would feel.
+const Kernel& element_kernel(ElementOp op, DeviceType device, DType dtype) {
+  using ByDType = std::array<std::atomic<const Kernel*>, kAllDTypes.size()>;
+  static std::array<std::array<ByDType, 3>, kElementOps.size()> found{};
+  auto& entry = found[static_cast<int>(op)][static_cast<int>(device)][static_cast<int>(dtype)];
+  if (entry == nullptr) entry = &device_kernel(info_of(op).name, device, dtype);
+  return *entry;
+}
+
 /// The operands then broadcast to the output.
 void fit_to_output(std::string_view name, OpOutput& result, const AnyTensor& out) {
   Dims joint = out.shape();
@@ -122,7 +132,8 @@ OpRule element_rule(const OpArgs& args, ElementOp op, bool on_truth) {
   const std::span<const Operand> operands(room.data(), count);
 
   OpRule rule;
-  OpOutput& result = rule.outputs.emplace_back();
+  rule.outputs.resize(1, boost::container::default_init);
+  OpOutput& result = rule.outputs.front();
   for (const Operand& operand : operands) {
     if (operand.shape == nullptr || broadcast_with(result.shape, *operand.shape)) continue;
     std::vector<Dims> shapes;
@@ -143,8 +154,7 @@ OpRule element_rule(const OpArgs& args, ElementOp op, bool on_truth) {
     rule.attributes.push_back(
         number_for_kernel(args.name, op, i, *operands[i].number, dtype_of_input(op, i, rule)));
   }
-  rule.device_kernel =
-      &device_kernel(info_of(op).name, leader_of(args).device().type, rule.compute_dtype);
+  rule.device_kernel = &element_kernel(op, leader_of(args).device().type, rule.compute_dtype);
   if (!args.outputs.empty()) fit_to_output(args.name, result, args.outputs.front());
   return rule;
 }
