@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -53,7 +54,9 @@ constexpr DType dtype_of() {
 class Scalar {
  public:
   template <Element T>
-  Scalar(T value) : Scalar(dtype_of<T>(), &value) {}
+  Scalar(T value) : dtype_(dtype_of<T>()) {
+    std::memcpy(bytes_.data(), &value, sizeof(T));
+  }
 
   /// Reads one element of `dtype` from host memory, aligned or not.
   Scalar(DType dtype, const void* element);
@@ -68,7 +71,8 @@ class Scalar {
   template <Element T>
   T to() const {
     T value;
-    memcpy(static_cast<void*>(&value), to(dtype_of<T>()).data(), sizeof(T));
+    const Scalar cast = dtype_ == dtype_of<T>() ? *this : to(dtype_of<T>());
+    memcpy(static_cast<void*>(&value), cast.data(), sizeof(T));
     return value;
   }
 

@@ -36,7 +36,10 @@ void bind_copies(const Scopes& in) {
   const auto copied = [](const auto& x, nb::handle /*memo*/) {
     return clone(x.detach()).requires_grad_(x.requires_grad());
   };
-  in.methods.def<Tensor>("__copy__", "", [](const auto& x) { return clone(x); });
+  const auto cloned = [](const auto& x) { return clone(x); };
+  ops.def<Tensor>("clone(x)", find_op("clone").doc.c_str(), cloned);
+  in.methods.def<Tensor>("__copy__", "", cloned);
+  in.methods.def<Tensor>("__pos__", "", cloned);
   in.methods.def<Tensor, nb::handle>("__deepcopy__(self, memo)", "", copied);
   ops.def_with_gil<Tensor, nb::handle, std::optional<DType>>(
       "to(x, device: _Device | _DType | None=None, dtype=None)",

@@ -37,13 +37,13 @@ nb::object tuple_or_one(OpResults& results, bool is_list) {
 }  // namespace
 
 OpCall::OpCall(const OpDef& op, std::string_view name, std::span<const nb::handle> objects)
-    : op_(op), name_(name), fitter_(name), values_(objects.size()) {
+    : op_(op), name_(name), fitter_(name), values_(objects.size(), boost::container::default_init) {
   for (std::size_t place = 0; place < objects.size(); ++place) read_argument(place, objects[place]);
 }
 
-void OpCall::hold(std::size_t place, Operand operand) {
+void OpCall::hold(std::size_t place, Operand&& operand) {
   fitter_.consider(operand);
-  held_.push_back({std::move(operand), place});
+  held_.emplace_back(std::move(operand), place);
 }
 
 void OpCall::read_argument(std::size_t place, nb::handle object) {
@@ -92,6 +92,8 @@ void OpCall::read_argument(std::size_t place, nb::handle object) {
 void OpCall::add_output(const Site& site, nb::handle out) {
   fitter_.consider(outputs_.emplace_back(as_operand(read(As<Target>(), site, out))));
 }
+
+void OpCall::write_to_first() { outputs_.push_back(held_.front().operand); }
 
 AnyTensor OpCall::fitted(Operand& operand, ArgType type, bool is_written) const {
   if (is_written) {

@@ -20,18 +20,23 @@ class OpCall {
   /// Makes the op write to `out`, and return it.
   void add_output(const Site& site, nb::handle out);
 
+  /// The same for the first argument.
+  void write_to_first();
+
   nb::object run();
   /// What `name_grad` returns.
   nb::object run_gradient(nb::handle dout);
 
  private:
   struct Held {
+    Held(Operand&& own, std::size_t own_place) : operand(std::move(own)), place(own_place) {}
+
     Operand operand;
     std::size_t place;
   };
 
   void read_argument(std::size_t place, nb::handle object);
-  void hold(std::size_t place, Operand operand);
+  void hold(std::size_t place, Operand&& operand);
   AnyTensor fitted(Operand& operand, ArgType type, bool is_written) const;
   /// Casts the operands as torch.autocast would.
   void autocast(nb::handle modes);

@@ -65,7 +65,10 @@ void bind_in_place(const Scopes& in, const OpDef& op) {
   form.params[0].name = "target";
   const auto run = [&op, name = form.name](Objects objects) {
     OpCall call(op, name, objects);
-    call.add_output({name, "target"}, objects[0]);
+    // An array or a list must pass the checks of a target.
+    const bool is_own =
+        nb::isinstance<DistTensor>(objects[0]) || nb::isinstance<DenseTensor>(objects[0]);
+    is_own ? call.write_to_first() : call.add_output({name, "target"}, objects[0]);
     return call.run();
   };
   form.add(in.ops, run);
@@ -134,7 +137,7 @@ void bind_ops(const Scopes& in) {
         }
         return var(x, dims.value_or(Dims()), keepdim, correction);
       });
-  // A function whose arguments take several forms in Python has been bound by hand.
+  // The quickest ops, and those whose arguments take several forms in Python, are bound already.
   for (const OpDef* op : builtin_ops()) {
     if (!nb::hasattr(in.module, op->name.c_str())) bind_op(in, *op);
   }

@@ -43,7 +43,9 @@ nb::object to_python(As<DistTensor>, DistTensor&& x) {
   return nb::cast(std::move(x));
 }
 nb::object to_python(As<AnyTensor>, AnyTensor&& x) {
-  const auto moved = [&]<class T>(As<T> type) { return to_python(type, std::move(x).as<T>()); };
+  const auto moved = [&]<class T>(As<T> type) {
+    return to_python(type, std::move(*static_cast<T*>(x.handle())));
+  };
   return x.is_distributed() ? moved(As<DistTensor>()) : moved(As<DenseTensor>());
 }
 

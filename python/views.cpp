@@ -1,5 +1,6 @@
 #include <stridemesh/dist/ops/views.h>
 #include <stridemesh/transform/copy.h>
+#include <stridemesh/transform/op_def.h>
 
 #include "families.h"
 
@@ -25,10 +26,41 @@ std::vector<T> split_as_asked(const T& x, nb::handle sizes, Int dim) {
   return split(x, convert<std::vector<Int>>("split", "sizes", sizes), dim);
 }
 
+const char* doc_of(std::string_view op) { return find_op(op).doc.c_str(); }
+
+/// These take less time than the reading of an OpDef's arguments, so they are bound by their types.
+void bind_quick_views(const Scope& ops) {
+  ops.def_with_gil<Tensor, Int, Int, Int>("narrow(x, dim, start, length)", doc_of("narrow"),
+                                          [](const auto&... args) { return narrow(args...); });
+  ops.def_with_gil<Tensor, Int, Int>("select(x, dim, index)", doc_of("select"),
+                                     [](const auto&... args) { return select(args...); });
+  ops.def_with_gil<Tensor, Dims>("flip(x, *dims)", doc_of("flip"),
+                                 [](const auto&... args) { return flip(args...); });
+  ops.def_with_gil<Tensor, Dims>("permute(x, *dims)", doc_of("permute"),
+                                 [](const auto&... args) { return permute(args...); });
+  ops.def_with_gil<Tensor, Int, Int>("transpose(x, dim0, dim1)", doc_of("transpose"),
+                                     [](const auto&... args) { return transpose(args...); });
+  ops.def_with_gil<Tensor, Dims>("expand(x, *shape)", doc_of("expand"),
+                                 [](const auto&... args) { return expand(args...); });
+  ops.def_with_gil<Tensor, Int>("unsqueeze(x, dim)", doc_of("unsqueeze"),
+                                [](const auto&... args) { return unsqueeze(args...); });
+  ops.def_with_gil<Tensor, std::optional<Dims>>("squeeze(x, dim=None)", doc_of("squeeze"),
+                                                [](const auto& x, const std::optional<Dims>& dims) {
+                                                  return dims ? squeeze(x, *dims) : squeeze(x);
+                                                });
+  ops.def<Tensor, Int, Int, Int>("diagonal(x, offset=0, dim1=0, dim2=1)", doc_of("diagonal"),
+                                 [](const auto&... args) { return diagonal(args...); });
+  ops.def<Tensor, Dims>("reshape(x, *shape)", doc_of("reshape"),
+                        [](const auto&... args) { return reshape(args...); });
+  ops.def<Tensor, Int, Int>("flatten(x, start_dim=0, end_dim=-1)", doc_of("flatten"),
+                            [](const auto&... args) { return flatten(args...); });
+}
+
 }  // namespace
 
 void bind_views(const Scopes& in) {
   const Scope& ops = in.ops;
+  bind_quick_views(ops);
   in.methods.property<Tensor>("T", "A view with all dims in reverse order.",
                               [](const auto& x) { return transpose(x); });
   in.methods.property<Tensor>("mT", "A view with the last two dims swapped.",

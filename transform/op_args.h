@@ -25,7 +25,8 @@ using OpResults = boost::container::small_vector<AnyTensor, 2>;
 /// other value in a std::any. Bools and enums are numbers.
 class OpArg {
  public:
-  OpArg() = default;
+  // Not defaulted, or `{}` would zero all its room.
+  OpArg() {}  // NOLINT(modernize-use-equals-default)
   OpArg(std::nullopt_t /*nothing*/) {}
   OpArg(AnyTensor x) : value_(std::move(x)) {}
   template <TensorLike T>
@@ -124,7 +125,7 @@ struct OpArgs {
   const Scalar& number(ArgKey key) const { return get<Scalar>(key); }
   std::int64_t integer(ArgKey key) const { return number(key).to<std::int64_t>(); }
   double real(ArgKey key) const { return number(key).to<double>(); }
-  bool flag(ArgKey key) const { return integer(key) != 0; }
+  bool flag(ArgKey key) const { return number(key).to<bool>(); }
   /// An integer is one dim, and nothing is none.
   Dims dims(ArgKey key) const;
   const AdvancedIndices<AnyTensor>& indices(ArgKey key) const {

@@ -89,7 +89,8 @@ std::int64_t KernelArgs::offset(char label) const {
 Dims KernelArgs::output_offset(std::size_t index) const {
   Dims offset = Dims::filled(output(index).ndim(), 0);
   for (int d = 0; d < offset.ndim() && !offsets.empty(); ++d) {
-    const std::int64_t label = rule.outputs[index].labels.empty() ? d : rule.outputs[index].labels[d];
+    const std::int64_t label =
+        rule.outputs[index].labels.empty() ? d : rule.outputs[index].labels[d];
     if (label != kNoLabel) offset[d] = offsets[label];
   }
   return offset;
@@ -134,7 +135,8 @@ OpRule LabelRule::operator()(const OpArgs& args) const {
 OpRule detail::rule_from(const BoundRule& bound, std::span<const RuleOperand> operands,
                          std::span<const std::size_t> params,
                          const std::function<DType(std::size_t)>& dtype_of) {
-  OpRule rule{.unsharded = bound.unsharded};
+  OpRule rule;
+  rule.unsharded = bound.unsharded;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const Access access = operands[i].access;
     if (access != Access::in) {

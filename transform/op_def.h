@@ -62,7 +62,7 @@ struct OpOutput {
 struct OpRule {
   boost::container::small_vector<OpOutput, 1> outputs{};
   /// For each tensor argument. With none, the op is elementwise: all broadcast to the output.
-  std::vector<Dims> labels{};
+  boost::container::small_vector<Dims, 2> labels{};
   /// A bit for each label that the kernel must see all of.
   std::uint64_t unsharded = 0;
   /// Joins the results of ranks that share out a label which an output lacks.

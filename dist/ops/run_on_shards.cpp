@@ -124,7 +124,7 @@ class ShardedCall {
     for (const Input& input : inputs_) {
       shards.push_back(is_written(input) ? &start_from(input).local() : &*next++);
     }
-    std::array<std::int64_t, 64> offsets{};
+    std::vector<std::int64_t> offsets(rule_.uses_offsets ? 64 : 0);
     if (rule_.uses_offsets && alignment.is_present()) find_offsets(alignment, read, offsets);
     const bool runs = alignment.is_present() && has_share(read, fetched);
     if (alignment.is_present() && !runs) fill_with_identities();

@@ -28,16 +28,9 @@ DistTensor new_tensor(const Distribution& layout, MemoryLayout order, Device dev
   const bool is_unsharded =
       std::all_of(layout.splits.begin(), layout.splits.end(),
                   [](const Split& split) { return split.shard_bounds.parts() == 1; });
-  DistTensor result(std::in_place, [&] {
-    return DistParts{DistAttr(layout),
-                     Geometry::dense(layout.shape, order),
-                     ShardStrides::dense(layout, order),
-                     make_shard(),
-                     device,
-                     -1,
-                     ++bases};
-  });
+  DistTensor result(std::in_place, layout, order, make_shard, device);
   DistParts& parts = DistAccess::parts(result);
+  parts.base = ++bases;
   parts.history->bytes = result.nbytes();
   if (is_unsharded) parts.mirrored_bytes = parts.history->bytes;
   settle_shard(parts);

@@ -25,6 +25,23 @@ struct SnapshotBase {
 /// A DistTensor's state. All but `local` and the device's index is equal on every rank, and only
 /// that part may decide whether an op aliases, communicates or throws.
 struct DistParts {
+  DistParts(const DistAttr& own_attr, const Geometry& own_model, const ShardStrides& own_strides,
+            DenseTensor shard, Device own_device)
+      : attr(own_attr),
+        model(own_model),
+        strides(own_strides),
+        local(std::move(shard)),
+        device(own_device) {}
+  /// For shards that are each one block. Each part is made in place, which a small op feels.
+  template <class MakeShard>
+  DistParts(const Distribution& layout, MemoryLayout order, const MakeShard& make_shard,
+            Device own_device)
+      : attr(layout),
+        model(Geometry::dense(layout.shape, order)),
+        strides(ShardStrides::dense(layout, order)),
+        local(make_shard()),
+        device(own_device) {}
+
   DistAttr attr;
   /// The geometry that the same program would give on one rank. It decides where PyTorch's rules
   /// alias and where they copy.
@@ -59,9 +76,8 @@ class DistTensor : public Differentiable<DistTensor> {
  public:
   explicit DistTensor(detail::DistParts parts) : parts_(std::move(parts)) {}
 
-  /// Spares the move of the parts, which a small op would feel.
-  template <class Make>
-  DistTensor(std::in_place_t /*tag*/, const Make& make_parts) : parts_(make_parts()) {}
+  template <class... Args>
+  explicit DistTensor(std::in_place_t /*tag*/, const Args&... args) : parts_(args...) {}
 
   DistTensor(const DistTensor&) = default;
   DistTensor(DistTensor&&) = default;

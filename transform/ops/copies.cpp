@@ -29,7 +29,7 @@ OpRule joined_rule(const OpArgs& args, const std::vector<AnyTensor>& tensors) {
         [] {
           return OpSamples{{sample({3, 5})}};
         },
-    .traits = {.is_method = true, .symbol = "pos"},
+    .traits = {.is_method = true},
 });
 
 [[maybe_unused]] const OpDef& contiguous_op = define_builtin({

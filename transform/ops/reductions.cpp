@@ -5,9 +5,9 @@
 #include <cmath>
 
 #include <stridemesh/kernels/compute_ops.h>
+#include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/ops/definitions.h>
 #include <stridemesh/transform/ops/reductions.h>
-#include <stridemesh/transform/prepare_data.h>
 
 namespace stridemesh::detail {
 namespace {
@@ -47,12 +47,15 @@ OpRule reduction_rule(const OpArgs& args, ReduceOp how, bool is_wide) {
 void run_reduction(const KernelArgs& local) {
   const DenseTensor& x = *local.inputs[0];
   if (local.output().numel() == 0) return;
-  const DenseTensor out =
-      prepare_data(local.output(),
-                   {.access = Access::out, .contiguous = true, .dtype = local.rule.compute_dtype});
-  const Dims kept = ReducedDims(local.args.name, x.shape(), local.args.dims(1)).result_shape(true);
+  const DenseTensor& given = local.output();
+  const bool fits = given.dtype() == local.rule.compute_dtype && local.args.outputs.empty();
+  const DenseTensor out = fits ? given : empty(given.shape(), local.rule.compute_dtype, x.device());
+  Dims kept = x.shape();
+  for (int d = 0; d < x.ndim(); ++d) {
+    if (std::ranges::count(local.rule.outputs[0].labels, d) == 0) kept[d] = 1;
+  }
   local.rule.device_kernel->function(std::array{view(out, kept), x}, {});
-  if (!same_elements(local.output(), out)) write_back(local.output(), out);
+  if (!fits) copy_(given, out);
 }
 
 /// Partial values that wrap in a narrow integer add up to another value in a wide one.
@@ -211,8 +214,8 @@ Dims ReducedDims::result_shape(bool keepdim) const {
 }
 
 OpRule ReducedDims::rule(DType dtype, bool keepdim) const {
-  OpRule rule{.labels = {broadcast_labels(shape_, shape_)}};
-  Dims labels = rule.labels[0];
+  OpRule rule;
+  Dims labels = rule.labels.emplace_back(broadcast_labels(shape_, shape_));
   for (int k = dims_.ndim() - 1; k >= 0; --k) {
     keepdim ? void(labels[dims_[k]] = kNoLabel) : labels.erase_at(dims_[k]);
   }
