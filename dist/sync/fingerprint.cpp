@@ -156,6 +156,7 @@ void MismatchCheck::report_mismatch(Supervisor& comm, bool is_same_op) const {
   };
   std::string cause =
       is_same_op ? description_.operands->explain(all_gather, ranks) : other_requests(all_gather);
+  if (cause.empty()) return;
   const std::vector<std::string> thrown = all_gather(comm.kernel_error());
   const auto first = std::find_if(thrown.begin(), thrown.end(),
                                   [](const std::string& text) { return !text.empty(); });

@@ -34,7 +34,8 @@ class OperandCheck {
   virtual ~OperandCheck() = default;
   /// If they do, the shares of all ranks add up to 0.
   virtual Residue share() const = 0;
-  /// Otherwise all `ranks` call this, and get one text that says what differs.
+  /// Otherwise all `ranks` call this, and get one text that says what differs. It is empty if they
+  /// differ only as they may.
   virtual std::string explain(const AllGather& all_gather, const std::vector<int>& ranks) const = 0;
 };
 
@@ -60,7 +61,8 @@ class MismatchCheck {
 
  private:
   std::string other_requests(const OperandCheck::AllGather& all_gather) const;
-  [[noreturn]] void report_mismatch(Supervisor& comm, bool is_same_op) const;
+  /// Throws, unless the operands differ only as they may.
+  void report_mismatch(Supervisor& comm, bool is_same_op) const;
 
   std::string_view op_;
   const RankSet& rank_set_;

@@ -50,17 +50,36 @@ bool every_rank_holds_some(const Distribution& layout) {
   return true;
 }
 
+/// The position of a rank that holds the first element.
+int first_holder_of(const Distribution& layout) {
+  int position = 0;
+  for (const Split& split : layout.splits)
+    position += split.axes.offset_of(layout.mesh, split.owner(0));
+  return position;
+}
+
+/// The larger count for each holder.
+WriteCounts merged(const WriteCounts& a, const WriteCounts& b) {
+  if (!a || !b || a == b) return a ? a : b;
+  auto counts = *a;
+  for (const auto& [holder, count] : *b) counts[holder] = std::max(counts[holder], count);
+  return std::make_shared<decltype(counts)>(std::move(counts));
+}
+
+WriteCounts with_one_more(const WriteCounts& before, int holder) {
+  using Counts = std::remove_const_t<WriteCounts::element_type>;
+  auto counts = before ? std::make_shared<Counts>(*before) : std::make_shared<Counts>();
+  ++(*counts)[holder];
+  return counts;
+}
+
 /// Over the mesh the weights add up to 0, and over only some of the holders they do not.
 Residue weight_of_write(const Distribution& layout, std::int64_t own_elements) {
   const ProcessMesh& mesh = layout.mesh;
-  int first_holder = 0;
   int copies = mesh.size();
-  for (const Split& split : layout.splits) {
-    first_holder += split.axes.offset_of(mesh, split.owner(0));
-    copies /= split.axes.count(mesh);
-  }
+  for (const Split& split : layout.splits) copies /= split.axes.count(mesh);
   const Residue own(own_elements);
-  if (mesh.position() != first_holder) return own;
+  if (mesh.position() != first_holder_of(layout)) return own;
   return own - Residue(layout.shape.product()) * Residue(copies);
 }
 
@@ -115,6 +134,8 @@ void Origin::add_operand(const History& history, std::uint64_t view, const Proce
   if (step_.operand_count < step_.operands.size()) {
     step_.operands[step_.operand_count++] = history.last.hash;
   }
+  if (history.partial_writes && has_same_ranks)
+    partial_writes_ = merged(partial_writes_, history.partial_writes);
   if (!history.balance || !has_same_ranks) return;
   balance_ += Residue(step_.hash) * history.balance;
   partial_write_ = &history.last_partial_write;
@@ -155,6 +176,7 @@ void Origin::record(History& history, std::uint64_t hash, Residue balance) const
   history.last = step_;
   history.last.hash = hash;
   history.balance = balance;
+  history.partial_writes = partial_writes_;
   if (partial_write_ != nullptr) history.last_partial_write = *partial_write_;
   mesh_.context().state().steps().add(history.last);
 }
@@ -184,6 +206,8 @@ void Origin::write(History& history, std::uint64_t view, std::int64_t bytes,
     history.balance +=
         Residue(mixed(hash, history.last.hash)) * weight_of_write(layout, own_elements);
     if (own_elements > 0) history.last_partial_write = step_;
+    history.partial_writes =
+        with_one_more(history.partial_writes, layout.mesh.ranks()[first_holder_of(layout)]);
   } else if (bytes == history.bytes) {
     record(history, hash, balance_);  // Nothing is left of what came before.
   } else {

@@ -14,6 +14,9 @@
 // element. So the balances of a mesh add up to 0 if all holders made the same write, or none did. A
 // result takes a multiple of each operand's balance, which keeps that true.
 //
+// A balance cannot show a write that only ranks without an element have made. So each rank also
+// counts the partial writes that it ran, by their first holder, who must have run at least as many.
+//
 // An op that has just met its ranks has checked its operands. Its result gets a fresh hash from the
 // op's number, which is known on ranks that never saw the operands too.
 
@@ -24,6 +27,8 @@
 #include <string_view>
 #include <vector>
 
+#include <boost/container/flat_map.hpp>
+
 #include <stridemesh/dist/sync/residue.h>
 #include <stridemesh/dist/sync/step_log.h>
 #include <stridemesh/dist/tensor/dist_tensor.h>
@@ -32,9 +37,13 @@ namespace stridemesh::detail {
 
 class RankSet;
 
+/// By the rank of the first holder. It is null if there are none, and never changes.
+using WriteCounts = std::shared_ptr<const boost::container::flat_map<int, std::int64_t>>;
+
 struct HistoryHashes {
   Step last;
   Residue balance;
+  WriteCounts partial_writes;
   Step last_partial_write;   ///< Of those in the balance.
   std::int64_t bytes = -1;   ///< Of the whole tensor, if it is known.
   std::uint64_t writes = 0;  ///< By the ops on DistTensor that this rank ran, with a shard or not.
@@ -95,6 +104,7 @@ class Origin {
   bool is_kept_;
   Step step_;
   Residue balance_;
+  WriteCounts partial_writes_;
   const Step* partial_write_ = nullptr;
 };
 

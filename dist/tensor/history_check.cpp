@@ -96,6 +96,41 @@ void HistoryCheck::add(const HistoryRef& x, const ProcessMesh& mesh, std::string
   boost::hash_combine(hash, x.view);
   const Residue weight = Residue(1) - Residue(mesh.position() == 0 ? mesh.size() : 0);
   share_ += Residue(hash) * (weight + x.history->balance);
+  if (!x.history->partial_writes) return;
+  // These cancel if no rank has skipped a write. Otherwise lost_write() looks closer.
+  for (const auto& [holder, count] : *x.history->partial_writes) {
+    std::size_t own = hash;
+    boost::hash_combine(own, holder);
+    share_ += Residue(own) * Residue(count) *
+              (Residue(1) - Residue(holder == state_.rank ? mesh.size() : 0));
+  }
+}
+
+std::string HistoryCheck::lost_write(const AllGather& all_gather,
+                                     const std::vector<int>& ranks) const {
+  using Count = std::array<std::int64_t, 3>;  // The operand, the holder, and how many.
+  std::vector<Count> own;
+  for (std::int64_t k = 0; k < std::ssize(operands_); ++k) {
+    if (!operands_[k].is_kept || !operands_[k].history.partial_writes) continue;
+    for (const auto& [holder, count] : *operands_[k].history.partial_writes)
+      own.push_back({k, holder, count});
+  }
+  const std::vector<std::string> all = all_gather(bytes_of(own));
+  std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> by_holders;
+  for (std::size_t place = 0; place < ranks.size(); ++place) {
+    for (const auto& [k, holder, count] : list_of<Count>(all[place])) {
+      if (holder == ranks[place]) by_holders[{k, holder}] = count;
+    }
+  }
+  for (std::size_t place = 0; place < ranks.size(); ++place) {
+    for (const auto& [k, holder, count] : list_of<Count>(all[place])) {
+      if (count <= by_holders[{k, holder}]) continue;
+      return concat("the ranks disagree about ", operands_[k].name, ":\n  rank ", ranks[place],
+                    " wrote to a part of it, or of a tensor that it comes from, that lies on rank ",
+                    holder, ", which did not make that write");
+    }
+  }
+  return {};
 }
 
 std::string HistoryCheck::explain(const AllGather& all_gather,
@@ -149,7 +184,7 @@ std::string HistoryCheck::explain(const AllGather& all_gather,
       return cause(other_writes(all_gather(x.is_kept ? text : ""), ranks));
     }
   }
-  return "the ranks disagree about a tensor";
+  return lost_write(all_gather, ranks);
 }
 
 }  // namespace stridemesh::detail

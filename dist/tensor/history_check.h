@@ -32,6 +32,8 @@ class HistoryCheck final : public OperandCheck {
     HistoryHashes history;
   };
 
+  std::string lost_write(const AllGather& all_gather, const std::vector<int>& ranks) const;
+
   ContextState& state_;
   std::vector<Operand> operands_;
   Residue share_;

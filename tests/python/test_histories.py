@@ -64,3 +64,19 @@ def test_tensors_without_a_seed_differ_from_each_other_and_agree_across_ranks(
         assert shared == alone
         drawn += own
     assert len(set(map(tuple, drawn))) == len(drawn) == 10
+
+
+@pytest.mark.parametrize("writers", [{0}, {0, 1}, {2}, {1, 2}, {0, 1, 2}])
+def test_a_write_needs_the_rank_that_holds_its_element(writers):
+    def body(ctx):
+        x = sm.zeros((6,), sm.ProcessMesh(ctx, (3,)), "S0")
+        x[0] = 2
+        if ctx.rank in writers:
+            x[5] = 1
+        if 2 in writers:
+            assert (x + 1).tolist() == [3, 1, 1, 1, 1, 2]
+            return
+        with pytest.raises(sm.CommError, match="lies on rank 2, which did not make that write"):
+            (x + 1).tolist()
+
+    sm.run_threads(3, body)
