@@ -139,7 +139,7 @@ void check_writable(std::string_view op, const DenseTensor& target) {
     fail<ValueError>(op, "the target of shape ", target.shape(),
                      " is read-only; call clone() for a copy that can be written");
   }
-  if (is_recorded(target)) refuse_unrecorded_write(op);
+  GradAccess::check_write(op, target);
   check_no_self_overlap(op, DenseAccess::geometry(target));
   begin_write(target);
 }

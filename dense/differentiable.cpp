@@ -27,9 +27,12 @@ detail::StorageGrad& detail::StorageGradSlot::made() {
 
 void detail::set_grad_enabled(bool enabled) { grad_is_enabled = enabled; }
 
-void detail::refuse_unrecorded_write(std::string_view op) {
-  fail<ValueError>(op, "the target requires a gradient, and this op has none; call it under ",
-                   "no_grad()");
+void detail::check_unrecorded_write(std::string_view op, const GradState& state) {
+  if (!grad_is_enabled) return;
+  fail<ValueError>(
+      op, "the target ",
+      state.hides_gradient ? "is a view, taken under no_grad(), of a tensor that " : "",
+      "requires a gradient, and this write has none; make it under no_grad()");
 }
 
 }  // namespace stridemesh

@@ -40,6 +40,8 @@ struct GradState {
   std::shared_ptr<GradNode> node;  ///< Null if no gradient flows.
   std::size_t output = 0;
   DType dtype = DType::float32;  ///< Of one real number. A view as another dtype has no gradient.
+  std::shared_ptr<GradNode> frozen_leaf{};  ///< It keeps its gradient for requires_grad_(true).
+  bool hides_gradient = false;  ///< A view, under no_grad(), of a tensor that requires a gradient.
 };
 
 /// The state of the handles that have none of their own. A recorded write gives it a node.
@@ -68,7 +70,8 @@ struct Autograd;
 struct GradAccess;
 
 void set_grad_enabled(bool enabled);
-[[noreturn]] void refuse_unrecorded_write(std::string_view op);
+/// Refuses, unless no_grad() is on.
+void check_unrecorded_write(std::string_view op, const GradState& state);
 
 }  // namespace detail
 
@@ -135,6 +138,13 @@ struct GradAccess {
   static std::shared_ptr<GradState>& own_state(Differentiable<T>& x) {
     return x.grad_state_;
   }
+  /// Refuses a write that autograd should have recorded.
+  template <class T>
+  static void check_write(std::string_view op, const Differentiable<T>& target) {
+    if (target.requires_grad() || (target.grad_state_ && target.grad_state_->hides_gradient)) {
+      check_unrecorded_write(op, *target.grad_state());
+    }
+  }
   template <class T>
   static StorageGradSlot* of_storage(const T& x) {
     return x.storage_grad();
@@ -151,7 +161,7 @@ bool is_recorded(const T& x) {
 template <class T>
 void begin_view(T& x) {
   if (x.requires_grad() && !is_grad_enabled()) [[unlikely]] {
-    GradAccess::own_state(x) = std::make_shared<GradState>();
+    (GradAccess::own_state(x) = std::make_shared<GradState>())->hides_gradient = true;
   }
 }
 

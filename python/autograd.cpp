@@ -76,16 +76,16 @@ void set_gradient(nb::handle self, nb::handle value) {
   if (value.is_none()) return slot != nullptr ? slot->reset() : void();
   if (slot == nullptr)
     fail<ValueError>("grad", "only a leaf that requires a gradient can have one");
-  const AnyTensor given = one_or_many("grad", "the gradient", nb::make_tuple(value))[0];
+  const AnyTensor given = one_or_many(
+      "grad", "the gradient",
+      nb::make_tuple(nb::hasattr(value, "detach") ? value.attr("detach")() : nb::borrow(value)))[0];
   if (given.shape() != x.shape()) {
     fail<ValueError>("grad", "the tensor has shape ", x.shape(), ", not ", given.shape());
   }
-  // `x.grad *= 2` assigns the gradient to itself.
-  const auto* own = *slot ? std::get_if<AnyTensor>(&**slot) : nullptr;
-  const bool is_own = own && own->type().storage_id(*own) == given.type().storage_id(given);
+  // As in PyTorch, a tensor that fits becomes the gradient itself.
   const WithoutGil released;
   const GradMode off(false);
-  *slot = detail::own_gradient("grad", x, {given, is_own}, x.device(), detail::GradLayout::reduced);
+  *slot = detail::own_gradient("grad", x, {given, true}, x.device(), detail::GradLayout::reduced);
 }
 
 }  // namespace
@@ -116,6 +116,11 @@ void bind_autograd(const Scopes& in) {
       const std::optional<GradientValue>* slot = detail::grad_of_leaf(handle_of(self));
       return slot != nullptr ? gradient_to_python(*slot) : nb::none();
     };
+    type.attr("requires_grad") =
+        type.attr("requires_grad")
+            .attr("setter")(nb::cpp_function(
+                [](nb::handle self, bool needed) { detail::set_leaf(handle_of(self), needed); },
+                nb::is_method(), nb::sig("def requires_grad(self, value: bool) -> None")));
     const auto set = [](nb::handle self, nb::handle value) {
       OpScope::run(true, [&] { return set_gradient(self, value), nb::none(); });
     };

@@ -34,7 +34,11 @@ T converted(const T& x, nb::handle device, std::optional<DType> dtype) {
 void bind_copies(const Scopes& in) {
   const Scope& ops = in.ops;
   const auto copied = [](const auto& x, nb::handle /*memo*/) {
-    return clone(x.detach()).requires_grad_(x.requires_grad());
+    auto twin = clone(x.detach()).requires_grad_(x.requires_grad());
+    if (x.requires_grad() && x.has_grad()) {
+      *detail::grad_of_leaf(AnyTensor::borrow(twin)) = AnyTensor(clone(x.grad()));
+    }
+    return twin;
   };
   const auto cloned = [](const auto& x) { return clone(x); };
   ops.def<Tensor>("clone(x)", find_op("clone").doc.c_str(), cloned);

@@ -22,7 +22,7 @@ struct Form {
   std::string result = "DenseTensor";
   Scope::Kind kind = Scope::Kind::function;
 
-  void add(const Scope& scope, std::function<nb::object(Objects)> run) const {
+  void add(const Scope& scope, const std::function<nb::object(Objects)>& run) const {
     Definition definition{.doc = doc.c_str(), .dense_result = result};
     definition.dist_result = replaced(result, "DenseTensor", "DistTensor");
     std::vector<std::string> parts;

@@ -165,12 +165,12 @@ void bind_user_ops(const Scopes& in) {
            "Runs the op. `out` may be a tensor to write to, or a tuple of them.");
   const Scope own{type};
   own.property<OpObject>("name", "", [](const OpObject& op) { return op.definition->name; });
-  own.property<OpObject>("doc", "", [](const OpObject& op) { return op.definition->doc; });
-  own.property<OpObject>("parameters", "Their names.", [](const OpObject& op) {
+  own.def_with_gil<OpObject>("__repr__", "", [](const OpObject& op) {
     std::vector<std::string> names;
     for (const OpParam& param : op.definition->params) names.push_back(param.name);
-    return names;
+    return concat("<op ", op.definition->name, "(", detail::join(names), ")>");
   });
+  own.property<OpObject>("doc", "", [](const OpObject& op) { return op.definition->doc; });
   own.def_with_gil<OpObject>(
       "samples", "Lists of arguments on which to test the op.", [](const OpObject& self) {
         const OpDef& op = *self.definition;

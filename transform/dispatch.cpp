@@ -149,7 +149,8 @@ const AnyTensor& detail::leader_of(const OpArgs& args) {
   args.for_each_tensor([&](std::size_t, const AnyTensor& x) {
     if (leader == nullptr || precedence(x) > precedence(*leader)) leader = &x;
   });
-  if (args.outputs.empty() && leader == nullptr) fail<TypeError>(args.name, "at least one operand must be a tensor");
+  if (args.outputs.empty() && leader == nullptr)
+    fail<TypeError>(args.name, "at least one operand must be a tensor");
   for (const AnyTensor& out : args.outputs) {
     if (out.is_distributed() || leader == nullptr || !leader->is_distributed()) continue;
     fail<TypeError>(args.name,
@@ -161,6 +162,7 @@ const AnyTensor& detail::leader_of(const OpArgs& args) {
 void detail::run_kernel(const OpKernel& kernel, const KernelArgs& args) {
   if (!kernel.needs) return kernel.function(args);
 
+  const GradMode off(false);
   // A parameter that is written is in both lists, and is fitted once.
   std::vector<DenseTensor> given;
   std::vector<ArgNeeds> needs;
@@ -189,6 +191,7 @@ void detail::run_kernel(const OpKernel& kernel, const KernelArgs& args) {
   std::vector<const DenseTensor*> inputs;
   std::vector<const DenseTensor*> outputs;
   for (std::size_t i = 0; i < params.size(); ++i) inputs.push_back(&prepared[i]);
+  outputs.reserve(written.size());
   for (const std::size_t i : written) outputs.push_back(&prepared[i]);
   begin_reads(prepared);
   kernel.function({args.args, args.rule, inputs, outputs, args.offsets});
@@ -214,6 +217,11 @@ OpResults dispatch(const OpArgs& args) {
   args.for_each_tensor(
       [&](std::size_t, const AnyTensor& x) { requires_grad |= x.requires_grad(); });
   if (!requires_grad || !is_grad_enabled()) return run_unrecorded(args);
+  // A gradient that reads the result must not get it rounded to an output's dtype.
+  if (args.op.traits.is_elementwise && args.values.size() == 1 && !args.outputs.empty() &&
+      args.op.rule && args.op.rule(args).outputs[0].dtype != args.outputs[0].dtype()) {
+    return {copy_(args.outputs[0], dispatch({args.op, args.name, args.values})[0])};
+  }
   return is_transparent ? run_composite(args) : detail::record_op(args, run_unrecorded);
 }
 

@@ -36,8 +36,8 @@ class SelectionOf : public AnySelection {
   using Ops = IndexOps<T>;
 
   T operand(const AnyTensor& x) const {
-    return x.is_distributed() ? Ops::operand(selection_.op, selection_.table, x.as<T>())
-                              : Ops::operand(selection_.op, selection_.table, x.as<DenseTensor>());
+    if (x.is_distributed()) return Ops::operand(selection_.op, selection_.table, x.as<T>());
+    return Ops::operand(selection_.op, selection_.table, x.as<DenseTensor>());
   }
 
   Selection<T> selection_;
@@ -70,6 +70,7 @@ TensorType::Functions functions_of() {
           [](X x) { return x.as<T>().device(); }, [](X x) { return x.as<T>().memory_layout(); },
           [](X x, MemoryLayout order) { return x.as<T>().is_contiguous(order); },
           [](X x) { return x.as<T>().is_read_only(); },
+          [](X x) { return AnyTensor(x.as<T>().as_read_only()); },
           [](X x) { return x.as<T>().requires_grad(); },
           [](X x) -> auto& {return GradAccess::own_state(*static_cast<T*>(x.handle()));
 }
@@ -82,8 +83,8 @@ TensorType::Functions functions_of() {
     STRIDEMESH_FORWARD(contiguous), STRIDEMESH_FORWARD(to), STRIDEMESH_FORWARD(fill_),
     STRIDEMESH_FORWARD(nonzero),
     [](X target, X source) {
-      return AnyTensor(source.is_distributed() ? copy_(target.as<T>(), source.as<T>())
-                                               : copy_(target.as<T>(), source.as<DenseTensor>()));
+      if (source.is_distributed()) return AnyTensor(copy_(target.as<T>(), source.as<T>()));
+      return AnyTensor(copy_(target.as<T>(), source.as<DenseTensor>()));
     },
     [](const std::vector<AnyTensor>& tensors, std::int64_t dim, bool stacks) {
       const std::vector<T> list = typed_list<T>(tensors);

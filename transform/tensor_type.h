@@ -55,6 +55,7 @@ class TensorType {
     MemoryLayout (*memory_layout)(X);
     bool (*is_contiguous)(X, MemoryLayout);
     bool (*is_read_only)(X);
+    AnyTensor (*as_read_only)(X);
     bool (*requires_grad)(X);
     std::shared_ptr<GradState>& (*own_grad_state)(X);
     StorageGradSlot* (*storage_grad)(X);
@@ -89,7 +90,7 @@ class TensorType {
 
   /// Refuses two tensors that no op can take together.
   virtual void check_together(Op op, X a, X b) const = 0;
-  /// A DenseTensor that every rank has, as an operand beside `leader`.
+  /// A DenseTensor that every rank has, on the mesh and device of `leader`.
   virtual AnyTensor beside(Op /*op*/, X /*leader*/, X dense) const { return dense; }
   /// x with nothing left to reduce. For a value that is read more than once.
   virtual AnyTensor settled(Op /*op*/, X x) const { return x; }

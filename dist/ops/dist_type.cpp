@@ -43,7 +43,9 @@ class DistType final : public TensorType {
   }
 
   AnyTensor beside(Op op, X leader, X dense) const override {
-    return AnyTensor(detail::beside(op, own(leader), dense.as<DenseTensor>()));
+    if (own(leader).mesh().position() >= 0) check_has_storage(op, dense.as<DenseTensor>());
+    return AnyTensor(
+        to(replicated(dense.as<DenseTensor>(), own(leader).mesh()), leader.device().type));
   }
 
   AnyTensor settled(Op op, X x) const override {
@@ -132,7 +134,9 @@ class DistType final : public TensorType {
   }
 
   DenseTensor gathered(Op op, X x) const override {
-    return moved_to(op, own(x), {own(x).mesh(), x.shape()}, x.dtype()).local();
+    const DistTensor whole = moved_to(op, own(x), {own(x).mesh(), x.shape()}, x.dtype());
+    // A rank outside the mesh must still run the same nodes.
+    return whole.has_local() ? whole.local() : zeros(x.shape(), x.dtype(), x.device());
   }
 
   std::optional<AnyTensor> view_if_any(X x, const Dims& shape) const override {
@@ -222,14 +226,6 @@ void check_together(std::string_view op, const DistTensor& a, const DistTensor& 
                      ", but one of shape ", b.shape(), " is on ", b.device().type,
                      "; move it with to()");
   }
-}
-
-DistTensor beside(std::string_view op, const DistTensor& leader, const DenseTensor& dense) {
-  if (leader.mesh().position() >= 0) check_has_storage(op, dense);
-  // prepare_data copies only the part that this rank reads to the leader's device.
-  DistTensor result = replicated(dense, leader.mesh());
-  DistAccess::parts(result).device = leader.device();
-  return result;
 }
 
 bool has_stripes(const DistTensor& x) {

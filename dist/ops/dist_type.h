@@ -15,9 +15,6 @@ OpResults run_on_shards(const OpArgs& args, const DistTensor& leader, const OpRu
 
 void check_together(std::string_view op, const DistTensor& a, const DistTensor& b);
 
-/// A tensor that every rank has, as an operand beside `leader`.
-DistTensor beside(std::string_view op, const DistTensor& leader, const DenseTensor& dense);
-
 /// Whether some rank holds several intervals of a dim.
 bool has_stripes(const DistTensor& x);
 

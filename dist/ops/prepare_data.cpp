@@ -1,3 +1,4 @@
+#include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/prepare_data.h>
 #include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/dist/tensor/history.h>
@@ -30,7 +31,7 @@ DistTensor with_prepared_shard(const DistTensor& x, const DenseTensor& prepared,
   const MemoryLayout order = fit.order.value_or(x.memory_layout());
   const DenseTensor shard = x.has_local() ? prepared : DenseTensor({}, fit.dtype, {}, {});
   if (all_copy) {
-    const DistTensor copy = from_dense_shards(DistAccess::layout(x), shard, fit.device, order);
+    DistTensor copy = from_dense_shards(DistAccess::layout(x), shard, fit.device, order);
     if (needs.access == Access::out) return copy;
     return detail::with_gradient(kPrepareData, detail::recorded(kPrepareData, copy, x), x);
   }
@@ -98,6 +99,7 @@ void write_back(const DistTensor& original, const DistTensor& prepared) {
     detail::fail<ValueError>("write_back", prepared.dist_attr(), " was not prepared from ",
                              original.dist_attr());
   }
+  if (detail::is_recorded(prepared)) return void(copy_(original, prepared));
   if (original.has_local()) write_back(original.local(), prepared.local());
   detail::record_write("write_back", original, prepared);
 }

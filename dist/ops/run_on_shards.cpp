@@ -20,13 +20,23 @@
 namespace stridemesh::detail {
 namespace {
 
+/// A tensor that every rank has, as an operand beside `leader`.
+DistTensor as_operand(std::string_view op, const DistTensor& leader, const DenseTensor& dense) {
+  if (leader.mesh().position() >= 0) check_has_storage(op, dense);
+  // prepare_data copies only the part that this rank reads to the leader's device.
+  DistTensor result = replicated(dense, leader.mesh());
+  DistAccess::parts(result).device = leader.device();
+  return result;
+}
+
 class ShardedCall {
  public:
   ShardedCall(const OpArgs& args, const DistTensor& leader, const OpRule& rule,
               const OpKernel& kernel)
       : args_(args), op_(args.name), leader_(leader), rule_(rule), kernel_(kernel) {
     args.for_each_tensor([&](std::size_t place, const AnyTensor& x) {
-      if (!x.is_distributed()) stand_ins_.emplace_back(beside(op_, leader, x.as<DenseTensor>()));
+      if (!x.is_distributed())
+        stand_ins_.emplace_back(as_operand(op_, leader, x.as<DenseTensor>()));
       const DistTensor& input = (x.is_distributed() ? x : stand_ins_.back()).as<DistTensor>();
       check_together(op_, leader, input);
       check_readable(op_, input);

@@ -118,7 +118,7 @@ void check_writable(std::string_view op, const DistTensor& target) {
                      " is read-only: a write would not reach the tensor that it came from; call "
                      "clone() for a copy that can be written, or reshard() that tensor first");
   }
-  if (is_recorded(target)) refuse_unrecorded_write(op);
+  GradAccess::check_write(op, target);
   check_no_self_overlap(op, DistAccess::parts(target).model);
   begin_write(target.local());
 }

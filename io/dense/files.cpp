@@ -6,6 +6,7 @@
 #include <stridemesh/io/dense/safetensors.h>
 #include <stridemesh/io/format/checkpoint.h>
 #include <stridemesh/io/format/pending_save.h>
+#include <stridemesh/transform/autograd/autograd.h>
 
 namespace stridemesh {
 
@@ -81,7 +82,7 @@ DenseTensor load_npy(const fs::path& path, Device device, const Progress& progre
 }
 
 void load_npy_into(const fs::path& path, const DenseTensor& target, const Progress& progress) {
-  const GradMode off(false);
+  const GradMode mode = detail::loading_into(target);
   load_existing("load_npy_into", path, Format::npy, {{"", target}}, {.progress = progress});
 }
 
@@ -100,7 +101,7 @@ SkippedKeys load_into(const fs::path& path, const DenseTensorMap& targets,
 
 SkippedKeys load_into(const fs::path& path, const DenseTensorMap& targets,
                       const LoadIntoOptions& options) {
-  const GradMode off(false);
+  const GradMode mode = detail::loading_into(targets);
   return load_existing("load_into", path, Format::safetensors, targets, options);
 }
 

@@ -8,6 +8,7 @@
 #include <stridemesh/io/npy.h>
 #include <stridemesh/io/sharded/copies.h>
 #include <stridemesh/io/sharded/file_job.h>
+#include <stridemesh/transform/autograd/autograd.h>
 #include <stridemesh/transform/copy.h>
 
 namespace stridemesh {
@@ -114,7 +115,7 @@ DistTensor load_npy(const fs::path& path, const ProcessMesh& mesh, const Placeme
 }
 
 void load_npy_into(const fs::path& path, const DistTensor& target, const Progress& progress) {
-  const GradMode off(false);
+  const GradMode mode = detail::loading_into(target);
   detail::load_existing("load_npy_into", path, detail::Format::npy, {{"", target}},
                         {.progress = progress});
 }
@@ -131,7 +132,7 @@ SkippedKeys load_into(const fs::path& path, const DistTensorMap& targets,
 
 SkippedKeys load_into(const fs::path& path, const DistTensorMap& targets,
                       const LoadIntoOptions& options) {
-  const GradMode off(false);
+  const GradMode mode = detail::loading_into(targets);
   return detail::load_existing("load_into", path, detail::Format::safetensors, targets, options);
 }
 

@@ -1,11 +1,15 @@
 """Ops that are defined in Python."""
 
+import copy
 import functools
 import inspect
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ._core import DenseTensor, Op, _bridge
+import numpy
+
+from ._core import DenseTensor, DistTensor, Op, _bridge
 
 Function = Callable[..., Any]
 
@@ -15,6 +19,27 @@ _EXTRAS = ("out", "offset")
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
+
+
+def _checksum(op: str, value: Any) -> int:
+    """Of an argument that is no tensor, for the ranks to compare. An opaque object counts as 0."""
+    if isinstance(value, DenseTensor | DistTensor):
+        raise TypeError(f"[{op}] a tensor was passed for a parameter that has no term in the rule")
+    if isinstance(value, numpy.ndarray | numpy.generic) and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes())
+    if isinstance(value, dict):
+        return sum(_checksum(op, item) for item in value.items())
+    if isinstance(value, list | tuple):
+        value = str([_checksum(op, item) for item in value])
+    is_plain = isinstance(value, str | bytes | int | float | complex | range | slice)
+    return zlib.crc32(repr(value).encode()) if is_plain else 0
+
+
+def _kept(value: Any) -> Any:
+    """The gradient must not see a later change to an array or a list."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_kept, value))
+    return copy.copy(value) if isinstance(value, numpy.ndarray | dict) else value
 
 
 class CustomOp:
@@ -51,12 +76,16 @@ class CustomOp:
         names = list(self._signature.parameters)
         if unknown := set(self._mutates) - set(names[: len(terms)]):
             raise ValueError(f"[{self._name}] {unknown.pop()!r} is no tensor parameter")
+        if len(terms) > len(names):
+            raise ValueError(
+                f"[{self._name}] the rule has {len(terms)} inputs, but the kernel fewer"
+            )
         kinds = []
         for term, p in zip(terms, self._signature.parameters.values(), strict=False):
             is_written = p.name in self._mutates
             plain = "written" if is_written else "optional" if p.default is None else "tensor"
             kinds.append("list" if term.startswith("*") else plain)
-        return list(zip(names, kinds + ["object"] * len(names), strict=False))
+        return [*zip(names, kinds + ["object"] * len(names), strict=False), ("checksum", "object")]
 
     def _define(self, **fields: Any) -> None:
         self._fields.update(fields)
@@ -66,7 +95,7 @@ class CustomOp:
         self._op: Op = _bridge.define_op(**{**self._fields, **fields})
 
     def _call(self, function: Function, values: list[Any], *first: Any, **extras: Any) -> Any:
-        named = dict(zip(self._signature.parameters, values, strict=True))
+        named = dict(zip(self._signature.parameters, values[:-1], strict=True))
         bound = inspect.BoundArguments(self._signature, named)
         return function(*first, *bound.args, **bound.kwargs, **extras)
 
@@ -97,7 +126,9 @@ class CustomOp:
         except TypeError as error:
             raise TypeError(f"[{self._name}] {error}") from None
         bound.apply_defaults()
-        return self._op(*bound.arguments.values(), out=out)
+        values = list(bound.arguments.values())
+        tensors, others = values[: self._tensors], _kept(values[self._tensors :])
+        return self._op(*tensors, *others, _checksum(self._name, others), out=out)
 
     def gradient(self, function: Function) -> Function:
         """Decorates function(dout, *arguments), which returns one gradient for each tensor.

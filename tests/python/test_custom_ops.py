@@ -85,7 +85,7 @@ def test_mistakes_are_named():
         sm.custom_op("ij->ij")(lambda x: x[0])(x)
     with pytest.raises(ValueError, match="has no gradient for `x`"):
         sm.custom_op("ij->ij")(lambda x: x * 2)(x).sum().backward()
-    with pytest.raises(ValueError, match="would read 2 tensors"):
+    with pytest.raises(ValueError, match="the rule has 2 inputs"):
         sm.custom_op("i,i->i")(lambda x: x)
     with pytest.raises(ValueError, match="call detach"):
         x.numpy()
@@ -103,7 +103,81 @@ def test_a_training_step():
     assert sm.is_grad_enabled()
     assert (w.tolist(), w.requires_grad) == ([-1, -3, -5], True)
     twin = copy.deepcopy(w)
-    w.grad = None
+    w.grad = twin.grad = None
     twin.sum().backward()
     assert (w.grad, twin.grad.tolist()) == (None, [1, 1, 1])
     assert sm.grad(twin.sum(), [w], allow_unused=True) == (None,)
+
+
+@pytest.mark.parametrize("wrap", [float, np.float32, str, lambda k: [k], np.atleast_1d])
+def test_ranks_that_pass_other_arguments_are_told(wrap):
+    def body(ctx):
+        x = sm.ones((2,), sm.ProcessMesh(ctx, (2,)), "S0")
+        op = sm.custom_op("i->i")(lambda x, option: x)
+        op(x, wrap(1)).gather()
+        with pytest.raises(sm.CommError, match="disagree"):
+            op(x, wrap(ctx.rank)).gather()
+
+    sm.run_threads(2, body)
+
+
+def test_a_gradient_cannot_spoil_another():
+    scale = sm.custom_op("i->i")(lambda x, by: x * by)
+    scale.gradient(lambda dout, x, by: dout * by)
+    u, w = sm.ones((2,)).requires_grad_(), sm.ones((2,)).requires_grad_()
+    by = np.full(2, 2, np.float32)
+    y = scale(w, by)
+    by[:] = 5
+    y.sum().backward()
+    for loss in [lambda: u * w.grad + w, lambda: w + u * w.grad]:
+        u.grad, before = None, w.grad.tolist()
+        loss().sum().backward()
+        assert u.grad.tolist() == before
+    assert w.grad.tolist() == [4, 4]
+    scale.gradient(lambda dout, x, by: dout.mul_(by))
+    with pytest.raises(ValueError, match="read-only"):
+        (scale(w, by) + u).backward(sm.ones((2,)))
+
+
+def test_gradients_stay_where_pytorch_keeps_them():
+    w = sm.ones((2,))
+    w.requires_grad = True
+    w.grad = buffer = sm.zeros((2,))
+    y = w * 3
+    w.requires_grad_(False).requires_grad_()
+    with sm.no_grad():
+        hidden = y[1:]
+    with pytest.raises(ValueError, match="taken under no_grad"):
+        hidden *= 2
+    y.sum().backward()
+    assert buffer.tolist() == copy.deepcopy(w).grad.tolist() == [3, 3]
+    assert w.requires_grad_(False).grad.tolist() == [3, 3]
+
+
+def test_outputs_that_overlap_or_are_narrow():
+    x = sm.ones((3, 5000))
+    assert sm.find_op("sum")(x, 1, out=x[2, :3]).tolist() == [5000] * 3
+    w = sm.from_dlpack(np.float32([-20, 12])).requires_grad_()
+    sm.exp(w, out=sm.zeros((2,), dtype=sm.float16)).backward(sm.ones((2,)))
+    np.testing.assert_allclose(w.grad.numpy(), np.exp([-20, 12]), rtol=1e-6)
+
+
+def test_no_gradient_is_dropped_in_silence(tmp_path):
+    w = sm.ones((2,)).requires_grad_()
+    w.to(sm.float8_e4m3fn).to(sm.float32).sum().backward()
+    assert w.grad.tolist() == [1, 1]
+    sm.save_npy(tmp_path / "w.npy", w * 2)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        sm.load_npy_into(tmp_path / "w.npy", w * 3)
+    sm.load_npy_into(tmp_path / "w.npy", w)
+    assert w.tolist() == [2, 2]
+
+
+@on_mesh(3)
+def test_ranks_outside_a_mesh_follow_a_dense_leaf(world):
+    mesh = sm.ProcessMesh(world.context, (2,), ranks=[0, 1])
+    x, w = sm.ones((2,), mesh, "S0"), sm.ones((2,)).requires_grad_()
+    prepared = sm.prepare_data(x, sm.ArgNeeds(dtype=sm.float64, access="out"))
+    sm.write_back(x, prepared.copy_(w * 2))
+    x.sum().backward()
+    assert w.grad.tolist() == [2 * (world.context.rank < 2)] * 2

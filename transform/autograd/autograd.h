@@ -32,6 +32,21 @@ AnyTensor dense_gradient(std::string_view op, const AnyTensor& x,
                          const std::optional<GradientValue>* gradient);
 
 void set_leaf(const AnyTensor& x, bool needed);
+/// Whether x requires a gradient, and is neither a leaf nor a view of one.
+bool is_intermediate(const AnyTensor& x);
+
+/// Lets a load fill leaves. Any other target that requires a gradient is refused, as by all writes.
+template <class Targets>
+GradMode loading_into(const Targets& targets) {
+  bool records = false;
+  if constexpr (TensorLike<Targets>) {
+    records = is_intermediate(AnyTensor::borrow(targets));
+  } else {
+    for (const auto& entry : targets) records |= is_intermediate(AnyTensor::borrow(entry.second));
+  }
+  return GradMode(records && is_grad_enabled());
+}
+
 /// Null unless x is a leaf.
 std::optional<GradientValue>* grad_of_leaf(const AnyTensor& x);
 

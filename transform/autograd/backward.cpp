@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/transform/autograd/autograd.h>
@@ -32,6 +33,7 @@ class BackwardPass {
 
   std::vector<std::optional<GradientValue>> run() {
     check_nodes();
+    for (const AnyTensor& dout : call_.douts) read_storages_.insert(dout.type().storage_id(dout));
     found_.resize(wanted_.size());
     for (std::size_t i = 0; i < call_.outputs.size(); ++i) {
       const AnyTensor& output = call_.outputs[i];
@@ -124,6 +126,7 @@ class BackwardPass {
     const char* lost = op->lost;
     for (const auto& [x, version] : op->saved) {
       use(*x);
+      read_storages_.insert(x->type().storage_id(*x));
       if (x->type().version(*x) != version) lost = kOverwritten;
     }
     if (lost != nullptr) {
@@ -177,6 +180,10 @@ class BackwardPass {
     const auto* dense = leaf.grad ? std::get_if<AnyTensor>(&*leaf.grad) : nullptr;
     if (leaf.grad && dense == nullptr) sum.add_rows(std::get<1>(*leaf.grad));
     const GradientValue total = sum.total_to_keep();
+    // This pass may still need the gradient as it was.
+    if (dense != nullptr && read_storages_.contains(dense->type().storage_id(*dense))) {
+      dense = &std::get<AnyTensor>(*leaf.grad = clone(*dense));
+    }
     if (dense == nullptr) {
       leaf.grad = total;
     } else if (const auto* rows = std::get_if<SelectedRowsOf<AnyTensor>>(&total)) {
@@ -209,6 +216,10 @@ class BackwardPass {
       douts.push_back(sum.is_empty() ? zeros_like(node.roots[douts.size()].value())
                                      : sum.total(false).value);
     }
+    // Other nodes may have been given the same tensors.
+    for (AnyTensor& dout : douts) {
+      if (!is_builtin(*op.definition)) dout = dout.type().functions.as_read_only(dout);
+    }
     // A gradient may be added to if nothing else refers to it. A user's formula may keep any.
     std::unordered_map<const void*, int> uses;
     const auto uses_of = [&](const AnyTensor& x) -> int& { return uses[x.type().storage_id(x)]; };
@@ -236,6 +247,7 @@ class BackwardPass {
   const BackwardCall& call_;
   std::vector<GradNode*> nodes_;
   std::unordered_map<const GradNode*, Progress> progress_;
+  std::unordered_set<const void*> read_storages_;
   std::vector<GradEdge> wanted_;
   std::vector<std::optional<GradientValue>> found_;
 };

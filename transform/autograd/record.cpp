@@ -14,7 +14,7 @@
 namespace stridemesh::detail {
 namespace {
 
-bool can_have_gradient(DType dtype) { return (kind_of(dtype) & kInexact) != 0; }
+bool can_have_gradient(DType dtype) { return is_floating_point(dtype) || is_complex(dtype); }
 
 std::shared_ptr<GradState>& own_state(const AnyTensor& x) {
   return x.type().functions.own_grad_state(x);
@@ -73,6 +73,10 @@ void release_readers(const AnyTensor& x) {
 void check_target(std::string_view op, const AnyTensor& target) {
   if (target.type().storage_id(target) == nullptr) return;
   const GradState& state = state_of(target);
+  if (state.hides_gradient) {
+    const GradMode on(true);
+    check_unrecorded_write(op, state);
+  }
   if (!state.node) return;
   if (std::holds_alternative<GradNode::Leaf>(state.node->kind)) {
     fail<ValueError>(op, "the target of shape ", target.shape(), " is a leaf that requires a ",
@@ -180,7 +184,7 @@ class OpRecorder {
     const auto overwrites = [&](const AnyTensor* target) { return share_storage(*target, x); };
     if (std::ranges::any_of(targets_, overwrites)) {
       x = clone(x);
-    } else if (!own_state(x)) {
+    } else {
       note_reader(x, node_);
     }
     own_state(x) = nullptr;
@@ -267,11 +271,16 @@ std::vector<GradNode*> nodes_behind(std::span<const AnyTensor> outputs) {
 }
 
 std::optional<GradientValue>* grad_of_leaf(const AnyTensor& x) {
-  if (!x.requires_grad()) return nullptr;
-  const GradState& state = state_of(x);
-  auto* leaf = std::get_if<GradNode::Leaf>(&state.node->kind);
-  const std::optional<AnyTensor>& root = state.node->roots[state.output];
+  if (!own_state(x)) return nullptr;
+  GradNode* node = (own_state(x)->node ? own_state(x)->node : own_state(x)->frozen_leaf).get();
+  if (node == nullptr) return nullptr;
+  auto* leaf = std::get_if<GradNode::Leaf>(&node->kind);
+  const std::optional<AnyTensor>& root = node->roots.front();
   return leaf != nullptr && root && same_view(*root, x) ? &leaf->grad : nullptr;
+}
+
+bool is_intermediate(const AnyTensor& x) {
+  return x.requires_grad() && !std::holds_alternative<GradNode::Leaf>(state_of(x).node->kind);
 }
 
 void set_leaf(const AnyTensor& x, bool needed) {
@@ -280,12 +289,10 @@ void set_leaf(const AnyTensor& x, bool needed) {
   if (x.requires_grad() && grad_of_leaf(x) == nullptr) {
     fail<ValueError>(kOp, "the tensor is the result of an op or a view; call detach() instead");
   }
-  if (!needed) {
-    *own_state(x) = {};
-    return;
-  }
-  if (!can_have_gradient(x.dtype())) {
-    fail<TypeError>(kOp, "only floats and complex numbers have gradients, not ", x.dtype());
+  if (grad_of_leaf(x) != nullptr) return std::swap(own_state(x)->node, own_state(x)->frozen_leaf);
+  if ((kind_of(x.dtype()) & kInexact) == 0) {
+    fail<TypeError>(kOp, "a leaf must hold complex numbers, or floats of 16 bits or more, not ",
+                    x.dtype());
   }
   if (x.type().geometry(x).overlaps_itself()) {
     fail<ValueError>(kOp, "the tensor of shape ", x.shape(), " overlaps itself; clone() it first");

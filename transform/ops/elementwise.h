@@ -34,7 +34,7 @@ T run_into(std::string_view name, const OpDef& op, const T& out, const Args&... 
 
 #define STRIDEMESH_ELEMENTWISE(name, definition, count)                                          \
   namespace detail {                                                                             \
-  extern const OpDef& definition;                                                                \
+  extern const OpDef& definition; /* NOLINT(bugprone-macro-parentheses) */                       \
   }                                                                                              \
   template <class... Args>                                                                       \
   requires(detail::Operands<Args...> && sizeof...(Args) == (count)) detail::TensorOf<Args...>    \

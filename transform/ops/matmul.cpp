@@ -89,7 +89,11 @@ void run_product(const KernelArgs& local) {
   if (given.numel() == 0) return;
   if (a.size(-1) == 0) return void(fill_(given, 0));
   const bool is_new = local.args.outputs.empty();
-  const DenseTensor out = is_new ? given : empty(given.shape(), a.dtype(), given.device());
+  const DenseTensor out =
+      is_new ? given
+             : empty(given.shape(),
+                     given.dtype() == accumulator_of(a.dtype()) ? given.dtype() : a.dtype(),
+                     given.device());
   multiply_into(as_matrices(out, local.args), a.ndim() == 1 ? unsqueeze(a, 0) : a,
                 b.ndim() == 1 ? unsqueeze(b, 1) : b);
   if (!is_new) copy_(given, out);

@@ -10,13 +10,13 @@
 
 namespace stridemesh {
 
-#define STRIDEMESH_REDUCTION(name, definition)                         \
-  namespace detail {                                                   \
-  extern const OpDef& definition;                                      \
-  }                                                                    \
-  template <TensorLike T>                                              \
-  T name(const T& x, const DimList& dims = {}, bool keepdim = false) { \
-    return detail::run_op(detail::definition, x, dims, keepdim);       \
+#define STRIDEMESH_REDUCTION(name, definition)                             \
+  namespace detail {                                                       \
+  extern const OpDef& definition; /* NOLINT(bugprone-macro-parentheses) */ \
+  }                                                                        \
+  template <TensorLike T>                                                  \
+  T name(const T& x, const DimList& dims = {}, bool keepdim = false) {     \
+    return detail::run_op(detail::definition, x, dims, keepdim);           \
   }
 
 /// Bool and integers give int64, which wraps.

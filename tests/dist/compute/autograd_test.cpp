@@ -94,7 +94,7 @@ TEST(Autograd, KeepsOnlyWhatAGradientNeedsAndLeaksNothing) {
   {
     // The storage leads to a node that has saved it.
     const DenseTensor buffer = watched();
-    buffer[1] = buffer[0] * x[0];
+    buffer[1] = buffer[0] * x[0] + buffer.detach()[0] * x[1];
   }
   EXPECT_TRUE(memory.expired());
 }
