@@ -33,7 +33,7 @@ STRIDEMESH_REDUCTION(mean, kMeanOp)
 #undef STRIDEMESH_REDUCTION
 
 namespace detail {
-extern const OpDef &kArgmaxOp, &kArgminOp, &kVarOp, &kNormOp;
+extern const OpDef &kArgmaxOp, &kArgminOp, &kVarOp, &kNormOp, &kCumsumOp;
 }  // namespace detail
 
 /// The global index of the first largest element, or of the first NaN. Without `dim` it counts
@@ -58,6 +58,12 @@ T var(const T& x, const DimList& dims = {}, bool keepdim = false, double correct
 template <TensorLike T>
 T norm(const T& x, double p = 2, const DimList& dims = {}, bool keepdim = false) {
   return detail::run_op(detail::kNormOp, x, p, dims, keepdim);
+}
+
+/// The running sums along `dim`. Bool and integers give int64.
+template <TensorLike T>
+T cumsum(const T& x, std::int64_t dim) {
+  return detail::run_op(detail::kCumsumOp, x, dim);
 }
 
 namespace detail {
