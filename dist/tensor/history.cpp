@@ -96,12 +96,15 @@ bool keeps_histories(const ProcessMesh& mesh) {
 
 std::uint64_t view_hash(const DistTensor& x) {
   const DistParts& parts = DistAccess::parts(x);
-  std::uint64_t hash = mixed(parts.copied_view + parts.model.offset, std::uint64_t(x.dtype()));
+  // A polynomial in a large odd number tells views apart, with one multiplication for each term.
+  constexpr std::uint64_t kBase = 0x9e3779b97f4a7c15;
+  std::uint64_t sizes = static_cast<std::uint64_t>(x.dtype()) + 1;
+  std::uint64_t places = parts.copied_view + parts.model.offset;
   for (int d = 0; d < x.ndim(); ++d) {
-    // A sum, so that the dims are mixed side by side.
-    hash += mixed(mixed(d, parts.model.shape[d]), parts.model.strides[d]);
+    sizes = sizes * kBase + parts.model.shape[d];
+    places = places * kBase + parts.model.strides[d];
   }
-  return hash;
+  return mixed(mixed(0, sizes), places);
 }
 
 Origin::Origin(std::string_view op, const ProcessMesh& mesh)
