@@ -1,5 +1,5 @@
-#include <stridemesh/transform/cat.h>
 #include <stridemesh/dense/lod.h>
+#include <stridemesh/transform/cat.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/ops/sparse.h>
 
