@@ -280,7 +280,9 @@ void check_many_ids(const ProcessMesh& mesh, const Placements& layout, const Int
   std::optional<DistTensor> rows;
   const std::int64_t reading = heap_peak_of([&] { rows = embedding(table, ids); });
   EXPECT_LE(reading - rows->local().nbytes(), most);
-  EXPECT_GE(reading, STRIDEMESH_COUNTS_NEW * 2 * ids.local().nbytes());
+  if (ids.local().device().is_cpu()) {  // A device's tensors do not come from `new`.
+    EXPECT_GE(reading, STRIDEMESH_COUNTS_NEW * 2 * ids.local().nbytes());
+  }
   EXPECT_TRUE(flat(*rows) == all_ids);
 
   Ints wanted = iota(count);
