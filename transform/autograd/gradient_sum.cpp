@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <stridemesh/kernels/element_op.h>
 #include <stridemesh/transform/autograd/gradient_sum.h>
 #include <stridemesh/transform/ops/reductions.h>
 
@@ -53,6 +54,10 @@ AnyTensor summed_for(std::string_view op, const AnyTensor& x, AnyTensor terms) {
     if (d < added || terms.shape()[d] != x.shape()[d - added]) dims.push_back(d);
   }
   if (std::any_of(dims.begin(), dims.end(), [&](auto d) { return terms.shape()[d] != 1; })) {
+    // Float8 and the wider unsigned types have no sum of their own.
+    if (kind_of(terms.dtype()) == 0) {
+      terms = to(terms, is_floating_point(terms.dtype()) ? DType::float32 : DType::int64);
+    }
     terms = ReducedDims(op, terms.shape(), dims).reduce(terms, ReduceOp::sum);
   }
   for (int d = 0; d < added; ++d) terms = select(terms, 0, 0);

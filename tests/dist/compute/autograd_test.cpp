@@ -186,5 +186,16 @@ TEST(IndexPutGrad, TakesNumbersAndDenseValues) {
   });
 }
 
+TEST(IndexPutGrad, SumsDtypesThatHaveNoArithmetic) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    for (const DType dtype : {DType::float8_e4m3fn, DType::uint16, DType::uint64}) {
+      const DistTensor dout = distribute(counting({4}, dtype), mesh, {Shard(0)});
+      const DistTensor of_number = index_put_grad(dout, dout, {from_vector(Ints{3, 1})}, 5).second;
+      EXPECT_EQ(of_number.dtype(), dtype);
+      EXPECT_EQ(values_of(of_number), Ints{4});
+    }
+  });
+}
+
 }  // namespace
 }  // namespace stridemesh::test
