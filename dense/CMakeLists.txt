@@ -12,6 +12,7 @@ stridemesh_add_layer(
   host_backend.cpp
   in_flight.cpp
   index.cpp
+  interrupt.cpp
   load_library.cpp
   lod.cpp
   scalar.cpp

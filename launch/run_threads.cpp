@@ -8,10 +8,10 @@
 
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/transport/host_staged.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/transport/thread_communicator.h>
 #include <stridemesh/launch/run_threads.h>
 
@@ -38,11 +38,13 @@ void run_on_threads(int ranks, const std::function<void(const Context&)>& body,
   };
 
   int ended = 0;
+  std::atomic<bool> is_interrupted = false;
   std::condition_variable all_ended;
   const int kernel_threads = std::max(1, omp_get_max_threads() / ranks);
   const auto run_rank = [&](int rank) {
     try {
       traced_rank() = rank;
+      end_kernels_on(is_interrupted);
       omp_set_num_threads(kernel_threads);
       std::unique_ptr<Communicator> communicator = group.communicator(rank);
       if (wrap) communicator = wrap(std::move(communicator));
@@ -70,6 +72,7 @@ void run_on_threads(int ranks, const std::function<void(const Context&)>& body,
   } catch (...) {
     keep_error(std::ssize(threads) < ranks ? concat("rank ", threads.size(), " could not start")
                                            : "run_threads was interrupted");
+    is_interrupted = true;
   }
   for (std::thread& thread : threads) thread.join();
   flush_trace();

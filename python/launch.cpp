@@ -6,7 +6,7 @@
 
 #include <unistd.h>
 
-#include <stridemesh/dist/transport/interrupt.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/transport/mpi_launcher.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/launch/run_threads.h>

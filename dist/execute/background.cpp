@@ -1,5 +1,5 @@
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/execute/background.h>
-#include <stridemesh/dist/transport/interrupt.h>
 
 namespace stridemesh::detail {
 

@@ -1,4 +1,5 @@
 #include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/background.h>
 #include <stridemesh/dist/execute/context_state.h>
@@ -7,7 +8,6 @@
 #include <stridemesh/dist/plan/traffic.h>
 #include <stridemesh/dist/sync/step_log.h>
 #include <stridemesh/dist/sync/supervisor.h>
-#include <stridemesh/dist/transport/interrupt.h>
 
 namespace stridemesh::detail {
 

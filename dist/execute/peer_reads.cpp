@@ -8,10 +8,10 @@
 #include <unordered_map>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/peer_reads.h>
 #include <stridemesh/dist/transport/host_collectives.h>
-#include <stridemesh/dist/transport/interrupt.h>
 
 namespace stridemesh::detail {
 namespace {

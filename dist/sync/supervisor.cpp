@@ -5,9 +5,9 @@
 #include <boost/container/small_vector.hpp>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/sync/supervisor.h>
-#include <stridemesh/dist/transport/interrupt.h>
 
 namespace stridemesh::detail {
 namespace {

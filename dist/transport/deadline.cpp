@@ -2,9 +2,9 @@
 #include <span>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/scalar.h>
 #include <stridemesh/dist/transport/deadline.h>
-#include <stridemesh/dist/transport/interrupt.h>
 
 namespace stridemesh::detail {
 

@@ -16,8 +16,8 @@
 #include <pthread.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/scalar.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/transport/mpi_session.h>
 
 namespace stridemesh::detail {

@@ -9,8 +9,8 @@
 #include <thread>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/scalar.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/transport/mpi_communicator.h>
 #include <stridemesh/dist/transport/mpi_launcher.h>
 #include <stridemesh/dist/transport/mpi_session.h>

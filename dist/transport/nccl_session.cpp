@@ -2,8 +2,8 @@
 #include <atomic>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/transport/deadline.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/transport/nccl_calls.h>
 #include <stridemesh/dist/transport/nccl_session.h>
 

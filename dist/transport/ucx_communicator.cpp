@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/transport/host_collectives.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/transport/ucx_channel.h>
 #include <stridemesh/dist/transport/ucx_communicator.h>
 

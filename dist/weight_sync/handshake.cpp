@@ -7,7 +7,7 @@
 
 #include <boost/uuid/detail/sha1.hpp>
 
-#include <stridemesh/dist/transport/interrupt.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/weight_sync/handshake.h>
 
 namespace stridemesh::detail {

@@ -5,12 +5,12 @@
 #include <filesystem>
 #include <utility>
 
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/scanner.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/sync/control.h>
 #include <stridemesh/dist/sync/supervisor.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/weight_sync/publisher.h>
 #include <stridemesh/dist/weight_sync/server.h>
 

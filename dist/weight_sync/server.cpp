@@ -6,11 +6,11 @@
 
 #include <stridemesh/dense/allocator.h>
 #include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/sync/supervisor.h>
 #include <stridemesh/dist/transport/host_collectives.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/weight_sync/server.h>
 
 namespace stridemesh::detail {

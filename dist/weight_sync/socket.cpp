@@ -12,7 +12,7 @@
 #include <sys/socket.h>
 
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dist/transport/interrupt.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/weight_sync/socket.h>
 
 namespace stridemesh::detail {

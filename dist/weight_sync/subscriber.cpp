@@ -5,6 +5,7 @@
 #include <thread>
 #include <utility>
 
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/sync/control.h>
@@ -12,7 +13,6 @@
 #include <stridemesh/dist/tensor/dist_access.h>
 #include <stridemesh/dist/tensor/history.h>
 #include <stridemesh/dist/transfer/manifest.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/weight_sync/link.h>
 
 namespace stridemesh {

@@ -6,6 +6,7 @@
 
 #include <stridemesh/dense/fork.h>
 #include <stridemesh/dense/int_math.h>
+#include <stridemesh/kernels/cpu/compute/tasks.h>
 #include <stridemesh/kernels/cpu/simd.h>
 #include <stridemesh/kernels/cpu/tile_shape.h>
 #include <stridemesh/kernels/cpu/tiling.h>
@@ -108,7 +109,7 @@ class TiledJob {
   }
 
   /// Runs one of `parts` equal shares of the tiles.
-  void run(int part, int parts) const {
+  void run(int part, int parts, Interruption& interruption) const {
     const std::int64_t share = ceil_div(grid_.product(), parts);
     const std::int64_t begin = part * share;
     const std::int64_t end = std::min(begin + share, grid_.product());
@@ -120,7 +121,7 @@ class TiledJob {
     }
     const std::int64_t passes = writes_ == Writes::staged || writes_ == Writes::buffered ? 2 : 1;
     const std::int64_t work = passes * full_.count() * plan_.element_bytes[0];
-    for (std::int64_t t = begin; t < end; ++t) {
+    for (std::int64_t t = begin; t < end && !interruption.is_due(); ++t) {
       const LoopPlan tile = tile_at(index);
       for (const std::size_t d : order_) {
         if (++index[d] < grid_[d]) break;
@@ -197,9 +198,9 @@ void run_tiled(const LoopPlan& plan, const TileKernel& kernel) {
   }
   const TiledJob job(plan, kernel, bytes);
   const int threads = threads_for(bytes);
-  if (threads == 1) return job.run(0, 1);
-#pragma omp parallel for num_threads(threads)
-  for (int part = 0; part < threads; ++part) job.run(part, threads);
+  Interruption interruption;
+  for_each_task(threads, threads, interruption,
+                [&](std::int64_t /*task*/, int part) { job.run(part, threads, interruption); });
 }
 
 std::byte* operand_buffer(int operand) { return thread_buffer(operand); }

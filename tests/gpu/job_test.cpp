@@ -10,8 +10,8 @@
 #include <nccl.h>
 
 #include <stridemesh/dense/device_backend.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/execute/context_state.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/stridemesh.h>
 

@@ -4,10 +4,10 @@
 #include <gmock/gmock.h>
 #include <nccl.h>
 
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/sync/control.h>
 #include <stridemesh/dist/transport/exchange_collectives.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/transport/nccl_communicator.h>
 #include <stridemesh/dist/transport/thread_communicator.h>
 #include <stridemesh/launch/startup.h>

@@ -15,8 +15,8 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/execute/context_state.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/dist/transport/mpi_communicator.h>
 #include <stridemesh/dist/transport/mpi_world.h>
 #include <stridemesh/launch/mpi_init.h>

@@ -68,20 +68,21 @@ class Reduction {
       branches *= 2;
     }
     if (branches == 1) {
-      return for_each_task(pieces, threads, [&](std::int64_t task, int /*thread*/) {
+      return for_each_task(pieces, threads, interruption_, [&](std::int64_t task, int /*thread*/) {
         Results results;
         const Piece kept = plan_.kept[task];
         fold(kept, {0, plan_.reduced.count}, results);
-        write(kept, results);
+        if (!interruption_.has_come()) write(kept, results);
       });
     }
     std::vector<Results> partial(pieces * branches);
-    for_each_task(pieces * branches, threads, [&](std::int64_t task, int /*thread*/) {
-      Range range{0, plan_.reduced.count};
-      for (std::int64_t bit = branches / 2; bit > 0; bit /= 2)
-        range = range.half((task & bit) != 0);
-      fold(plan_.kept[task / branches], range, partial[task]);
-    });
+    for_each_task(pieces * branches, threads, interruption_,
+                  [&](std::int64_t task, int /*thread*/) {
+                    Range range{0, plan_.reduced.count};
+                    for (std::int64_t bit = branches / 2; bit > 0; bit /= 2)
+                      range = range.half((task & bit) != 0);
+                    fold(plan_.kept[task / branches], range, partial[task]);
+                  });
     for (std::int64_t piece = 0; piece < pieces; ++piece) {
       const Piece kept = plan_.kept[piece];
       Results* const level = &partial[piece * branches];
@@ -106,6 +107,7 @@ class Reduction {
   void fold(const Piece& kept, Range range, Results& results) const {
     if (range.count == 1) return fold_tile(kept, plan_.reduced[range.begin], results);
     fold(kept, range.half(false), results);
+    if (interruption_.has_come() || (range.count >= 16 && interruption_.is_due())) return;
     Results later;
     fold(kept, range.half(true), later);
     join(results, later, kept);
@@ -187,6 +189,7 @@ class Reduction {
   DType carried_;
   ReducePlan plan_;
   Folds folds_;
+  mutable Interruption interruption_;
   ArgLoops arg_{};
   RowKernel cast_in_;
   RowKernel cast_out_;

@@ -6,8 +6,8 @@
 
 #include <gmock/gmock.h>
 
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/execute/context_state.h>
-#include <stridemesh/dist/transport/interrupt.h>
 
 #include "dist/fixtures.h"
 

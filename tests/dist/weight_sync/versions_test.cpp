@@ -2,7 +2,7 @@
 #include <filesystem>
 #include <thread>
 
-#include <stridemesh/dist/transport/interrupt.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/transport/nccl_communicator.h>
 
 #include "jobs.h"
