@@ -30,7 +30,8 @@
 // matmul. Shapes are (batch..., m, n), (batch..., m, k) and (batch..., k, n), with k > 0 and one
 // dtype. `out` is contiguous; the matrices of a and b pass blas_form(), and their batch strides are
 // free, 0 included. matmul_wide takes float16 or bfloat16 and writes float32. Only CUDA has it, to
-// keep partial values exact without leaving the 16-bit tensor cores.
+// keep partial values exact without leaving the 16-bit tensor cores. The CPU's matmul does the same
+// if `out` is float32.
 //
 // Creation. `out` is contiguous. Its element (i0, i1, ...) has the number first + i0 * step0 + ...,
 // and its random value depends on the seed, the dtype and that number alone. arange writes

@@ -51,10 +51,12 @@ OpRule product_rule(const OpArgs& args) {
 }
 
 void multiply_into(const DenseTensor& out, const DenseTensor& a, const DenseTensor& b) {
-  // A GPU's tensor cores take 16-bit operands, and can still give float32.
-  const bool widens = a.dtype() != out.dtype() && out.device().type == DeviceType::cuda;
+  // The library's own kernels take 16-bit operands and can still give float32.
+  const DeviceType device = out.device().type;
+  const bool widens = a.dtype() != out.dtype() && device != DeviceType::custom;
   const DType dtype = widens ? a.dtype() : out.dtype();
-  const Kernel& kernel = device_kernel(widens ? "matmul_wide" : "matmul", out.device().type, dtype);
+  const Kernel& kernel =
+      device_kernel(widens && device == DeviceType::cuda ? "matmul_wide" : "matmul", device, dtype);
   const auto for_blas = [&](const DenseTensor& x) {
     return prepare_data(x, {.contiguous = !blas_form(x), .dtype = dtype, .device = out.device()});
   };
@@ -113,11 +115,26 @@ GradientValue right_gradient(const AnyTensor& dout, const GradientArgs& args) {
     a = flatten(a, 0, -2);
     g = flatten(g, 0, -2);
   }
-  const AnyTensor grad = matmul(transpose(a, -1, -2), g);
-  return args.tensor(1).ndim() == 1 ? select(grad, 1, 0) : grad;
+  const AnyTensor& b = args.tensor(1);
+  if (b.ndim() == 1) return select(matmul(transpose(a), g), 1, 0);
+  // The gradient of a transposed weight is made in the weight's own order, which spares a copy.
+  const Dims& strides = b.type().geometry(b).strides;
+  if (strides[b.ndim() - 2] == 1 && strides.back() > 1) {
+    return transpose(matmul(transpose(g, -1, -2), a), -1, -2);
+  }
+  return matmul(transpose(a, -1, -2), g);
 }
 
 }  // namespace
+
+DenseTensor wide_product(const DenseTensor& a, const DenseTensor& b) {
+  Dims shape = a.shape();
+  shape.back() = b.size(-1);
+  DenseTensor out = empty(shape, accumulator_of(a.dtype()), a.device());
+  if (a.numel() == 0 || b.numel() == 0) return fill_(out, 0);
+  multiply_into(out, a, b);
+  return out;
+}
 
 const OpDef& kMatmulOp = define_builtin({
     .name = "matmul",

@@ -5,6 +5,9 @@
 namespace stridemesh {
 namespace detail {
 extern const OpDef& kMatmulOp;
+
+/// The product of matrices with equal batch dims, in the accumulator's dtype.
+DenseTensor wide_product(const DenseTensor& a, const DenseTensor& b);
 }  // namespace detail
 
 /// The matrix product of the last two dims; the others broadcast. A vector is a row on the left and

@@ -21,14 +21,14 @@ enum class BlasThreads : int { none, own_pool, openmp };
 /// `Int` is the integer type that OpenBLAS was built with. `Factor` is the element type, or a
 /// pointer to it if it is complex.
 template <class Int, class Factor>
-void call_gemm(void* gemm, const Product& p, Factor zero, Factor one) {
+void call_gemm(void* gemm, const Product& p, Factor zero, Factor one, Factor scale) {
   using Gemm =
       void (*)(int order, int a_form, int b_form, Int m, Int n, Int k, Factor alpha, const void* a,
                Int lda, const void* b, Int ldb, Factor beta, void* c, Int ldc);
   const auto form = [](const Matrix& x) { return x.form.transposed ? kTransposed : kAsStored; };
   const auto leading = [](const Matrix& x) { return static_cast<Int>(x.form.leading); };
   reinterpret_cast<Gemm>(gemm)(kRowMajor, form(p.a), form(p.b), static_cast<Int>(p.m),
-                               static_cast<Int>(p.n), static_cast<Int>(p.k), one, p.a.data,
+                               static_cast<Int>(p.n), static_cast<Int>(p.k), scale, p.a.data,
                                leading(p.a), p.b.data, leading(p.b), p.adds ? one : zero,
                                p.out.data, leading(p.out));
 }
@@ -37,7 +37,32 @@ template <class Int, class T>
 void call_complex_gemm(void* gemm, const Product& product) {
   const Complex<T> zero{0, 0};
   const Complex<T> one{1, 0};
-  call_gemm<Int, const void*>(gemm, product, &zero, &one);
+  call_gemm<Int, const void*>(gemm, product, &zero, &one, &one);
+}
+
+/// gemm would first pack the matrix, which takes longer than its product with one vector.
+template <class Int, class T>
+void call_gemv(void* gemv, const Product& p) {
+  using Gemv = void (*)(int order, int form, Int rows, Int columns, T alpha, const void* a, Int lda,
+                        const void* x, Int x_step, T beta, void* y, Int y_step);
+  const bool is_row = p.m == 1;
+  const Matrix& matrix = is_row ? p.b : p.a;
+  const bool has_dots = matrix.form.transposed == is_row;  // Its lines run along k.
+  const auto length = static_cast<Int>(p.m * p.n);
+  const auto k = static_cast<Int>(p.k);
+  if (!p.adds) std::memset(p.out.data, 0, length * sizeof(T));
+  reinterpret_cast<Gemv>(gemv)(kRowMajor, has_dots ? kAsStored : kTransposed, has_dots ? length : k,
+                               has_dots ? k : length, static_cast<T>(p.scale), matrix.data,
+                               static_cast<Int>(matrix.form.leading), (is_row ? p.a : p.b).data,
+                               static_cast<Int>(is_row ? column_step(p.a) : row_step(p.b)), 1,
+                               p.out.data, 1);
+}
+
+template <class Int, class T>
+void call_real(void* gemm, void* gemv, const Product& p) {
+  const bool gives_vector = p.m == 1 || (p.n == 1 && p.out.form.leading == 1);
+  if (gives_vector) return call_gemv<Int, T>(gemv, p);
+  call_gemm<Int, T>(gemm, p, 0, 1, static_cast<T>(p.scale));
 }
 
 }  // namespace
@@ -53,9 +78,9 @@ struct SerialBlas::Library {
   template <class Int>
   void multiply(DType dtype, const Product& product) const {
     if (dtype == DType::float32) {
-      call_gemm<Int>(sgemm, product, 0.F, 1.F);
+      call_real<Int, float>(sgemm, sgemv, product);
     } else if (dtype == DType::float64) {
-      call_gemm<Int>(dgemm, product, 0., 1.);
+      call_real<Int, double>(dgemm, dgemv, product);
     } else if (dtype == DType::complex64) {
       call_complex_gemm<Int, float>(cgemm, product);
     } else {
@@ -66,6 +91,8 @@ struct SerialBlas::Library {
   void* handle = load_openblas(STRIDEMESH_OPENBLAS_LIBRARY);
   void* sgemm = find("cblas_sgemm");
   void* dgemm = find("cblas_dgemm");
+  void* sgemv = find("cblas_sgemv");
+  void* dgemv = find("cblas_dgemv");
   void* cgemm = find("cblas_cgemm");
   void* zgemm = find("cblas_zgemm");
   bool takes_int64 =

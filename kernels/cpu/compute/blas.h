@@ -15,6 +15,9 @@ struct Matrix {
   BlasForm form;
 };
 
+inline std::int64_t row_step(const Matrix& x) { return x.form.transposed ? 1 : x.form.leading; }
+inline std::int64_t column_step(const Matrix& x) { return x.form.transposed ? x.form.leading : 1; }
+
 /// out = a * b, or out += a * b, of shapes (m, n), (m, k) and (k, n). `out` is not transposed.
 struct Product {
   Matrix out;
@@ -24,6 +27,7 @@ struct Product {
   std::int64_t n;
   std::int64_t k;
   bool adds;
+  double scale = 1;  ///< A further factor, for float32 and float64.
 };
 
 /// While any of these lives, OpenBLAS starts no threads of its own. They would compete with the

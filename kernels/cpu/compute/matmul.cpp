@@ -19,16 +19,20 @@ namespace {
 constexpr std::int64_t kEnoughBlocks = 32;
 constexpr std::int64_t kShortestBlockSide = 256;
 constexpr std::int64_t kLongestBlockSide = 2048;
-/// How much of k one call takes. Inputs that must be widened first take less, to stay in cache.
-constexpr std::int64_t kLongestDepth = 1 << 30;
+/// An interrupt waits for one call, so a call takes only as much of k as gives this many terms.
+constexpr std::int64_t kMostBlasTerms = std::int64_t{1} << 32;
+constexpr std::int64_t kMostSlowTerms = std::int64_t{1} << 29;
+constexpr std::int64_t kLongestDepth = 1 << 20;
+/// Inputs that must be widened first take less, to stay in cache.
 constexpr std::int64_t kLongestWidenedDepth = 512;
+/// Against one vector: how many elements of the matrix one call takes, and its longest line.
+constexpr std::int64_t kStripElements = 256 << 10;
+constexpr std::int64_t kWidenedStripElements = 32 << 10;
+constexpr std::int64_t kLongestLine = 4096;
 /// A plain loop finishes this many terms before BLAS has started.
 constexpr double kFewTerms = 256;
 /// Terms that take as long as one byte of a copy.
 constexpr double kTermsPerByte = 4;
-
-std::int64_t row_step(const Matrix& x) { return x.form.transposed ? 1 : x.form.leading; }
-std::int64_t column_step(const Matrix& x) { return x.form.transposed ? x.form.leading : 1; }
 
 template <class T>
 void multiply_plainly(const Product& product) {
@@ -73,28 +77,30 @@ class Matmul {
  public:
   explicit Matmul(Tensors tensors)
       : tensors_(tensors),
-        dtype_(tensors[0].dtype()),
+        dtype_(tensors[1].dtype()),
         wide_(accumulator_of(dtype_)),
         m_(tensors[0].size(-2)),
         n_(tensors[0].size(-1)),
         k_(tensors[1].size(-1)),
         matrices_(tensors[0].numel() / m_ / n_),
         forms_{BlasForm{false, n_}, blas_form(tensors[1]).value(), blas_form(tensors[2]).value()} {
-    choose_blocks();
     if (is_integer(dtype_) || terms() <= kFewTerms) plain_ = plain_product(wide_);
     if (plain_ == nullptr) blas_.emplace();
+    plain_ == nullptr && (m_ == 1 || n_ == 1) ? choose_strips() : choose_blocks();
   }
 
   void run() const {
-    const double work = std::min(terms() * static_cast<double>(matrices_) / kTermsPerByte, 1e18);
+    // Against one vector, the time goes into reading the matrix.
+    const double per_byte = m_ == 1 || n_ == 1 ? 1.0 / sizeof(float) : kTermsPerByte;
+    const double work = std::min(terms() * static_cast<double>(matrices_) / per_byte, 1e18);
     const auto threads = static_cast<int>(
         std::min<std::int64_t>(threads_for(static_cast<std::int64_t>(work)), block_count()));
-    const std::int64_t depth = std::min(k_, dtype_ == wide_ ? kLongestDepth : kLongestWidenedDepth);
-    const std::int64_t floats = rows_ * columns_ + (rows_ + columns_) * depth;
+    const std::int64_t floats = rows_ * columns_ + (rows_ + columns_) * depth_;
     const DenseTensor scratch = dtype_ == wide_ ? DenseTensor() : empty({threads, floats}, wide_);
-    for_each_task(block_count(), threads, [&](std::int64_t block, int thread) {
+    Interruption interruption;
+    for_each_task(block_count(), threads, interruption, [&](std::int64_t block, int thread) {
       const std::int64_t offset = dtype_ == wide_ ? 0 : thread * floats * element_size(wide_);
-      run_block(block, depth, scratch.raw_data() + offset);
+      run_block(block, scratch.raw_data() + offset, interruption);
     });
   }
 
@@ -110,9 +116,23 @@ class Matmul {
     for (;;) {
       std::int64_t& side = rows_ >= columns_ ? rows_ : columns_;
       const bool wanted = side >= 2 * kShortestBlockSide && block_count() < kEnoughBlocks;
-      if (side <= kLongestBlockSide && !wanted) return;
+      if (side <= kLongestBlockSide && !wanted) break;
       side = ceil_div(side, 32) * 16;  // Half, in whole vectors.
     }
+    const bool is_slow = plain_ != nullptr || is_complex(dtype_);
+    depth_ = std::min({k_, dtype_ == wide_ ? kLongestDepth : kLongestWidenedDepth,
+                       (is_slow ? kMostSlowTerms : kMostBlasTerms) / (rows_ * columns_)});
+  }
+
+  /// For a matrix and one vector. A strip has long lines, which the processor prefetches.
+  void choose_strips() {
+    const bool has_dots = m_ == 1 ? forms_[2].transposed : !forms_[1].transposed;
+    const std::int64_t line = std::min(has_dots ? k_ : m_ * n_, kLongestLine);
+    const std::int64_t elements = dtype_ == wide_ ? kStripElements : kWidenedStripElements;
+    const std::int64_t lines = elements / line / 8 * 8;  // BLAS takes several at a time.
+    rows_ = std::min(m_, has_dots ? lines : line);
+    columns_ = std::min(n_, has_dots ? lines : line);
+    depth_ = std::min(k_, has_dots ? line : lines);
   }
 
   /// The part of one operand's matrix from (row, column) on.
@@ -124,7 +144,7 @@ class Matmul {
       offset += matrix % x.shape()[d] * x.strides()[d];
       matrix /= x.shape()[d];
     }
-    part.data += offset * element_size(dtype_);
+    part.data += offset * element_size(x.dtype());
     return part;
   }
 
@@ -141,7 +161,7 @@ class Matmul {
     return {scratch, {x.form.transposed, length}};
   }
 
-  void run_block(std::int64_t block, std::int64_t depth, std::byte* scratch) const {
+  void run_block(std::int64_t block, std::byte* scratch, Interruption& interruption) const {
     const std::int64_t across = ceil_div(n_, columns_);
     const std::int64_t down = ceil_div(m_, rows_);
     const std::int64_t matrix = block / across / down;
@@ -151,11 +171,13 @@ class Matmul {
     const std::int64_t n = std::min(columns_, n_ - column);
     Matrix out = part_of(0, matrix, row, column);
     if (m == 1) out.form.leading = n;
-    for (std::int64_t l = 0; l < k_; l += depth) {
-      const std::int64_t k = std::min(depth, k_ - l);
+    const bool narrows = tensors_[0].dtype() != wide_;
+    for (std::int64_t l = 0; l < k_; l += depth_) {
+      if (l > 0 && interruption.is_due()) return;
+      const std::int64_t k = std::min(depth_, k_ - l);
       Product p{out, part_of(1, matrix, row, l), part_of(2, matrix, l, column), m, n, k, l > 0};
       if (dtype_ != wide_) {
-        p.out = {scratch, {false, n}};
+        if (narrows) p.out = {scratch, {false, n}};
         p.a = widened(p.a, m, k, scratch + m * n * element_size(wide_));
         p.b = widened(p.b, k, n, p.a.data + m * k * element_size(wide_));
       }
@@ -165,7 +187,7 @@ class Matmul {
         blas_->multiply(wide_, p);
       }
     }
-    for (std::int64_t i = 0; dtype_ != wide_ && i < m; ++i) {
+    for (std::int64_t i = 0; narrows && i < m; ++i) {
       simd().narrow(dtype_)(
           {out.data + i * n_ * element_size(dtype_), scratch + i * n * element_size(wide_)}, n);
     }
@@ -181,6 +203,7 @@ class Matmul {
   std::array<BlasForm, 3> forms_;
   std::int64_t rows_ = 0;  // Of a block.
   std::int64_t columns_ = 0;
+  std::int64_t depth_ = 0;  // How much of k one call takes.
   PlainProduct plain_ = nullptr;
   std::optional<SerialBlas> blas_;
 };
