@@ -30,6 +30,27 @@ AnyTensor of_type(std::string_view op, const AnyTensor& x, const AnyTensor& valu
   return AnyTensor(value.type().gathered(op, value));
 }
 
+/// If `view` only permutes and reshapes `root`, its gradient in the root's shape, as a view.
+std::optional<AnyTensor> rearranged_for(const AnyTensor& root, const AnyTensor& view,
+                                        const AnyTensor& value) {
+  const Geometry& base = root.type().geometry(root);
+  const Geometry& seen = view.type().geometry(view);
+  if (view.dtype() != root.dtype() || seen.numel() != base.numel() || seen.numel() == 0 ||
+      seen.offset != base.offset || !base.is_contiguous()) {
+    return std::nullopt;
+  }
+  Dims order = memory_order(seen.ndim(), MemoryLayout::nchw);
+  std::stable_sort(order.begin(), order.end(),
+                   [&](auto a, auto b) { return seen.strides[a] > seen.strides[b]; });
+  Geometry sorted;
+  for (const std::int64_t d : order) {
+    sorted.shape.push_back(seen.shape[d]);
+    sorted.strides.push_back(seen.strides[d]);
+  }
+  if (!sorted.is_contiguous()) return std::nullopt;
+  return value.type().view_if_any(permute(value, order), root.shape());
+}
+
 std::unique_ptr<AnySelection> rows_of(std::string_view op, const AnyTensor& table,
                                       const AnyTensor& ids) {
   return table.type().functions.resolve(op, table, {ids}, nullptr);
@@ -77,7 +98,13 @@ void GradientSum::add(const GradEdge& edge, GradientTerm term) {
   const AnyTensor summed = summed_for(op_, edge.view, term.value);
   term.is_new |= summed.type().storage_id(summed) != term.value.type().storage_id(term.value);
   term.value = of_type(op_, edge.view, summed);
-  if (!reads_root(edge)) return add_to_shadow(edge.view, term.value);
+  if (!reads_root(edge)) {
+    // A shadow would take three passes over memory.
+    const auto alias =
+        root_ != nullptr ? rearranged_for(*root_, edge.view, term.value) : std::nullopt;
+    if (!alias) return add_to_shadow(edge.view, term.value);
+    term.value = *alias;
+  }
 
   const TensorType& type = root_->type();
   if (!unmoved_ || (type.have_one_layout(unmoved_->value, term.value) &&
