@@ -35,6 +35,7 @@
 #include <stridemesh/transform/cat.h>
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/ops/attention.h>
 #include <stridemesh/transform/ops/grads.h>
 #include <stridemesh/transform/ops/sparse.h>
 #include <stridemesh/transform/ops/view_grads.h>

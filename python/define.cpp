@@ -152,7 +152,7 @@ nb::object make_variadic(const Draft& draft) {
 
 template <std::size_t Count = 1>
 nb::object make_callable(const Draft& draft) {
-  constexpr std::size_t kMostParameters = 8;
+  constexpr std::size_t kMostParameters = 9;
   if constexpr (Count > kMostParameters) {
     throw std::logic_error(concat("too many parameters in ", draft.declaration));
   } else {

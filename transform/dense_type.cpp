@@ -5,6 +5,7 @@
 #include <stridemesh/transform/cat.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/indexing/dense_ops.h>
+#include <stridemesh/transform/ops/attention_block.h>
 #include <stridemesh/transform/tensor_functions.h>
 
 namespace stridemesh {
@@ -47,6 +48,8 @@ class DenseType final : public TensorType {
     }
     return results;
   }
+
+  OpResults attend(const AttentionCall& call) const override { return attend_dense(call); }
 
   void check_together(Op op, X a, X b) const override {
     if (b.is_distributed()) fail<TypeError>(op, "a DistTensor cannot stand beside a dense tensor");

@@ -8,6 +8,8 @@
 
 namespace stridemesh::detail {
 
+struct AttentionCall;
+
 /// An advanced index that has been applied to a tensor; see indexing/selection.h.
 class AnySelection {
  public:
@@ -90,6 +92,8 @@ class TensorType {
   /// caller gave is borrowed from `args`.
   virtual OpResults run(const OpArgs& args, X leader, const OpRule& rule,
                         const OpKernel& kernel) const = 0;
+  /// Attention or its gradients, which no rule describes; see ops/attention_block.h.
+  virtual OpResults attend(const AttentionCall& call) const = 0;
 
   /// Refuses two tensors that no op can take together.
   virtual void check_together(Op op, X a, X b) const = 0;

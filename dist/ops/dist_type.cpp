@@ -5,6 +5,7 @@
 #include <set>
 
 #include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/ops/attention.h>
 #include <stridemesh/dist/ops/dist_type.h>
 #include <stridemesh/dist/ops/indexing/indexing.h>
 #include <stridemesh/dist/ops/reshard.h>
@@ -37,6 +38,8 @@ class DistType final : public TensorType {
                 const OpKernel& kernel) const override {
     return run_on_shards(args, own(leader), rule, kernel);
   }
+
+  OpResults attend(const AttentionCall& call) const override { return attend_on_shards(call); }
 
   void check_together(Op op, X a, X b) const override {
     if (b.is_distributed()) detail::check_together(op, own(a), own(b));

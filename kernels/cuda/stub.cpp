@@ -1,5 +1,6 @@
 // Stands in for the CUDA kernels in a build without CUDA, where no tensor can be on a GPU.
 
+#include <stridemesh/kernels/attention.h>
 #include <stridemesh/kernels/box_table.h>
 #include <stridemesh/kernels/builtins.h>
 
@@ -7,5 +8,13 @@ namespace stridemesh::detail {
 
 std::vector<Kernel> cuda_kernels() { return {}; }
 std::unique_ptr<BoxTable> make_cuda_box_table(int /*index*/) { return nullptr; }
+
+void cuda::attention_weights(const AttentionBlock& /*block*/, const DenseTensor& /*products*/,
+                             const DenseTensor& /*weights*/, const DenseTensor& /*factor*/) {}
+void cuda::attention_score_gradients(const AttentionBlock& /*block*/,
+                                     const DenseTensor& /*products*/,
+                                     const DenseTensor& /*dweights*/,
+                                     const DenseTensor& /*weights*/,
+                                     const DenseTensor& /*dscores*/) {}
 
 }  // namespace stridemesh::detail

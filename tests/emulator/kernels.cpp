@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include <stridemesh/kernels/cuda/compute/attention.cu>
 #include <stridemesh/kernels/cuda/compute/elementwise.cu>
 #include <stridemesh/kernels/cuda/compute/kernels.cu>
 #include <stridemesh/kernels/cuda/index.cu>

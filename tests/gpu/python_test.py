@@ -70,6 +70,37 @@ def test_an_export_outlives_the_work_on_the_consumers_stream(last_to_let_go):
     drop_target()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("float64", 1e-12), ("float32", 1e-5), ("float16", 4e-3), ("bfloat16", 3e-2)],
+)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 70), (259, 40)])
+def test_attention_gives_the_cpus_results(dtype, tolerance, queries, keys):
+    shapes = [(2, 2, queries, 3), (2, 1, keys, 3), (2, 1, keys, 2), (2, 2, queries, 2)]
+    *inputs, dout = (sm.randn(shape, seed).to(dtype) for seed, shape in enumerate(shapes))
+    bias = sm.randn((2, 1, keys, queries), 9).transpose(2, 3)
+
+    def results(device, mask, **options):
+        leaves = [x.to(device).clone().requires_grad_() for x in inputs]
+        out = sm.scaled_dot_product_attention(*leaves, mask.to(device), **options)
+        out.backward(dout.to(device))
+        return [
+            x.to("cpu").to("float64").numpy() for x in (out.detach(), *(x.grad for x in leaves))
+        ]
+
+    for mask, options in [
+        (bias, {}),
+        (bias > 0, {"is_causal": True, "query_offset": keys // 2}),
+        (bias[..., :1] > 0, {}),
+    ]:
+        for found, expected in zip(
+            *(results(d, mask, **options) for d in ("cuda", "cpu")), strict=True
+        ):
+            np.testing.assert_allclose(
+                found, expected, atol=tolerance * np.abs(expected).max(), equal_nan=False
+            )
+
+
 def test_use_stream_leaves_other_streams_free():
     stream = Stream()
     x = sm.empty(4, dtype=sm.uint8, device="cuda")

@@ -83,6 +83,39 @@ def test_ctrl_c_ends_run_threads() -> None:
     assert succeed(*python(source)) == "[0, 1]\n"
 
 
+def test_ctrl_c_ends_a_long_kernel() -> None:
+    """Each would take a minute or more. The inputs repeat their elements, to save memory."""
+    source = """
+        import os, signal, threading, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def product(dtype):
+            lines = sm.ones((64, 1 << 14), dtype=dtype).expand(1 << 16, -1, -1)
+            return lambda: lines @ lines.transpose(1, 2)
+
+        long = sm.ones((1, 1 << 19, 8))
+        many = sm.ones(1 << 20).expand(1 << 20, -1)
+        kernels = [
+            product("float32"),
+            product("int32"),
+            lambda: sm.scaled_dot_product_attention(long, long, long),
+            many.sum,
+            lambda: sm.run_threads(2, lambda ctx: many.argmax(1)),
+        ]
+        for kernel in kernels:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            start = time.process_time()
+            try:
+                kernel()
+            except KeyboardInterrupt:
+                print(time.process_time() - start)
+        assert long.sum().item() == long.numel()
+    """
+    seconds = succeed(*python(source), OMP_NUM_THREADS="2").split()
+    assert len(seconds) == 5
+    assert max(map(float, seconds)) < 4  # Of CPU time on two threads, which a busy machine keeps.
+
+
 def test_ctrl_c_ends_a_wait_under_mpirun(tmp_path: Path) -> None:
     source = """
         import os, signal, threading, time

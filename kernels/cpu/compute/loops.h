@@ -48,6 +48,16 @@ inline constexpr std::int64_t kRandomBlocks = 128;
 template <class T>
 using RangeFunction = void (*)(T* out, T start, T step, std::int64_t first, std::int64_t count);
 
+/// One row of attention's scores, whose count is a multiple of kScoreLanes.
+struct ScoreLoops {
+  /// Raises `largest` to the largest score, and writes exp(score - largest). Returns their sum.
+  float (*weights)(float* row, std::int64_t count, float& largest);
+  /// Turns scores into weights, and the weights' gradients in `drow` into those of the scores.
+  void (*gradients)(float* row, float* drow, std::int64_t count, float largest, float total,
+                    float delta);
+};
+inline constexpr std::int64_t kScoreLanes = 16;
+
 // Loops for any CPU. None computes in a narrow float, but `where` moves them.
 
 RowFunction plain_row(ElementOp op, DType dtype);
@@ -64,6 +74,7 @@ struct VectorLoops {
   RandomLoops (*random)(RandomLaw distribution, DType dtype);
   RangeFunction<std::int64_t> integer_range;
   RangeFunction<double> real_range;
+  ScoreLoops scores;
 };
 
 /// The best loops for this CPU, which are the plain ones where it has no better.

@@ -25,6 +25,7 @@
 #include <stridemesh/kernels/cpu/compute/vector_folds.inc>
 #include <stridemesh/kernels/cpu/compute/vector_math.inc>
 #endif
+#include <stridemesh/kernels/cpu/compute/vector_scores.inc>
 
 HWY_BEFORE_NAMESPACE();
 namespace stridemesh::detail::cpu::HWY_NAMESPACE {
@@ -98,9 +99,13 @@ RowFunction find_power(double exponent, DType dtype) {
   return nullptr;
 }
 
-constexpr VectorLoops kVectorLoops{
-    find_row,     find_power<-4, -2, -1, 1, 2, 4, 6>, find_folds, find_random, range<std::int64_t>,
-    range<double>};
+constexpr VectorLoops kVectorLoops{find_row,
+                                   find_power<-4, -2, -1, 1, 2, 4, 6>,
+                                   find_folds,
+                                   find_random,
+                                   range<std::int64_t>,
+                                   range<double>,
+                                   {scores::weights, scores::gradients}};
 
 void get_vector_loops(const VectorLoops** loops) { *loops = &kVectorLoops; }
 
