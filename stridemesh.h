@@ -37,6 +37,7 @@
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/ops/attention.h>
 #include <stridemesh/transform/ops/grads.h>
+#include <stridemesh/transform/ops/nn.h>
 #include <stridemesh/transform/ops/sparse.h>
 #include <stridemesh/transform/ops/view_grads.h>
 #include <stridemesh/transform/prepare_data.h>

@@ -22,6 +22,7 @@ nanobind_add_module(
   grads.cpp
   indexing.cpp
   launch.cpp
+  layers.cpp
   layouts.cpp
   link_communicator.cpp
   module.cpp

@@ -32,6 +32,7 @@ void bind_transfers(const Scopes& in);
 void bind_creation(const Scopes& in);
 void bind_indexing(const Scopes& in);
 void bind_sparse(const Scopes& in);
+void bind_layers(const Scopes& in);
 void bind_ops(const Scopes& in);
 void bind_user_ops(const Scopes& in);
 void bind_autograd(const Scopes& in);

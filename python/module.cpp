@@ -48,10 +48,11 @@ void bind_module(nb::module_& module) {
   bind_dlpack(module, dense);
   // A class is bound before the functions that take or return it.
   for (const auto bind :
-       {bind_context,   bind_launch,   bind_layouts,     bind_tensors,  bind_views,
-        bind_copies,    bind_moves,    bind_transfers,   bind_creation, bind_indexing,
-        bind_sparse,    bind_grads,    bind_ops,         bind_user_ops, bind_autograd,
-        bind_transform, bind_quantize, bind_weight_sync, bind_files,    bind_pickling}) {
+       {bind_context,  bind_launch,    bind_layouts,   bind_tensors,     bind_views,
+        bind_copies,   bind_moves,     bind_transfers, bind_creation,    bind_indexing,
+        bind_sparse,   bind_grads,     bind_layers,    bind_ops,         bind_user_ops,
+        bind_autograd, bind_transform, bind_quantize,  bind_weight_sync, bind_files,
+        bind_pickling}) {
     bind(in);
   }
   bind_torch_support(module);

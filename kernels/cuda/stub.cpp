@@ -3,11 +3,16 @@
 #include <stridemesh/kernels/attention.h>
 #include <stridemesh/kernels/box_table.h>
 #include <stridemesh/kernels/builtins.h>
+#include <stridemesh/kernels/layers.h>
 
 namespace stridemesh::detail {
 
 std::vector<Kernel> cuda_kernels() { return {}; }
 std::unique_ptr<BoxTable> make_cuda_box_table(int /*index*/) { return nullptr; }
+void layers::run_on_gpu(std::string_view op, const Job& /*job*/,
+                        std::span<const DenseTensor> /*tensors*/) {
+  fail<DeviceError>(op, "this build has no CUDA");
+}
 
 void cuda::attention_weights(const AttentionBlock& /*block*/, const DenseTensor& /*products*/,
                              const DenseTensor& /*weights*/, const DenseTensor& /*factor*/) {}

@@ -25,6 +25,9 @@ TORCH_FORMS = {
     "cross_entropy": lambda x, target, reduction="mean", ignored=-100: functional.cross_entropy(
         x, target, reduction=reduction, ignore_index=ignored
     ),
+    "rope": lambda x, start=0, theta=1e4: turned(x, start, theta),
+    "swiglu": lambda gate, up: functional.silu(gate) * up,
+    "dropout": lambda x, p, seed: x * torch.from_dlpack(sm.rand(x.shape, seed=seed) >= p) / (1 - p),
     "embedding": lambda weight, ids, sparse=False: functional.embedding(ids, weight),
     "index_get": lambda x, indices: x[indices],
     "index_add_": lambda x, dim, ids, source, alpha: x.index_add_(dim, ids, source, alpha=alpha),
@@ -41,6 +44,13 @@ def product(x, dim, keepdim):
     for one in dim:
         x = x.prod(one, True)
     return x if keepdim else x.squeeze(dim)
+
+
+def turned(x, start, theta):
+    length, half = x.shape[-2], x.shape[-1] // 2
+    angles = np.outer(np.arange(start, start + length), theta ** (-np.arange(half) / half))
+    pairs = torch.complex(*x.chunk(2, -1)) * torch.tensor(np.exp(1j * angles))
+    return torch.cat([pairs.real, pairs.imag], -1)
 
 
 def torch_form(name):

@@ -104,8 +104,10 @@ LayerNormGrads<T> layer_norm_grad(const T& x, const T& dout, const Dims& normali
 
 template <TensorLike T, TensorLike Target>
 T cross_entropy_grad(const T& logits, const T& dout, const Target& target,
-                     Reduction reduction = Reduction::mean, std::int64_t ignore_index = -100) {
-  return detail::grads(detail::kCrossEntropyOp, dout, logits, target, reduction, ignore_index)[0];
+                     Reduction reduction = Reduction::mean, std::int64_t ignore_index = -100,
+                     const OptionalTensor<T>& weight = std::nullopt, double label_smoothing = 0) {
+  return detail::grads(detail::kCrossEntropyOp, dout, logits, target, reduction, ignore_index,
+                       weight, label_smoothing)[0];
 }
 
 /// One gradient per input.

@@ -41,10 +41,13 @@ T layer_norm(const T& x, const Dims& normalized_shape,
 
 /// The loss of logits (rows, classes, ...) for the integer classes `target` (rows, ...). Rows whose
 /// class is `ignore_index` count for nothing; any other class out of range is an IndexError.
+/// `weight` has a factor for each class, and gets no gradient.
 template <TensorLike T, TensorLike Target>
 T cross_entropy(const T& logits, const Target& target, Reduction reduction = Reduction::mean,
-                std::int64_t ignore_index = -100) {
-  return detail::run_op(detail::kCrossEntropyOp, logits, target, reduction, ignore_index);
+                std::int64_t ignore_index = -100, const OptionalTensor<T>& weight = std::nullopt,
+                double label_smoothing = 0) {
+  return detail::run_op(detail::kCrossEntropyOp, logits, target, reduction, ignore_index, weight,
+                        label_smoothing);
 }
 
 }  // namespace stridemesh
