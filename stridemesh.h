@@ -27,6 +27,7 @@
 #include <stridemesh/io/dense/safetensors.h>
 #include <stridemesh/io/npy.h>
 #include <stridemesh/io/safetensors.h>
+#include <stridemesh/io/state_dict.h>
 #include <stridemesh/kernels/backend.h>
 #include <stridemesh/kernels/registry.h>
 #include <stridemesh/launch/init.h>

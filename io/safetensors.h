@@ -56,12 +56,4 @@ SkippedKeys load_into(const std::filesystem::path& path, const DistTensorMap& ta
 void save(const std::filesystem::path& path, const DistTensorMap& tensors,
           const SaveOptions& options = {});
 
-namespace detail {
-
-/// save(), where some of `tensors` stand for this rank's own `plain` tensors of the same names, as
-/// replicas on one mesh. It refuses those that differ by rank.
-void save_with_plain(const std::filesystem::path& path, const DistTensorMap& tensors,
-                     const DenseTensorMap& plain, const SaveOptions& options);
-
-}  // namespace detail
 }  // namespace stridemesh

@@ -11,6 +11,7 @@ nanobind_add_module(
   arguments.cpp
   arrays.cpp
   autograd.cpp
+  checkpoints.cpp
   context.cpp
   copies.cpp
   creation.cpp

@@ -40,6 +40,7 @@ void bind_grads(const Scopes& in);
 void bind_transform(const Scopes& in);
 void bind_quantize(const Scopes& in);
 void bind_weight_sync(const Scopes& in);
+void bind_checkpoints(const Scopes& in);
 void bind_files(const Scopes& in);
 void bind_pickling(const Scopes& in);
 

@@ -1,55 +1,14 @@
-#include <exception>
-#include <functional>
+#include <set>
 
+#include <stridemesh/io/format/contents.h>
 #include <stridemesh/io/npy.h>
 #include <stridemesh/io/safetensors.h>
 
 #include "families.h"
+#include "file_call.h"
 
 namespace stridemesh::python {
 namespace {
-
-using Path = std::filesystem::path;
-
-/// Runs a file op that may call back into Python. The library turns what a callback raises into an
-/// error on every rank; the rank that raised it gets the original.
-class FileCall {
- public:
-  /// Handles are borrowed from the call's arguments.
-  FileCall(std::string_view op, nb::handle progress) : progress_(progress) {
-    if (progress.is_none()) return;
-    const WithGil held;
-    if (PyCallable_Check(progress.ptr()) == 0) refuse({op, "progress"}, "a function", progress);
-  }
-
-  void call_back(const std::function<void()>& callback) {
-    const WithGil held;
-    try {
-      callback();
-    } catch (const nb::python_error&) {
-      raised_ = std::current_exception();
-      throw;
-    }
-  }
-
-  template <class Op>
-  auto run(const Op& op) {
-    Progress listener;
-    if (!progress_.is_none()) {
-      listener = [this](Int done, Int total) { call_back([&] { progress_(done, total); }); };
-    }
-    try {
-      return op(listener);
-    } catch (const Error&) {
-      if (raised_) std::rethrow_exception(raised_);
-      throw;
-    }
-  }
-
- private:
-  nb::handle progress_;
-  std::exception_ptr raised_;
-};
 
 PlacementRule rule_from(nb::handle placements, FileCall& call) {
   if (placements.is_none()) return {};
@@ -68,14 +27,14 @@ PlacementRule rule_from(nb::handle placements, FileCall& call) {
 
 nb::object load_tensors(const Path& path, const MaybeMesh& mesh, nb::handle placements,
                         const std::optional<std::vector<std::string>>& names,
-                        std::optional<Device> device, nb::handle progress) {
+                        std::optional<Device> device, nb::handle progress, bool verify) {
   check_destination("load", mesh.has_value(), !placements.is_none(), device.has_value());
   FileCall call("load", progress);
   const PlacementRule rule = rule_from(placements, call);
   const auto read_to = [&](const auto&... where) {
     const WithoutGil released;
     return call.run([&](const Progress& listener) {
-      return load(path, where..., {names, listener});
+      return load(path, where..., {names, listener, verify});
     });
   };
   return mesh ? to_python(read_to(*mesh, rule)) : to_python(read_to(device.value_or(Device())));
@@ -91,29 +50,103 @@ AnyTensor load_array(const Path& path, const MaybeMesh& mesh,
   });
 }
 
+/// A dict of DistTensors and plain tensors, of which some may be PerRank.
+template <class Entry>
+class FlatState {
+ public:
+  FlatState(std::string_view op, std::string_view argument, nb::handle named) : op_(op) {
+    const nb::object marker = nb::module_::import_("stridemesh._per_rank").attr("PerRank");
+    nb::object unwrapped = nb::borrow(named);
+    if (nb::hasattr(named, "items")) {
+      unwrapped = nb::dict();
+      for (const nb::handle item : named.attr("items")()) {
+        const bool is_marked = nb::isinstance(item[1], marker);
+        if (is_marked) per_rank_.insert(convert<std::string>(op, "each name", item[0]));
+        unwrapped[item[0]] = is_marked ? nb::object(item[1].attr("value")) : nb::object(item[1]);
+      }
+    }
+    entries_ = convert<std::map<std::string, Entry>>(op, argument, unwrapped);
+  }
+
+  /// That of the first DistTensor, or null if all are dense.
+  const Context* context() const {
+    for (const auto& entry : entries_) {
+      if (entry.second.dist != nullptr) return &entry.second.dist->context();
+    }
+    if (per_rank_.empty()) return nullptr;
+    fail<ValueError>(op_, "PerRank needs a DistTensor beside it, which says who the ranks are");
+  }
+
+  DenseTensorMap dense() const {
+    DenseTensorMap tensors;
+    for (const auto& [name, x] : entries_) tensors.emplace_hint(tensors.end(), name, *x.dense);
+    return tensors;
+  }
+
+  StateDict state() const {
+    StateDict state;
+    for (const auto& [name, x] : entries_) {
+      if (x.dist != nullptr && per_rank_.contains(name)) {
+        fail<TypeError>(op_, "'", name, "' is a DistTensor, so it cannot be PerRank");
+      } else if (x.dist != nullptr) {
+        state.add(name, *x.dist);
+      } else if (per_rank_.contains(name)) {
+        state.add(name, PerRank{*x.dense});
+      } else if (x.dense->has_storage()) {  // gather() gives none outside its mesh.
+        state.add(name, *x.dense);
+      }
+    }
+    return state;
+  }
+
+ private:
+  std::string_view op_;
+  std::map<std::string, Entry> entries_;
+  std::set<std::string> per_rank_;
+};
+
 void save_tensors(const Path& path, nb::handle named, const std::optional<Metadata>& metadata,
-                  std::optional<Int> max_file_bytes, nb::handle progress) {
-  auto tensors = convert<std::map<std::string, Tensor>>("save", "tensors", named);
-  OperandFitter fitter("save");
-  fitter.consider(tensors);
+                  std::optional<Int> max_file_bytes, nb::handle progress,
+                  std::optional<DType> dtype, std::optional<Int> keep_last) {
+  const FlatState<Tensor> tensors("save", "tensors", named);
   FileCall call("save", progress);
-  const auto write_with = [&](const auto& write) {
+  const WithoutGil released;
+  call.run([&](const Progress& listener) {
+    const SaveOptions options{metadata.value_or(Metadata()), max_file_bytes, listener, dtype,
+                              as_count(keep_last)};
+    const Context* const context = tensors.context();
+    if (context == nullptr) return save(path, tensors.dense(), options);
+    detail::save_each_name("save", *context, path, detail::Format::named, tensors.state(), options);
+  });
+}
+
+SaveHandle save_in_background(const Path& path, nb::handle named,
+                              const std::optional<Metadata>& metadata,
+                              std::optional<Int> max_file_bytes, std::optional<DType> dtype,
+                              std::optional<Int> keep_last) {
+  const FlatState<Tensor> tensors("save_async", "tensors", named);
+  const Context* const context = tensors.context();
+  if (context == nullptr) fail<TypeError>("save_async", "it needs at least one DistTensor");
+  return awaited_at_exit([&] {
     const WithoutGil released;
-    call.run([&](const Progress& listener) {
-      write({metadata.value_or(Metadata()), max_file_bytes, listener});
-    });
-  };
-  if (!fitter.is_sharded()) {
-    const DenseTensorMap dense = fitter.fit(As<DenseTensor>(), tensors);
-    return write_with([&](const SaveOptions& options) { save(path, dense, options); });
-  }
-  DenseTensorMap plain;
-  for (const auto& [name, x] : tensors) {
-    if (x.dist == nullptr) plain.emplace(name, *x.dense);
-  }
-  const DistTensorMap all = fitter.fit(As<DistTensor>(), tensors);
-  write_with(
-      [&](const SaveOptions& options) { detail::save_with_plain(path, all, plain, options); });
+    return save_async(
+        *context, path, tensors.state(),
+        {metadata.value_or(Metadata()), max_file_bytes, nullptr, dtype, as_count(keep_last)});
+  }());
+}
+
+SkippedKeys load_into_tensors(const Path& path, nb::handle named, nb::handle progress, bool strict,
+                              bool verify, bool skip_per_rank) {
+  const FlatState<Target> targets("load_into", "targets", named);
+  FileCall call("load_into", progress);
+  const WithoutGil released;
+  return call.run([&](const Progress& listener) {
+    const LoadIntoOptions options{strict, listener, verify, skip_per_rank};
+    const Context* const context = targets.context();
+    if (context == nullptr) return load_into(path, targets.dense(), options);
+    StateDict state = targets.state();
+    return load_into(*context, path, state, options);
+  });
 }
 
 void bind_skipped_keys(nb::module_& module) {
@@ -126,19 +159,20 @@ void bind_skipped_keys(nb::module_& module) {
       [](SkippedKeys* self, nb::handle missing, nb::handle unexpected) {
         using Names = std::vector<std::string>;
         new (self) SkippedKeys{convert<Names>("SkippedKeys", "missing_keys", missing),
-                               convert<Names>("SkippedKeys", "unexpected_keys", unexpected)};
+                               [names = convert<Names>("SkippedKeys", "unexpected_keys",
+                                                       unexpected)] { return names; }};
       },
       nb::sig("def __init__(self, missing_keys: Iterable[str], unexpected_keys: Iterable[str]) "
               "-> None"),
       nb::arg("missing_keys"), nb::arg("unexpected_keys"));
   const auto both = [](const SkippedKeys& keys) {
-    return to_python(std::pair(keys.missing_keys, keys.unexpected_keys));
+    return to_python(std::pair(keys.missing_keys(), keys.unexpected_keys()));
   };
   const Scope own{type};
   own.property<SkippedKeys>("missing_keys", "The targets that the source lacks.",
-                            [](const SkippedKeys& keys) { return keys.missing_keys; });
+                            [](const SkippedKeys& keys) { return keys.missing_keys(); });
   own.property<SkippedKeys>("unexpected_keys", "The tensors of the source that have no target.",
-                            [](const SkippedKeys& keys) { return keys.unexpected_keys; });
+                            [](const SkippedKeys& keys) { return keys.unexpected_keys(); });
   own.def_with_gil<SkippedKeys>("__iter__(self) -> Iterator[list[str]]", "",
                                 [both](const SkippedKeys& keys) { return nb::iter(both(keys)); });
   own.def_with_gil<SkippedKeys>("__repr__(self) -> str", "", [both](const SkippedKeys& keys) {
@@ -147,27 +181,30 @@ void bind_skipped_keys(nb::module_& module) {
   });
 }
 
-nb::dict describe_file(const Path& path) {
-  FileInfo info;
-  {
-    const WithoutGil released;
-    info = inspect(path);
-  }
+}  // namespace
+
+nb::dict describe_contents(const FileInfo& info) {
+  std::vector<nb::object> files;
+  files.reserve(info.files.size());
+  for (const Path& file : info.files) files.push_back(to_python(file.string()));
   const nb::dict tensors;
   for (const TensorInfo& tensor : info.tensors) {
     const nb::dict entry;
     entry["dtype"] = tensor.dtype;
     entry["shape"] = to_python(tensor.shape);
-    entry["file"] = to_python(info.files[tensor.file].string());
+    entry["file"] = files[tensor.file];
+    if (!tensor.aliases.empty()) entry["aliases"] = to_python(tensor.aliases);
     tensors[to_python(tensor.name)] = entry;
   }
+  const nb::dict values;
+  for (const auto& [name, value] : info.values) values[to_python(name)] = to_python(value.json());
   nb::dict result;
   result["tensors"] = tensors;
   result["metadata"] = to_python(info.metadata);
+  if (!info.values.empty()) result["values"] = values;
+  if (!info.unreadable.empty()) result["unreadable"] = to_python(info.unreadable);
   return result;
 }
-
-}  // namespace
 
 void bind_files(const Scopes& in) {
   using MaybeDevice = std::optional<Device>;
@@ -197,36 +234,48 @@ void bind_files(const Scopes& in) {
       });
 
   files.def_with_gil<Path, MaybeMesh, nb::handle, std::optional<std::vector<std::string>>,
-                     MaybeDevice, nb::handle>(
+                     MaybeDevice, nb::handle, bool>(
       "load(path, mesh=None, placements: _PlacementRule=None, names=None, device=None, "
-      "progress: _Progress=None) -> dict[str, _Tensor]",
-      "Reads a safetensors file or a Hugging Face folder: all its tensors, or `names`. With a "
-      "mesh,\n"
-      "all ranks of the context call it. `placements` is a function (name, shape) -> list or a "
-      "dict\n"
-      "by name; a tensor that gets none is replicated.",
+      "progress: _Progress=None, verify=True) -> dict[str, _Tensor]",
+      "Reads a file or folder of named tensors: all of them, or `names`. With a mesh, all ranks\n"
+      "of the context call it. `placements` is a function (name, shape) -> list or a dict by\n"
+      "name; a tensor that gets none is replicated. With `verify`, checksums are checked.",
       load_tensors);
-  files.def<Path, std::map<std::string, Target>, nb::handle, bool>(
-      "load_into(path, targets, progress: _Progress=None, strict=True)",
+  files.def_with_gil<Path, nb::handle, nb::handle, bool, bool, bool>(
+      "load_into(path, targets: _State, progress: _Progress=None, strict=True, verify=True, "
+      "skip_per_rank=False)",
       "Fills each tensor or view from the one of its name and shape, with a cast if need be.\n"
-      "Unless `strict`, a target that the file lacks is left as it is. Returns what it skipped.",
-      [](const Path& path, const auto& targets, nb::handle progress, bool strict) {
-        return FileCall("load_into", progress).run([&](const Progress& listener) {
-          return load_into(path, targets, LoadIntoOptions{strict, listener});
-        });
-      });
-  files.def_with_gil<Path, nb::handle, std::optional<Metadata>, std::optional<Int>, nb::handle>(
-      "save(path, tensors: Mapping[str, DistTensor | _Array], metadata=None, max_file_bytes=None, "
-      "progress: _Progress=None)",
+      "Unless `strict`, a target that the file lacks is left as it is. Returns what it skipped.\n"
+      "With `skip_per_rank`, so are PerRank targets that another number of ranks saved.",
+      load_into_tensors);
+  using MaybeInt = std::optional<Int>;
+  files.def_with_gil<Path, nb::handle, std::optional<Metadata>, MaybeInt, nb::handle,
+                     std::optional<DType>, MaybeInt>(
+      "save(path, tensors: _State, metadata=None, max_file_bytes=None, progress: _Progress=None, "
+      "dtype=None, keep_last=None)",
       "Saves a dict as safetensors, atomically. The result is a folder if `path` is one, ends in\n"
       "a slash or comes with `max_file_bytes`. For DistTensors, all ranks of the context call it,\n"
-      "and the plain tensors beside them must be equal on all.",
+      "and the plain tensors beside them must be equal on all, or PerRank. Floats are stored as\n"
+      "`dtype`. `keep_last` removes all but so many of step-100, step-200 and so on.",
       save_tensors);
-  files.def_with_gil<Path>("inspect(path) -> dict[str, Any]",
-                           "Reads only the headers of a file or folder. 'tensors' gives each "
-                           "name's 'dtype', 'shape' and\n"
-                           "'file'; 'metadata' is that of safetensors.",
-                           describe_file);
+  files.def_with_gil<Path, nb::handle, std::optional<Metadata>, MaybeInt, std::optional<DType>,
+                     MaybeInt>(
+      "save_async(path, tensors: _State, metadata=None, max_file_bytes=None, dtype=None, "
+      "keep_last=None)",
+      "save() that returns once it has copied the shards, which may then change. A tied weight is\n"
+      "stored once. If the save fails, all ranks raise at wait(), or at their next save or load.",
+      save_in_background);
+  files.def_with_gil<Path>(
+      "inspect(path) -> dict[str, Any]",
+      "Reads only the headers of a file or folder. 'tensors' gives each name's 'dtype', 'shape',\n"
+      "'file' and any 'aliases'; 'metadata' is that of safetensors. Where there are any, 'values'\n"
+      "has the JSON of a state's other entries, and 'unreadable' the tensors of unknown dtypes.",
+      [](const Path& path) {
+        return describe_contents([&] {
+          const WithoutGil released;
+          return inspect(path);
+        }());
+      });
 }
 
 }  // namespace stridemesh::python

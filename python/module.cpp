@@ -51,8 +51,8 @@ void bind_module(nb::module_& module) {
        {bind_context,  bind_launch,    bind_layouts,   bind_tensors,     bind_views,
         bind_copies,   bind_moves,     bind_transfers, bind_creation,    bind_indexing,
         bind_sparse,   bind_grads,     bind_layers,    bind_ops,         bind_user_ops,
-        bind_autograd, bind_transform, bind_quantize,  bind_weight_sync, bind_files,
-        bind_pickling}) {
+        bind_autograd, bind_transform, bind_quantize,  bind_weight_sync, bind_checkpoints,
+        bind_files,    bind_pickling}) {
     bind(in);
   }
   bind_torch_support(module);

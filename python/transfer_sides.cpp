@@ -15,7 +15,7 @@ namespace {
 
 class SideReader {
  public:
-  SideReader(std::string_view op, WatchedMemory& memory, bool is_written)
+  SideReader(std::string_view op, WatchedMemory* memory, bool is_written)
       : op_(op), memory_(memory), is_written_(is_written) {}
 
   TransferSide read_all(nb::handle side) && {
@@ -53,7 +53,7 @@ class SideReader {
 
   void watch_storage(std::string op, const Storage& storage) {
     declare_use(op, storage);
-    memory_.add(std::move(op), storage, is_written_);
+    if (memory_ != nullptr) memory_->add(std::move(op), storage, is_written_);
   }
 
   /// Never a copy, which later runs would read or write in place of the array.
@@ -96,14 +96,14 @@ class SideReader {
   }
 
   std::string_view op_;
-  WatchedMemory& memory_;
+  WatchedMemory* memory_;
   bool is_written_;
   TransferSide side_;
 };
 
 }  // namespace
 
-TransferSide read_side(std::string_view op, nb::handle side, WatchedMemory& memory,
+TransferSide read_side(std::string_view op, nb::handle side, WatchedMemory* memory,
                        bool is_written) {
   return SideReader(op, memory, is_written).read_all(side);
 }

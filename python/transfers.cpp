@@ -81,8 +81,8 @@ class PythonTransfer {
     TransferOptions options{.name = op_};
     agree_with_gil(op_, context_, [&] {
       options.strict = convert<bool>(op_, "strict", strict);
-      written = read_side(op_, targets, memory_, true);
-      read = read_side(op_, sources, memory_, false);
+      written = read_side(op_, targets, &memory_, true);
+      read = read_side(op_, sources, &memory_, false);
     });
     counts_ = {written.entries().size(), read.entries().size()};
     const WithoutGil released;

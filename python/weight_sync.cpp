@@ -67,7 +67,7 @@ class PythonPublisher {
       number = convert<std::optional<Int>>(kOp, "version", version);
       if (sources.is_none()) return memory_.before_run(false);
       WatchedMemory memory;
-      publisher_.set_sources(read_side(kOp, sources, memory, false));
+      publisher_.set_sources(read_side(kOp, sources, &memory, false));
       memory_ = std::move(memory);
     });
     const WithoutGil released;
@@ -85,7 +85,7 @@ class PythonPublisher {
     TransferSide side;
     agree_with_gil("Publisher", context_, [&] {
       options = read_options();
-      side = read_side("Publisher", sources, memory_, false);
+      side = read_side("Publisher", sources, &memory_, false);
     });
     const WithoutGil released;
     return {context_, side, options};
@@ -150,7 +150,7 @@ class PythonSubscriber {
  private:
   TransferSide watch_targets(std::string_view op, nb::handle targets) {
     WatchedMemory memory;
-    TransferSide side = read_side(op, targets, memory, true);
+    TransferSide side = read_side(op, targets, &memory, true);
     memory_ = std::move(memory);
     return side;
   }

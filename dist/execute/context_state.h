@@ -66,6 +66,8 @@ class ContextState {
   bool reads_peer_gpus = options.direct_copies;
   /// If set, moves are tallied here and not run.
   std::unique_ptr<std::vector<Traffic>> dry_run;
+  /// What save_async() keeps between calls. Its destructor waits for a save in flight.
+  std::shared_ptr<void> saves;
 
  private:
   std::unique_ptr<Supervisor> comm_;

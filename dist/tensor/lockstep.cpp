@@ -57,15 +57,9 @@ void check_same_tensor(std::string_view op, const DistTensor& x) {
 }
 
 void check_same_tensors(std::string_view op, const Context& context,
-                        const std::map<std::string, DistTensor>& tensors) {
-  const auto check = std::make_shared<HistoryCheck>(context);
-  for (const auto& [name, x] : tensors) {
-    check_readable(op, x);
-    check->add(x, name.empty() ? "the tensor" : concat("the tensor '", name, "'"));
-  }
-  check_same_op_on(
-      op, context, context.state().supervisor().rank_sets().of({}),
-      {tensors.size() + 1, [&] { return concat("of ", tensors.size(), " tensors"); }, check});
+                        std::shared_ptr<HistoryCheck> check) {
+  check_same_op_on(op, context, context.state().supervisor().rank_sets().of({}),
+                   {1, [] { return std::string("of named tensors"); }, std::move(check)});
 }
 
 void abandon_op(std::string_view op, const Context& context) {

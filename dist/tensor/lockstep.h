@@ -4,7 +4,7 @@
 // See Note [Fingerprints] in dist/sync/fingerprint.h.
 
 #include <cstdint>
-#include <map>
+#include <memory>
 #include <mutex>
 #include <new>
 #include <string>
@@ -15,6 +15,8 @@
 #include <stridemesh/dist/tensor/dist_tensor.h>
 
 namespace stridemesh::detail {
+
+class HistoryCheck;
 
 RankSet& rank_set_of(const ProcessMesh& mesh);
 
@@ -30,9 +32,9 @@ std::uint64_t digest_of(const Distribution& layout);
 /// For an op that mixes the ranks' data other than by a move: the ranks of x's mesh check that they
 /// mean the same tensor. Other ranks may call it too.
 void check_same_tensor(std::string_view op, const DistTensor& x);
-/// The same for tensors by name, among all ranks of the context.
+/// The same for several tensors, among all ranks of the context.
 void check_same_tensors(std::string_view op, const Context& context,
-                        const std::map<std::string, DistTensor>& tensors);
+                        std::shared_ptr<HistoryCheck> check);
 
 /// In a catch block, for an error of this rank alone in an op that communicates. Breaks the
 /// context, so that no peer waits. An error of memory or of a device becomes CommError.

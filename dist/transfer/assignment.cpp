@@ -23,33 +23,6 @@ std::int64_t size_of(const Region& region) {
   return size;
 }
 
-Bounds bounds_of(const Region& region) {
-  Bounds bounds;
-  for (const IndexSet& set : region) bounds.push_back(set.bounds());
-  return bounds;
-}
-
-/// The name to which all of `holders` that have elements are tied, if there is one.
-std::optional<std::string_view> common_tie(std::span<const Holder> holders, Side side) {
-  std::optional<std::string_view> name;
-  for (const Holder& holder : holders) {
-    if (holder.entry->is_empty) continue;
-    if (holder.entry->tied_to < 0) return std::nullopt;
-    const std::string_view own = holder.group->entries[side][holder.entry->tied_to].name;
-    if (name.value_or(own) != own) return std::nullopt;
-    name = own;
-  }
-  return name;
-}
-
-std::vector<Holder> all_holders(const NamedTensor::Holders& side) {
-  std::vector<Holder> holders = side.blocks;
-  for (const Version& version : side.versions) {
-    holders.insert(holders.end(), version.holders.begin(), version.holders.end());
-  }
-  return holders;
-}
-
 std::vector<NamedCopy> named_copies(const Catalog& catalog) {
   const auto dtypes_of = [](const NamedTensor::Holders& side) {
     boost::container::small_vector<std::optional<DType>, 2> dtypes;
@@ -423,6 +396,12 @@ class Assigner {
 };
 
 }  // namespace
+
+Bounds bounds_of(const Region& region) {
+  Bounds bounds;
+  for (const IndexSet& set : region) bounds.push_back(set.bounds());
+  return bounds;
+}
 
 Region region_of(const TransferEntry& target, const Bounds* bounds) {
   Region region;

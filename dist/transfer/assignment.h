@@ -75,8 +75,10 @@ Assignment make_assignment(std::string_view op, const Catalog& catalog, const Ho
                            int rank, bool strict, bool checksums,
                            const std::vector<const TransferEntry*>& targets);
 
-/// The global indices of a target's elements, within `bounds` if given.
+/// The global indices of an entry's elements, within `bounds` if given.
 Region region_of(const TransferEntry& target, const Bounds* bounds = nullptr);
+
+Bounds bounds_of(const Region& region);
 
 /// 0 for `rank` itself, 1 on its host, and 2 elsewhere.
 inline int distance_to(const Hosts& hosts, int rank, int other) {

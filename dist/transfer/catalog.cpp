@@ -17,6 +17,26 @@ int Version::index_on(int rank) const {
   return -1;
 }
 
+std::vector<Holder> all_holders(const NamedTensor::Holders& side) {
+  std::vector<Holder> holders = side.blocks;
+  for (const Version& version : side.versions) {
+    holders.insert(holders.end(), version.holders.begin(), version.holders.end());
+  }
+  return holders;
+}
+
+std::optional<std::string_view> common_tie(std::span<const Holder> holders, Side side) {
+  std::optional<std::string_view> name;
+  for (const Holder& holder : holders) {
+    if (holder.entry->is_empty) continue;
+    if (holder.entry->tied_to < 0) return std::nullopt;
+    const std::string_view own = holder.group->entries[side][holder.entry->tied_to].name;
+    if (name.value_or(own) != own) return std::nullopt;
+    name = own;
+  }
+  return name;
+}
+
 Catalog::Catalog(std::string_view op, const Context& context, const std::string& own_manifest)
     : op_(op), context_(context) {
   gather(own_manifest);

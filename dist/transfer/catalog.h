@@ -4,6 +4,8 @@
 
 #include <array>
 #include <deque>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -55,6 +57,10 @@ struct NamedTensor {
   Side first_side;
   int first_rank;
 };
+
+std::vector<Holder> all_holders(const NamedTensor::Holders& side);
+/// The name to which all of `holders` that have elements are tied, if there is one.
+std::optional<std::string_view> common_tie(std::span<const Holder> holders, Side side);
 
 class Catalog {
  public:

@@ -74,6 +74,12 @@ class ScaleFinder {
 
 }  // namespace
 
+bool is_scale_name(std::string_view name) {
+  return name.find("scale") != std::string_view::npos && parse_name(name).is_scale;
+}
+
+std::string scale_owner(std::string_view name) { return parse_name(name).owner; }
+
 void check_scales(std::string_view op, std::span<const NamedCopy> copies, bool reads_parts) {
   std::optional<ScaleFinder> finder;  // Most copies need none.
   for (const NamedCopy& copy : copies) {

@@ -6,11 +6,16 @@
 
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include <stridemesh/dense/dtype.h>
 
 namespace stridemesh::detail {
+
+bool is_scale_name(std::string_view name);
+/// What the name of a weight and those of its scales have in common.
+std::string scale_owner(std::string_view name);
 
 /// A name on either side of a copy. One with several dtypes on a side is listed for each pair.
 struct NamedCopy {

@@ -1,67 +1,64 @@
 #pragma once
 
-// Moves a strided tensor on any device to and from its place in a file, a block at a time. Every
-// load and save, of every format and layout, comes down to these two functions.
+// Tensors of any strides and on any device pass to and from files a block at a time.
 
-#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string_view>
 
 #include <stridemesh/dense/dense_tensor.h>
-#include <stridemesh/dense/views.h>
+#include <stridemesh/dense/device_backend.h>
 #include <stridemesh/io/dense/file_runs.h>
-#include <stridemesh/io/format/file.h>
-#include <stridemesh/transform/blocks.h>
 
 namespace stridemesh::detail {
 
 inline constexpr std::int64_t kLargestBlockBytes = 8 << 20;
 
-/// What to allocate for a block. The pool keeps a block of each size, so there must be few sizes.
-constexpr std::int64_t pooled_size(std::int64_t bytes) {
-  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes)));
-}
-
-struct BlockOptions {
-  /// A call holds at most three blocks: one on the host, one on the device, and a file window.
-  std::int64_t block_bytes = kLargestBlockBytes;
-  /// Hears after each block which fraction of the call is done.
-  std::function<void(double)> on_block = nullptr;
-};
-
-/// Lets `count` holders of the same values share the work on them. This one is number `turn`.
-struct WorkShare {
-  std::int64_t turn = 0;
-  std::int64_t count = 1;
-};
-
-/// Fills `target` with the part of `tensor` that it stands for, cast to its dtype. Throws if the
-/// file has been written to since it was opened.
-void read_part(const File& file, const TensorInfo& tensor, const PartRuns& part,
-               const DenseTensor& target, const BlockOptions& options);
-
-/// Writes `source` as that part of `tensor`, with one system call or more for each run.
-void write_part(const File& file, const TensorInfo& tensor, const PartRuns& part,
-                const DenseTensor& source, const BlockOptions& options, WorkShare share = {});
-
-/// A hash of the values of `x`. It depends on `block_bytes`, but not on strides or the device.
-std::size_t digest_of(const DenseTensor& x, std::int64_t block_bytes);
-
-/// Turns the steps through a list of tensors into calls of a user's Progress.
-class ProgressMeter {
+/// Host memory for blocks that a file cannot reach directly. It grows as they need.
+class HostBlock {
  public:
-  ProgressMeter(const Progress& progress, std::span<const TensorInfo> tensors);
-
-  /// `fraction` of `tensor` is done.
-  void within(const TensorInfo& tensor, double fraction) const;
-  void finish(const TensorInfo& tensor);
+  /// `block` itself if it is row-major host memory of that dtype, else a stand-in that is.
+  DenseTensor image_of(const DenseTensor& block, DType dtype);
 
  private:
-  const Progress& progress_;
+  Handle memory_;
+  std::int64_t bytes_ = 0;
+};
+
+/// Calls `visit(offset, bytes)` for each run that `values`, which are `part` of `tensor`, have in
+/// the file. Returns what they add to the tensor's checksum.
+using RunVisitor = std::function<void(std::int64_t, std::span<const std::byte>)>;
+std::uint64_t for_each_run(const TensorInfo& tensor, const TensorPart& part,
+                           const DenseTensor& values, std::int64_t block_bytes, HostBlock& host,
+                           const RunVisitor& visit);
+
+/// Runs `allocate`. If memory runs out, the error names the op, `what` it was for and the size.
+template <class Allocate>
+auto allocating(std::string_view op, std::string_view what, std::int64_t bytes,
+                const Allocate& allocate) try {
+  return allocate();
+} catch (const DeviceError& error) {
+  fail<DeviceError>(op, "cannot allocate ", what, ", which has ", bytes, " bytes: ", error.what());
+}
+
+/// Turns this rank's bytes into calls of a user's Progress, which counts those of all ranks.
+class ProgressMeter {
+ public:
+  ProgressMeter() = default;
+  ProgressMeter(Progress progress, std::int64_t own_bytes, std::int64_t all_bytes)
+      : progress_(std::move(progress)), own_bytes_(own_bytes), all_bytes_(all_bytes) {}
+
+  std::int64_t own_bytes() const { return own_bytes_; }
+  void advance(std::int64_t bytes);
+  void finish() const;
+
+ private:
+  Progress progress_;
+  std::int64_t own_bytes_ = 0;
+  std::int64_t all_bytes_ = 0;
   std::int64_t done_ = 0;
-  std::int64_t total_ = 0;
 };
 
 }  // namespace stridemesh::detail

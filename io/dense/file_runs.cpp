@@ -2,39 +2,52 @@
 
 namespace stridemesh::detail {
 
-FileRuns::FileRuns(const TensorInfo& tensor, const Dims& local_shape, const PartRuns& part)
-    : part_(part), offset_(tensor.offset), current_{tensor.offset, tensor.nbytes()} {
-  const int ndim = tensor.shape.ndim();
-  std::int64_t stride = element_size(tensor.dtype);
-  for (int k = 0; k < ndim; ++k) {
-    const int dim = tensor.fortran_order ? k : ndim - 1 - k;
-    const bool is_unsharded = local_shape[dim] == tensor.shape[dim];
-    if (!is_unsharded || !levels_.empty()) {
-      const Run first = is_unsharded ? Run{0, tensor.shape[dim]} : part(dim, 0);
-      levels_.insert(levels_.begin(),
-                     {dim, stride, first.length == local_shape[dim], first, first});
+TensorPart whole_of(const Dims& shape) {
+  TensorPart part;
+  for (const std::int64_t size : shape) part.emplace_back(Range{0, size});
+  return part;
+}
+
+Dims shape_of(const TensorPart& part) {
+  Dims shape;
+  for (const IndexSet& indices : part) shape.push_back(indices.size());
+  return shape;
+}
+
+FileRuns::FileRuns(const StoredBox& box, std::int64_t element_bytes, const TensorPart& part)
+    : offset_(box.offset) {
+  std::int64_t stride = element_bytes;
+  std::int64_t own_bytes = element_bytes;
+  for (int k = box.order.ndim() - 1; k >= 0; --k) {
+    const std::int64_t dim = box.order[k];
+    if (part[dim].size() < box.shape[dim] || !levels_.empty()) {
+      const Range first = part[dim].next_run();
+      levels_.insert(levels_.begin(), {&part[dim], stride, first, first});
+      offset_ -= box.origin[dim] * stride;
     }
-    stride *= tensor.shape[dim];
+    stride *= box.shape[dim];
+    own_bytes *= part[dim].size();
   }
+  current_ = {box.offset, stride};
   if (!levels_.empty()) locate();
-  is_one_run_ = current_.length == local_shape.product() * element_size(tensor.dtype);
+  is_one_run_ = current_.length == own_bytes;
 }
 
 void FileRuns::advance() {
   // An odometer whose last wheel moves by whole runs, and the others by single indices.
-  std::int64_t step = levels_.back().rest.length;
+  std::int64_t step = levels_.back().rest.size();
   for (auto level = levels_.rbegin(); level != levels_.rend(); ++level, step = 1) {
-    Run& rest = level->rest;
-    rest = {rest.begin + step, rest.length - step};
-    if (rest.length == 0 && !level->is_interval) rest = part_(level->dim, rest.begin);
-    if (rest.length > 0) break;
+    Range& rest = level->rest;
+    rest.begin += step;
+    if (rest.empty() && !level->indices->is_interval()) rest = level->indices->next_run(rest.begin);
+    if (!rest.empty()) break;
     rest = level->first;
   }
   locate();
 }
 
 void FileRuns::locate() {
-  current_ = {offset_, levels_.back().rest.length * levels_.back().stride};
+  current_ = {offset_, levels_.back().rest.size() * levels_.back().stride};
   for (const Level& level : levels_) current_.begin += level.rest.begin * level.stride;
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <span>
 
+#include <boost/container/small_vector.hpp>
 #include <boost/container/static_vector.hpp>
 
-#include <stridemesh/io/format/file_info.h>
+#include <stridemesh/dist/layout/index_set.h>
+#include <stridemesh/io/format/checkpoint.h>
 
 namespace stridemesh::detail {
 
@@ -19,15 +21,17 @@ struct Run {
   std::int64_t end() const { return begin + length; }
 };
 
-/// Names a part of a tensor, which is the product of one set of indices per dim: it gives the first
-/// run of the set for `dim` at or after `from`, or an empty run. Unsharded dims are not asked for.
-using PartRuns = std::function<Run(int dim, std::int64_t from)>;
+/// Some elements of a tensor: the product of one set of indices for each dim.
+using TensorPart = boost::container::small_vector<IndexSet, 2>;
+
+TensorPart whole_of(const Dims& shape);
+Dims shape_of(const TensorPart& part);
 
 /// Walks the bytes that a part of a tensor has in a file, in increasing order.
 class FileRuns {
  public:
-  /// The part has the shape `local_shape`, which is not empty.
-  FileRuns(const TensorInfo& tensor, const Dims& local_shape, const PartRuns& part);
+  /// `part` lies inside the box, is not empty, and outlives this.
+  FileRuns(const StoredBox& box, std::int64_t element_bytes, const TensorPart& part);
 
   /// The next consecutive bytes, at most `most` of them. Some must be left.
   Run take(std::int64_t most) {
@@ -42,20 +46,18 @@ class FileRuns {
 
  private:
   struct Level {
-    int dim;
+    const IndexSet* indices;
     std::int64_t stride;  // In bytes.
-    bool is_interval;
-    Run first;
-    Run rest;  // What is left of the run that the walk is in.
+    Range first;
+    Range rest;  // What is left of the run that the walk is in.
   };
 
   void advance();
   void locate();
 
-  const PartRuns& part_;
   // From the outermost dim in the file to the innermost one that is sharded.
   boost::container::static_vector<Level, kMaxDims> levels_;
-  std::int64_t offset_;
+  std::int64_t offset_;  // Of where the tensor's first element would be.
   Run current_;
   bool is_one_run_;
 };

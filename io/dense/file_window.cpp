@@ -11,19 +11,23 @@ namespace stridemesh::detail {
 
 FileWindow::~FileWindow() { cpu::simd().end_streaming(); }
 
-void FileWindow::read(Run run, std::byte* target, bool streamed) {
+void FileWindow::copy(std::span<const std::byte> bytes, std::byte* target, bool may_stream) {
   constexpr std::int64_t kShortestStreamed = 256;
-  while (run.length > 0) {
-    if (run.begin >= shown_.end()) move_to(run.begin);
-    const std::int64_t count = std::min(run.length, shown_.end() - run.begin);
-    if (streamed && count >= kShortestStreamed) {
-      stream({run.begin, count}, target);
-    } else {
-      std::memcpy(target, data_ + (run.begin - shown_.begin), count);
-    }
-    target += count;
-    run = {run.begin + count, run.length - count};
+  const std::int64_t length = std::ssize(bytes);
+  if (!streams_ || !may_stream || length < kShortestStreamed) {
+    std::memcpy(target, bytes.data(), length);
+    return;
   }
+  // The hardware does not prefetch across gaps, so each run fetches the likely next one.
+  const std::int64_t begin = bytes.data() - data_;
+  const std::int64_t next = 2 * begin - std::exchange(last_streamed_, begin);
+  const std::int64_t fetched =
+      next > begin ? std::clamp<std::int64_t>(shown_.length - next, 0, length) : 0;
+  const auto line_count = static_cast<std::size_t>(fetched / cpu::kCacheLine);
+  while (lines_.size() < line_count) lines_.push_back(lines_.size() * cpu::kCacheLine);
+  lines_.resize(line_count);
+  cpu::Lookahead ahead(lines_, {fetched > 0 ? data_ + next : data_}, length);
+  cpu::simd().stream(target, bytes.data(), length, ahead);
 }
 
 void FileWindow::check() const {
@@ -32,21 +36,10 @@ void FileWindow::check() const {
   file_.fail("cannot read: the system has lost a part of the file");
 }
 
-void FileWindow::stream(Run run, std::byte* target) {
-  // The hardware does not prefetch across gaps, so each run fetches the likely next one.
-  const std::int64_t next = 2 * run.begin - std::exchange(last_streamed_, run.begin);
-  const std::int64_t fetched = std::clamp<std::int64_t>(shown_.end() - next, 0, run.length);
-  const auto line_count = static_cast<std::size_t>(fetched / cpu::kCacheLine);
-  while (lines_.size() < line_count) lines_.push_back(lines_.size() * cpu::kCacheLine);
-  lines_.resize(line_count);
-  cpu::Lookahead ahead(lines_, {fetched > 0 ? data_ + (next - shown_.begin) : data_}, run.length);
-  cpu::simd().stream(target, data_ + (run.begin - shown_.begin), run.length, ahead);
-}
-
-void FileWindow::move_to(std::int64_t offset) {
+void FileWindow::move_to(std::int64_t offset, std::int64_t end) {
   check();
   mapping_.reset();
-  shown_ = {offset, std::min(capacity_, end_ - offset)};
+  shown_ = {offset, std::min(capacity_, end - offset)};
   if (shown_.length >= kLongRunBytes && try_map(offset)) return;
   buffer_.resize(shown_.length);
   file_.read(offset, buffer_);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include <stridemesh/io/dense/file_mapping.h>
@@ -12,30 +13,37 @@
 
 namespace stridemesh::detail {
 
-/// Picks short runs out of a file, through a window that slides forward. The window is mapped, so
-/// the bytes between the runs are never copied; where that cannot be done, it is read.
+/// Picks runs out of a file, through a window that slides along it. The window is mapped, so the
+/// bytes between the runs are never copied; where that cannot be done, it is read.
 class FileWindow {
  public:
-  /// The window has about `bytes`, and never reaches past `end`.
-  FileWindow(const File& file, std::int64_t bytes, std::int64_t end)
-      : file_(file), capacity_(bytes), end_(end) {}
+  /// The window has at most about `bytes`. If it `streams`, the targets are large and not needed
+  /// soon, so they are written past the cache.
+  FileWindow(const File& file, std::int64_t bytes, bool streams)
+      : file_(file), capacity_(bytes), streams_(streams) {}
   FileWindow(const FileWindow&) = delete;
   FileWindow& operator=(const FileWindow&) = delete;
   ~FileWindow();
 
-  /// A `streamed` target is large and not needed soon, so it is written past the cache.
-  void read(Run run, std::byte* target, bool streamed);
-  /// Throws if the file has lost bytes under the window, so that read() gave zeros for them.
+  /// The first bytes of `run`. If the window must move for them, it does not reach past `end`.
+  std::span<const std::byte> show(Run run, std::int64_t end) {
+    if (run.begin < shown_.begin || run.begin >= shown_.end()) move_to(run.begin, end);
+    return {data_ + (run.begin - shown_.begin),
+            static_cast<std::size_t>(std::min(run.end(), shown_.end()) - run.begin)};
+  }
+  /// Copies bytes that show() has just given.
+  void copy(std::span<const std::byte> bytes, std::byte* target, bool may_stream);
+
+  /// Throws if the file has lost bytes under the window, so that it showed zeros for them.
   void check() const;
 
  private:
-  void stream(Run run, std::byte* target);
-  void move_to(std::int64_t offset);
+  void move_to(std::int64_t offset, std::int64_t end);
   bool try_map(std::int64_t offset);
 
   const File& file_;
   std::int64_t capacity_;
-  std::int64_t end_;
+  bool streams_;
   Run shown_;
   std::byte* data_ = nullptr;
   std::optional<FileMapping> mapping_;

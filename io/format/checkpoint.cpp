@@ -1,15 +1,12 @@
 #include <algorithm>
-#include <set>
+#include <chrono>
+#include <mutex>
 
-#include <sys/resource.h>
-
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dense/text.h>
-#include <stridemesh/dist/transfer/scales.h>
 #include <stridemesh/io/format/checkpoint.h>
 #include <stridemesh/io/format/folder.h>
-#include <stridemesh/io/format/folder_index.h>
 #include <stridemesh/io/format/npy_header.h>
-#include <stridemesh/io/format/safetensors_header.h>
 
 namespace stridemesh {
 
@@ -18,149 +15,136 @@ namespace fs = std::filesystem;
 namespace detail {
 namespace {
 
-/// The lowest free descriptor is handed out first, so its number tells how many are in use.
-bool can_stay_open(const File& file) {
-  struct rlimit limit {};
-  return ::getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
-         static_cast<rlim_t>(file.descriptor()) < limit.rlim_cur / 4 * 3;
+using WallClock = std::chrono::system_clock;
+
+/// The headers of the last checkpoint of which only a few tensors were loaded. Without them, a load
+/// of one name at a time would be quadratic.
+struct LastContents {
+  ForkSafe<> mutex;
+  fs::path path;
+  std::shared_ptr<const Contents> contents;
+};
+
+LastContents& last_contents() {
+  return lasting([] { return LastContents(); });
+}
+
+/// A file that is written again within one tick of its file system's clock keeps its stamp. So the
+/// stamp only vouches for what was read after that tick.
+bool was_settled(const FileStamp& stamp, WallClock::time_point read_at) {
+  using namespace std::chrono_literals;
+  const auto [seconds, nanoseconds] = stamp.inode_changed;
+  const auto changed = std::chrono::seconds(seconds) + std::chrono::nanoseconds(nanoseconds);
+  return read_at.time_since_epoch() - changed > (nanoseconds == 0 ? 2000ms : 20ms);
+}
+
+bool can_keep(const Contents& contents, WallClock::time_point read_at) {
+  return std::ranges::all_of(contents.stamps,
+                             [&](const FileStamp& own) { return was_settled(own, read_at); }) &&
+         std::ranges::all_of(contents.guides,
+                             [&](const auto& guide) { return was_settled(guide.second, read_at); });
 }
 
 }  // namespace
 
-Checkpoint::Checkpoint(std::string_view op, const fs::path& path, Format format)
+StoredBox stored_box(const TensorInfo& tensor, std::shared_ptr<const File> file) {
+  const int ndim = tensor.shape.ndim();
+  Dims order;
+  for (int k = 0; k < ndim; ++k) order.push_back(tensor.fortran_order ? ndim - 1 - k : k);
+  return {std::move(file), tensor.offset, Dims::filled(ndim, 0),
+          tensor.shape,    order,         tensor.big_endian};
+}
+
+Checkpoint::Checkpoint(std::string_view op, const fs::path& path, Format format,
+                       const std::optional<Names>& names)
     : op_(op), path_(path) {
   check_path(op, path);
   refresh_name(path.has_filename() ? path : path.parent_path());
-  std::error_code ignored;
-  if (format == Format::npy) {
-    File file(op, path);
-    FileInfo contents{{}, {read_npy_header(file)}, {}};
-    add_file(path, std::move(file), std::move(contents));
-  } else if (fs::is_directory(path, ignored)) {
-    add_folder();
-  } else if (path.extension() == ".json") {
-    const File index(op, path);
-    add_indexed_files(path, index.stamp(), read_index(index));
-  } else {
-    add_safetensors_file(path);
+  LastContents& last = last_contents();
+  if (names && format == Format::named) {
+    std::unique_lock lock(last.mutex);
+    std::shared_ptr<const Contents> kept = last.path == path ? last.contents : nullptr;
+    lock.unlock();
+    if (kept && try_reuse(std::move(kept), *names)) return;
+  }
+  const WallClock::time_point read_at = WallClock::now();
+  contents_ = read_contents(op, path, format, files_);
+  if (names && 2 * names->size() < info().tensors.size() && can_keep(*contents_, read_at)) {
+    const std::lock_guard lock(last.mutex);
+    last.path = path;
+    last.contents = contents_;
   }
 }
 
-void Checkpoint::add_file(const fs::path& path, File file, FileInfo contents) {
-  for (TensorInfo& tensor : contents.tensors) {
-    tensor.file = info_.files.size();
-    info_.tensors.push_back(std::move(tensor));
+bool Checkpoint::try_reuse(std::shared_ptr<const Contents> kept, const Names& names) try {
+  files_.assign(kept->stamps.size(), nullptr);
+  const auto holds = [&](std::size_t k) {
+    if (files_[k]) return true;
+    File file(op_, kept->info.files[k]);
+    if (file.stamp() != kept->stamps[k]) return false;
+    files_[k] = kept_open(std::move(file));
+    return true;
+  };
+  if (!holds(0)) return false;  // It has the values.
+  for (const std::string_view name : names) {
+    const std::optional<std::size_t> tensor = kept->find(name);
+    if (tensor && !holds(kept->info.tensors[*tensor].file)) return false;
   }
-  info_.metadata.merge(contents.metadata);
-  info_.files.push_back(path);
-  stamps_.push_back(file.stamp());
-  files_.push_back(can_stay_open(file) ? std::make_shared<const File>(std::move(file)) : nullptr);
+  for (const auto& [guide, stamp] : kept->guides) {
+    if (stamp_of(guide) != stamp) return false;
+  }
+  contents_ = std::move(kept);
+  return true;
+} catch (const IoError&) {
+  return false;  // A fresh read finds out what has become of the file.
 }
 
-void Checkpoint::add_safetensors_file(const fs::path& path) {
-  File file(op_, path);
-  FileInfo contents = read_safetensors_header(file);
-  add_file(path, std::move(file), std::move(contents));
+std::optional<std::size_t> Checkpoint::find(std::string_view name) const {
+  const std::optional<std::size_t> found = contents_->find(name);
+  if (found || info().unreadable.empty()) return found;
+  const auto odd = info().unreadable.find(std::string(name));
+  if (odd == info().unreadable.end()) return std::nullopt;
+  fail_file(op_, path_, concat("tensor ", in_quotes(name), " ", odd->second));
 }
 
-void Checkpoint::add_folder() {
-  const fs::path index_path = path_ / kIndexName;
-  refresh_name(index_path);
-  const bool has_only_file = is_taken(path_ / kOnlyFileName);
-  if (is_taken(index_path)) {
-    const File file(op_, index_path);
-    const FolderIndex index = read_index(file);
-    if (!has_only_file || index.outranks_only_file()) {
-      return add_indexed_files(index_path, file.stamp(), index);
-    }
-  } else if (!has_only_file) {
-    fail_file(op_, path_, concat("the folder has neither ", kOnlyFileName, " nor ", kIndexName));
-  }
-  add_safetensors_file(path_ / kOnlyFileName);
+std::size_t Checkpoint::at(std::string_view name) const {
+  const std::optional<std::size_t> found = find(name);
+  if (!found) fail<ValueError>(op_, printable(path_.native()), " has no tensor ", in_quotes(name));
+  return *found;
 }
 
-void Checkpoint::add_indexed_files(const fs::path& index_path, const FileStamp& stamp,
-                                   const FolderIndex& index) {
-  std::map<std::string, std::set<std::string>> names_by_file;
-  for (const auto& [name, file_name] : index.files) names_by_file[file_name].insert(name);
-
-  for (auto& listed : names_by_file) {
-    std::set<std::string>& names = listed.second;
-    const fs::path path = index_path.parent_path() / listed.first;
-    File file(op_, path);
-    FileInfo contents = read_safetensors_header(file);
-    std::erase_if(contents.tensors, [&](const TensorInfo& t) { return names.erase(t.name) == 0; });
-    if (!names.empty()) {
-      file.fail("it lacks tensor ", in_quotes(*names.begin()), ", which the index puts in it");
-    }
-    add_file(path, std::move(file), std::move(contents));
+std::map<std::string, const TensorInfo*> Checkpoint::select(
+    const std::optional<Names>& names) const {
+  std::map<std::string, const TensorInfo*> chosen;
+  if (names) {
+    for (const std::string_view name : *names) chosen.emplace(name, &info().tensors[at(name)]);
+    return chosen;
   }
-  // A save replaces the index before any file that it lists, so these files belong together.
-  refresh_name(index_path);
-  File(op_, index_path).check_unchanged(stamp);
+  if (!info().unreadable.empty()) {
+    const auto& [name, cause] = *info().unreadable.begin();
+    fail_file(op_, path_, concat("tensor ", in_quotes(name), " ", cause, "; `names` loads others"));
+  }
+  for (const auto& [name, tensor] : contents_->by_name) {
+    chosen.emplace_hint(chosen.end(), name, &info().tensors[tensor]);
+  }
+  return chosen;
 }
 
-std::vector<TensorInfo> Checkpoint::select(
-    const std::optional<std::vector<std::string>>& names) const {
-  if (!names) return info_.tensors;
-  std::set<std::string_view> missing(names->begin(), names->end());
-  std::vector<TensorInfo> tensors;
-  for (const TensorInfo& tensor : info_.tensors) {
-    if (missing.erase(tensor.name) > 0) tensors.push_back(tensor);
-  }
-  if (!missing.empty()) {
-    fail<ValueError>(op_, printable(path_.native()), " has no tensor ",
-                     in_quotes(*missing.begin()));
-  }
-  return tensors;
-}
-
-Checkpoint::Match Checkpoint::match(std::span<const TensorInfo> targets, bool strict) const {
-  std::map<std::string_view, const TensorInfo*> by_name;
-  for (const TensorInfo& target : targets) by_name.emplace(target.name, &target);
-  auto missing = by_name;
-  Match match;
-  for (const TensorInfo& tensor : info_.tensors) {
-    if (missing.erase(tensor.name) > 0) {
-      match.tensors.push_back(tensor);
-    } else {
-      match.skipped.unexpected_keys.push_back(tensor.name);
-    }
-  }
-  std::ranges::sort(match.skipped.unexpected_keys);
-  for (const auto& entry : missing) match.skipped.missing_keys.emplace_back(entry.first);
-  const std::string shown = printable(path_.native());
-  if (strict && !missing.empty()) {
-    fail<ValueError>(op_, shown, " has no tensor ", in_quotes(missing.begin()->first));
-  }
-
-  for (const TensorInfo& tensor : match.tensors) {
-    const TensorInfo& target = *by_name.at(tensor.name);
-    if (tensor.shape != target.shape) {
-      fail<ValueError>(op_, describe(tensor), " in ", shown, " has shape ", tensor.shape,
-                       ", but its target has shape ", target.shape);
-    }
-  }
-  std::vector<NamedCopy> copies;
-  copies.reserve(info_.tensors.size() + missing.size());
-  for (const TensorInfo& tensor : info_.tensors) {
-    const auto target = by_name.find(tensor.name);
-    copies.push_back(
-        {tensor.name, tensor.shape.product(), tensor.dtype,
-         target == by_name.end() ? std::nullopt : std::optional(target->second->dtype)});
-  }
-  for (const auto& [name, target] : missing) {
-    copies.push_back({name, target->shape.product(), std::nullopt, target->dtype});
-  }
-  check_scales(op_, copies, true);
-  return match;
+std::vector<StoredBox> Checkpoint::boxes(std::size_t tensor, const Bounds& /*bounds*/) const {
+  const TensorInfo& stored = info().tensors[tensor];
+  return {stored_box(stored, open(stored.file))};
 }
 
 std::shared_ptr<const File> Checkpoint::open(std::size_t file) const {
   if (files_[file]) return files_[file];
-  auto opened = std::make_shared<const File>(op_, info_.files[file]);
-  opened->check_unchanged(stamps_[file]);
+  auto opened = std::make_shared<const File>(op_, info().files[file]);
+  opened->check_unchanged(contents_->stamps[file]);
   return opened;
+}
+
+std::optional<Checkpoint::Names> as_names(const std::optional<std::vector<std::string>>& names) {
+  if (!names) return std::nullopt;
+  return Checkpoint::Names(names->begin(), names->end());
 }
 
 std::string describe(const TensorInfo& tensor) {
@@ -176,8 +160,7 @@ FileInfo inspect(const fs::path& path) {
   const bool is_npy =
       !fs::is_directory(path, ignored) &&
       (detail::has_npy_magic(detail::File(kOp, path)) || path.extension() == ".npy");
-  return detail::Checkpoint(kOp, path, is_npy ? detail::Format::npy : detail::Format::safetensors)
-      .info();
+  return detail::Checkpoint(kOp, path, is_npy ? detail::Format::npy : detail::Format::named).info();
 }
 
 }  // namespace stridemesh

@@ -2,77 +2,68 @@
 
 #include <map>
 #include <memory>
-#include <span>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <stridemesh/io/format/file.h>
-#include <stridemesh/io/format/file_info.h>
-#include <stridemesh/io/format/folder_index.h>
+#include <stridemesh/dist/transfer/bounds.h>
+#include <stridemesh/io/format/contents.h>
 
 namespace stridemesh::detail {
 
-enum class Format : std::uint8_t { npy, safetensors };
+/// Where the elements of a box of a tensor lie: packed, from byte `offset` of a file.
+struct StoredBox {
+  std::shared_ptr<const File> file;
+  std::int64_t offset;
+  Dims origin;  ///< Of the box.
+  Dims shape;
+  Dims order;  ///< The dims, from the outermost in the file.
+  bool big_endian = false;
+};
 
-/// The checked headers of one file, or of all the files of a folder. It keeps them open, so a save
-/// that replaces them does not disturb a load.
+/// All of `tensor`, as its TensorInfo places it.
+StoredBox stored_box(const TensorInfo& tensor, std::shared_ptr<const File> file = nullptr);
+
+/// A file or folder that is being loaded. It keeps the files open, so a save that replaces them
+/// does not disturb the load.
 class Checkpoint {
  public:
-  Checkpoint(std::string_view op, const std::filesystem::path& path, Format format);
+  using Names = std::vector<std::string_view>;
 
+  /// Where only a few `names` are needed, the headers are kept for the next such load.
+  Checkpoint(std::string_view op, const std::filesystem::path& path, Format format,
+             const std::optional<Names>& names = std::nullopt);
+
+  const std::string& op() const { return op_; }
   const std::filesystem::path& path() const { return path_; }
-  const FileInfo& info() const { return info_; }
-  /// Of each file, as of when its header was read.
-  const std::vector<FileStamp>& stamps() const { return stamps_; }
+  const std::shared_ptr<const Contents>& contents() const { return contents_; }
+  const FileInfo& info() const { return contents_->info; }
 
-  /// The named tensors, or all, in stored order. Refuses a name that is not there.
-  std::vector<TensorInfo> select(const std::optional<std::vector<std::string>>& names) const;
+  /// The index of the tensor that has this name or alias. Refuses one that cannot be read.
+  std::optional<std::size_t> find(std::string_view name) const;
+  /// The same, but it refuses a name that is not there.
+  std::size_t at(std::string_view name) const;
+  /// The given names, or all, each once and with its tensor.
+  std::map<std::string, const TensorInfo*> select(const std::optional<Names>& names) const;
 
-  struct Match {
-    std::vector<TensorInfo> tensors;  ///< Those that have a target, in stored order.
-    SkippedKeys skipped;
-  };
-  /// Finds the tensors for `targets`, of which the names, dtypes and shapes are given. Refuses a
-  /// target of another shape, and a cast of quantized weights whose scales have no target.
-  Match match(std::span<const TensorInfo> targets, bool strict) const;
-
+  /// Disjoint boxes that cover at least `bounds` of a tensor.
+  std::vector<StoredBox> boxes(std::size_t tensor, const Bounds& bounds) const;
   /// The file whose header was read. Who has read from it calls check_unchanged() with its stamp().
   std::shared_ptr<const File> open(std::size_t file) const;
 
  private:
-  void add_file(const std::filesystem::path& path, File file, FileInfo contents);
-  void add_safetensors_file(const std::filesystem::path& path);
-  void add_folder();
-  void add_indexed_files(const std::filesystem::path& index_path, const FileStamp& stamp,
-                         const FolderIndex& index);
+  bool try_reuse(std::shared_ptr<const Contents> kept, const Names& names);
 
   std::string op_;
   std::filesystem::path path_;
-  FileInfo info_;
-  std::vector<FileStamp> stamps_;
-  std::vector<std::shared_ptr<const File>> files_;  // Null where descriptors ran short.
+  std::shared_ptr<const Contents> contents_;
+  OpenFiles files_;
 };
+
+std::optional<Checkpoint::Names> as_names(const std::optional<std::vector<std::string>>& names);
 
 /// "tensor 'name'" for messages, or "the array" for the nameless one of an .npy file.
 std::string describe(const TensorInfo& tensor);
-
-/// The keys, in the form that Checkpoint::select() takes.
-template <class Tensor>
-std::vector<std::string> names_of(const std::map<std::string, Tensor>& tensors) {
-  std::vector<std::string> names;
-  names.reserve(tensors.size());
-  for (const auto& entry : tensors) names.push_back(entry.first);
-  return names;
-}
-
-/// The names, dtypes and shapes of DenseTensors or DistTensors.
-template <class Tensor>
-std::vector<TensorInfo> infos_of(const std::map<std::string, Tensor>& tensors) {
-  std::vector<TensorInfo> infos;
-  infos.reserve(tensors.size());
-  for (const auto& [name, x] : tensors) infos.push_back({name, x.dtype(), x.shape()});
-  return infos;
-}
 
 }  // namespace stridemesh::detail

@@ -5,6 +5,7 @@
 
 #include <stridemesh/io/format/draft_folder.h>
 #include <stridemesh/io/format/folder.h>
+#include <stridemesh/io/format/series.h>
 
 namespace stridemesh::detail {
 
@@ -19,16 +20,6 @@ fs::path area_under(const fs::path& folder) {
 bool is_folder_of(unsigned user, const fs::path& path) {
   struct stat status {};
   return ::lstat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == user;
-}
-
-/// The name with a NUL for each number in it.
-std::string without_numbers(std::string_view name) {
-  std::string pattern;
-  for (const char letter : name) {
-    const bool is_digit = letter >= '0' && letter <= '9';
-    if (!is_digit || !pattern.ends_with('\0')) pattern += is_digit ? '\0' : letter;
-  }
-  return pattern;
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ bool read_status(int descriptor, struct statx& status) {
          0;
 }
 
-FileStamp stamp_of(const struct statx& status) {
+FileStamp stamp_from(const struct statx& status) {
   return {status.stx_ino,
           static_cast<std::int64_t>(status.stx_size),
           {status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec},
@@ -50,6 +50,12 @@ void check_path(std::string_view op, const std::filesystem::path& path) {
   if (path.empty() || path.native().find('\0') != std::string::npos) {
     fail<ValueError>(op, in_quotes(path.native()), " is not a path");
   }
+}
+
+FileStamp stamp_of(const std::filesystem::path& path) {
+  struct statx status {};
+  ::statx(AT_FDCWD, path.c_str(), AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &status);
+  return stamp_from(status);
 }
 
 // Note [Writes from several hosts]
@@ -77,7 +83,7 @@ File::File(std::string_view op, const std::filesystem::path& path, Mode mode,
   if (!read_status(descriptor(), status)) fail_system(op, shown_, "open the file");
   if (S_ISDIR(status.stx_mode)) fail("it is a folder, not a file");
   if (!S_ISREG(status.stx_mode)) fail("it is not a regular file");
-  stamp_ = stamp_of(status);
+  stamp_ = stamp_from(status);
 }
 
 void File::check_unchanged(const FileStamp& stamp) const {
@@ -86,7 +92,7 @@ void File::check_unchanged(const FileStamp& stamp) const {
     if (errno == ESTALE) fail(kChanged);
     fail_system(op_, shown_, "read");
   }
-  if (!stamp_of(status).is_same_version(stamp)) fail(kChanged);
+  if (!stamp_from(status).is_same_version(stamp)) fail(kChanged);
 }
 
 void File::read(std::int64_t offset, std::span<std::byte> bytes) const {

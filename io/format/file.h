@@ -36,7 +36,11 @@ struct FileStamp {
   bool is_same_version(const FileStamp& other) const {
     return inode == other.inode && size == other.size && modified == other.modified;
   }
+  friend bool operator==(const FileStamp&, const FileStamp&) = default;
 };
+
+/// Of a file or a folder. It is all zeros if there is none.
+FileStamp stamp_of(const std::filesystem::path& path);
 
 /// An open regular file. Every failure is an IoError that names the op and the file.
 class File {
@@ -52,6 +56,8 @@ class File {
   File(std::string_view op, const std::filesystem::path& path, Mode mode = Mode::read,
        const std::filesystem::path& shown = {});
 
+  const std::string& op() const { return op_; }
+  const std::filesystem::path& shown() const { return shown_; }
   int descriptor() const { return descriptor_.get(); }
   /// As of when the file was opened.
   const FileStamp& stamp() const { return stamp_; }

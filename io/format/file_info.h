@@ -8,10 +8,12 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <stridemesh/dense/dims.h>
 #include <stridemesh/dense/dtype.h>
+#include <stridemesh/io/format/value.h>
 
 namespace stridemesh {
 
@@ -27,6 +29,8 @@ struct TensorInfo {
   std::int64_t offset = 0;  ///< Of its first byte, from the start of that file.
   bool fortran_order = false;
   bool big_endian = false;
+  std::optional<std::uint64_t> checksum{};  ///< Of its bytes, if stridemesh saved it.
+  std::vector<std::string> aliases{};       ///< The other names of a tied weight.
 
   std::int64_t nbytes() const { return shape.product() * element_size(dtype); }
 };
@@ -35,11 +39,18 @@ struct FileInfo {
   std::vector<std::filesystem::path> files;
   std::vector<TensorInfo> tensors;  ///< In the order in which they are stored.
   Metadata metadata;
+  ValueMap values{};  ///< The entries of a training state that are not tensors.
+  /// The tensors that stridemesh cannot read, each with the cause. The others load all the same.
+  std::map<std::string, std::string> unreadable{};
 };
 
-/// Reads and checks the headers of an .npy file, a safetensors file, a Hugging Face folder or its
-/// index. It reads no tensor data and does not communicate.
+/// Reads and checks the headers of any file or folder that load() or load_npy() takes. It reads no
+/// tensor data and does not communicate.
 FileInfo inspect(const std::filesystem::path& path);
+
+/// The newest complete checkpoint among the files and folders in `folder`, if there is any. Of
+/// names that differ only in their numbers the highest counts, and otherwise the latest written.
+std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& folder);
 
 /// Hears how many bytes of all the tensors are done, judged by this rank's share of the work. Any
 /// rank may pass one. If it throws, the load or save fails on every rank.
@@ -49,18 +60,37 @@ struct LoadOptions {
   /// The tensors to load; by default all.
   std::optional<std::vector<std::string>> names = std::nullopt;
   Progress progress = nullptr;
+  /// Whether tensors that have a checksum are checked against it.
+  bool verify = true;
 };
 
 struct LoadIntoOptions {
   /// Whether a target whose name the checkpoint lacks is an error. If not, it is left as it is.
   bool strict = true;
   Progress progress = nullptr;
+  /// Whether tensors that have a checksum are checked against it.
+  bool verify = true;
+  /// Leaves the PerRank entries as they are if another number of ranks saved them.
+  bool skip_per_rank = false;
 };
 
 /// What load_into() left out, sorted. The names are those of PyTorch's load_state_dict().
-struct SkippedKeys {
-  std::vector<std::string> missing_keys;     ///< Targets that the checkpoint lacks.
-  std::vector<std::string> unexpected_keys;  ///< Tensors of the checkpoint that have no target.
+class SkippedKeys {
+ public:
+  using Names = std::vector<std::string>;
+
+  SkippedKeys(Names missing, std::function<Names()> unexpected)
+      : missing_(std::move(missing)), unexpected_(std::move(unexpected)) {}
+
+  /// Targets that the checkpoint lacks.
+  const Names& missing_keys() const { return missing_; }
+  /// Tensors of the checkpoint that have no target. It lists them only now, so a load of a few
+  /// names does not pay for all the others.
+  Names unexpected_keys() const { return unexpected_(); }
+
+ private:
+  Names missing_;
+  std::function<Names()> unexpected_;
 };
 
 struct SaveOptions {
@@ -69,6 +99,11 @@ struct SaveOptions {
   /// tensor gets a file of its own.
   std::optional<std::int64_t> max_file_bytes = std::nullopt;
   Progress progress = nullptr;
+  /// Floats of 16 bits or more are stored as this. The scales of quantized weights keep theirs.
+  std::optional<DType> dtype = std::nullopt;
+  /// Once this checkpoint is in place, removes all but so many of its series: those beside it whose
+  /// names differ from its own only by a lower last number, and that stridemesh has saved.
+  std::optional<int> keep_last = std::nullopt;
 };
 
 }  // namespace stridemesh

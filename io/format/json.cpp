@@ -1,9 +1,12 @@
 #include <algorithm>
+#include <new>
 #include <utility>
 #include <vector>
 
 #include <boost/json/basic_parser_impl.hpp>
+#include <boost/json/parse.hpp>
 
+#include <stridemesh/dense/text.h>
 #include <stridemesh/io/format/json.h>
 
 namespace stridemesh::detail {
@@ -35,7 +38,8 @@ class Handler {
   }
   bool on_key(bj::string_view part, std::size_t /*size*/, Status& /*status*/) {
     append(part);
-    path_.back() = std::exchange(text_, {});
+    path_.back().swap(text_);
+    text_.clear();
     return true;
   }
   bool on_string_part(bj::string_view part, std::size_t /*size*/, Status& /*status*/) {
@@ -43,7 +47,9 @@ class Handler {
   }
   bool on_string(bj::string_view part, std::size_t /*size*/, Status& /*status*/) {
     append(part);
-    return emit({Kind::string, std::exchange(text_, {})});
+    emit({Kind::string, text_});
+    text_.clear();
+    return true;
   }
 
   bool on_int64(std::int64_t number, bj::string_view /*text*/, Status& /*status*/) {
@@ -91,7 +97,7 @@ class Handler {
 }  // namespace
 
 void read_json_object(const File& file, std::string_view what, std::int64_t offset,
-                      std::int64_t bytes, const JsonVisitor& visit) {
+                      std::int64_t bytes, const JsonVisitor& visit) try {
   if (bytes > kLongestJson) file.fail(what, " has ", bytes, " bytes; the limit is ", kLongestJson);
   const JsonVisitor visit_inside = [&](JsonPath path, const JsonValue& value) {
     if (!path.empty()) return visit(path, value);
@@ -117,6 +123,16 @@ void read_json_object(const File& file, std::string_view what, std::int64_t offs
                 status ? status.message() : "extra data");
     }
   } while (offset < end);
+} catch (const std::bad_alloc&) {
+  fail<DeviceError>(file.op(), printable(file.shown().native()), ": out of host memory for ", what,
+                    ", which has ", bytes, " bytes");
+}
+
+std::optional<std::string> parse_json_string(std::string_view json) {
+  Status status;
+  const bj::value value = bj::parse({json.data(), json.size()}, status);
+  if (status || !value.is_string()) return std::nullopt;
+  return std::string(value.get_string().data(), value.get_string().size());
 }
 
 }  // namespace stridemesh::detail

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,5 +34,8 @@ using JsonVisitor = std::function<void(JsonPath, const JsonValue&)>;
 /// no tree and reads piece by piece, so a hostile header costs little. Errors call it `what`.
 void read_json_object(const File& file, std::string_view what, std::int64_t offset,
                       std::int64_t bytes, const JsonVisitor& visit);
+
+/// Nothing unless `json` is one string.
+std::optional<std::string> parse_json_string(std::string_view json);
 
 }  // namespace stridemesh::detail

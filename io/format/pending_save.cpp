@@ -8,6 +8,7 @@
 #include <stridemesh/io/format/folder_commit.h>
 #include <stridemesh/io/format/pending_save.h>
 #include <stridemesh/io/format/permissions.h>
+#include <stridemesh/io/format/series.h>
 
 namespace stridemesh::detail {
 
@@ -50,16 +51,30 @@ void check_replaceable(std::string_view op, const fs::path& target) {
   if (::access(target.c_str(), W_OK) != 0) fail_system(op, target, "replace the file");
 }
 
-fs::path checked_target(const SavePlan& plan) {
+void make_folders(const SavePlan& plan, const fs::path& folder) {
+  if (is_taken(folder)) return;
+  make_folders(plan, folder.parent_path());
+  if (::mkdir(folder.c_str(), 0777) != 0 && errno != EEXIST) {
+    fail_system(plan.op, plan.path, "create the file");
+  }
+  sync_folder(plan.op, folder.parent_path());
+}
+
+fs::path absolute_path(const SavePlan& plan) {
   std::error_code error;
-  fs::path path = fs::absolute(plan.path, error);
+  const fs::path path = fs::absolute(plan.path, error);
   if (error) fail_file(plan.op, plan.path, concat("cannot create the file: ", error.message()));
-  if (plan.is_folder && !path.has_filename()) path = path.parent_path();
+  return plan.is_folder && !path.has_filename() ? path.parent_path() : path;
+}
+
+fs::path checked_target(const SavePlan& plan, const fs::path& path) {
+  std::error_code error;
   refresh_name(path);
   if (plan.is_folder && is_taken(path) && !fs::is_directory(path, error)) {
     fail_file(plan.op, plan.path, "it is a file, not a folder");
   }
   for (const SavePlan::Output& file : plan.files) check_replaceable(plan.op, file.path);
+  make_folders(plan, path.parent_path());
   // In a folder the links themselves are replaced: they may lead into a shared cache.
   return plan.is_folder ? path : file_to_replace(path);
 }
@@ -75,7 +90,8 @@ fs::path parent_of_drafts(const fs::path& target) {
 
 PendingSave::PendingSave(const SavePlan& plan)
     : plan_(plan),
-      target_(checked_target(plan)),
+      path_(absolute_path(plan)),
+      target_(checked_target(plan, path_)),
       drafts_(plan.op, parent_of_drafts(target_), plan.path) {
   std::int64_t bytes = 0;
   for (const SavePlan::Output& output : plan.files) bytes += output.size;
@@ -87,20 +103,27 @@ PendingSave::PendingSave(const SavePlan& plan)
 
   for (std::size_t k = 0; k < plan.files.size(); ++k) {
     const SavePlan::Output& output = plan.files[k];
-    const File file(plan.op, draft_path(drafts(), k), File::Mode::create, output.path);
-    // The size comes first, or NFS would cache the rest of the header's page as zeros.
-    file.reserve(output.size);
-    file.write(0, std::as_bytes(std::span(output.header)));
-    file.sync();
+    File(plan.op, draft_path(drafts(), k), File::Mode::create, output.path).reserve(output.size);
   }
 }
 
-void PendingSave::commit() {
-  if (plan_.is_folder) return commit_folder(plan_, drafts(), target_);
-  const fs::path draft = draft_path(drafts(), 0);
-  Permissions({&target_, 1}).give_to(plan_.op, draft, plan_.path);
-  move_file(plan_.op, draft, target_);
-  sync_folder(plan_.op, target_.parent_path());
+void PendingSave::commit(std::span<const std::uint64_t> checksums) {
+  const std::vector<std::string> headers = plan_.headers(checksums);
+  for (std::size_t k = 0; k < headers.size(); ++k) {
+    // Another host may have written the rest of the header's last page.
+    const File file = open_draft(plan_, drafts(), k, File::Mode::write_shared);
+    file.write(0, std::as_bytes(std::span(headers[k])));
+    file.sync();
+  }
+  if (plan_.is_folder) {
+    commit_folder(plan_, drafts(), target_);
+  } else {
+    const fs::path draft = draft_path(drafts(), 0);
+    Permissions({&target_, 1}).give_to(plan_.op, draft, plan_.path);
+    move_file(plan_.op, draft, target_);
+    sync_folder(plan_.op, target_.parent_path());
+  }
+  if (plan_.keep_last) remove_older(plan_.op, path_, *plan_.keep_last);
 }
 
 File open_draft(const SavePlan& plan, const fs::path& drafts, std::size_t file, File::Mode mode) {

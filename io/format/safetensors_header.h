@@ -15,6 +15,6 @@ FileInfo read_safetensors_header(const File& file);
 /// All that comes before the data of `tensors`, which are stored in this order and get their
 /// offsets. Refuses names and dtypes that the format cannot hold.
 std::string make_safetensors_header(std::string_view op, std::span<TensorInfo> tensors,
-                                    const Metadata& metadata);
+                                    const Metadata& metadata, const ValueMap& values);
 
 }  // namespace stridemesh::detail

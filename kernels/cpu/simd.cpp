@@ -35,7 +35,8 @@ constexpr SimdRoutines kRoutines{{kMoves<1>, kMoves<2>, kMoves<4>, kMoves<8>, kM
                                  find_narrow,
                                  find_narrow_sums,
                                  find_combine,
-                                 find_quantizing};
+                                 find_quantizing,
+                                 weighted_sum};
 
 void get_routines(const SimdRoutines** routines) { *routines = &kRoutines; }
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }

@@ -69,6 +69,10 @@ struct SimdRoutines {
   RowFunction (*combine)(DType dtype, ReduceOp op);
   /// For float16, bfloat16 and float32.
   Quantizing (*quantizing)(DType from);
+
+  /// The sum of `count` 32-bit words, each times its weight, modulo 2^64.
+  std::uint64_t (*weighted_sum)(const std::byte* words, const std::uint32_t* weights,
+                                std::int64_t count);
 };
 
 /// The routines for the best instruction set that this CPU has.

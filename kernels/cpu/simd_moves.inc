@@ -52,6 +52,34 @@ void stream(std::byte* out, const std::byte* in, std::int64_t bytes, Lookahead& 
 
 void end_streaming() { hwy::FlushStream(); }
 
+std::uint64_t weighted_sum(const std::byte* words, const std::uint32_t* weights,
+                           std::int64_t count) {
+  std::uint64_t sum = 0;
+  std::int64_t at = 0;
+#if HWY_TARGET != HWY_SCALAR
+  const hn::ScalableTag<std::uint32_t> d;
+  const hn::Repartition<std::uint64_t, decltype(d)> wide;
+  const auto odd_lanes = [&](auto v) {
+    return hn::BitCast(d, hn::ShiftRight<32>(hn::BitCast(wide, v)));
+  };
+  auto even = hn::Zero(wide);
+  auto odd = hn::Zero(wide);
+  for (; at + kVectorBytes / 4 <= count; at += kVectorBytes / 4) {
+    const auto word = load_vector(d, words + 4 * at);
+    const auto weight = hn::LoadU(d, weights + at);
+    even = hn::Add(even, hn::MulEven(word, weight));
+    odd = hn::Add(odd, hn::MulEven(odd_lanes(word), odd_lanes(weight)));
+  }
+  sum = hn::GetLane(hn::SumOfLanes(wide, hn::Add(even, odd)));
+#endif
+  for (; at < count; ++at) {
+    std::uint32_t word = 0;
+    std::memcpy(&word, words + 4 * at, sizeof word);
+    sum += std::uint64_t{word} * weights[at];
+  }
+  return sum;
+}
+
 template <int kSize>
 void reverse(std::byte* out, const std::byte* in, std::int64_t count) {
   const std::int64_t bytes = count * kSize;

@@ -19,6 +19,7 @@ from ._block import Block as Block
 from ._core import *  # noqa: F403
 from ._grad_mode import no_grad as no_grad
 from ._grad_mode import set_grad_enabled as set_grad_enabled
+from ._per_rank import PerRank as PerRank
 
 __version__ = _core.__version__
 bool = _core.DType.bool

@@ -88,13 +88,13 @@ TEST_F(ChangingFiles, AFileCutShortUnderItsMappingIsAnErrorAndNoSignal) {
   {
     const fs::path path = folder.put("x", std::string(kBytes, 'x'));
     const detail::File file("load", path);
-    detail::FileWindow window(file, kBytes, kBytes);
+    detail::FileWindow window(file, kBytes, false);
     std::byte byte{};
-    window.read({0, 1}, &byte, false);
+    window.copy(window.show({0, 1}, kBytes), &byte, false);
     EXPECT_EQ(byte, std::byte{'x'});
     window.check();
     fs::resize_file(path, 0);
-    window.read({kBytes / 2, 1}, &byte, false);
+    window.copy(window.show({kBytes / 2, 1}, kBytes), &byte, false);
     EXPECT_THAT([&] { window.check(); }, fails_with<IoError>("changed while it was being loaded"));
     EXPECT_EQ(+heard, 0);
     std::raise(SIGBUS);

@@ -78,8 +78,8 @@ TEST(HostCopies, ASaveDuringALoadLeavesEveryRankTheOldValues) {
     for (const char* name : {"a", "b"}) {
       EXPECT_THAT(to_vector<int>(gather(targets.at(name))), ElementsAre(1, 1));
     }
-    EXPECT_THAT(skipped.missing_keys, ElementsAre("d"));
-    EXPECT_THAT(skipped.unexpected_keys, ElementsAre("c"));
+    EXPECT_THAT(skipped.missing_keys(), ElementsAre("d"));
+    EXPECT_THAT(skipped.unexpected_keys(), ElementsAre("c"));
   });
 }
 

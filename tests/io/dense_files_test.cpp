@@ -125,8 +125,8 @@ TEST_P(DenseFiles, LoadIntoSaysWhatItSkipped) {
   EXPECT_THAT(to_vector<int>(b), ElementsAre(0, 0, 0));
 
   const SkippedKeys skipped = load_into(path, targets, {.strict = false});
-  EXPECT_THAT(skipped.missing_keys, ElementsAre("c"));
-  EXPECT_THAT(skipped.unexpected_keys, ElementsAre("a", "z"));
+  EXPECT_THAT(skipped.missing_keys(), ElementsAre("c"));
+  EXPECT_THAT(skipped.unexpected_keys(), ElementsAre("a", "z"));
   EXPECT_THAT(to_vector<int>(b), ElementsAre(0, 1, 2));
   EXPECT_THAT(to_vector<int>(c), ElementsAre(0, 0, 0));
 }

@@ -1,0 +1,134 @@
+#pragma once
+
+// Checkpoints of a whole training state. Every rank of the context calls these functions, each with
+// the entries that it has. See docs/checkpoints.md.
+
+#include <concepts>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include <stridemesh/dist/transfer/transfer_side.h>
+#include <stridemesh/io/safetensors.h>
+
+namespace stridemesh {
+namespace detail {
+class BackgroundSave;
+enum class Format : std::uint8_t;
+}  // namespace detail
+
+/// Marks a tensor or a StateValue that differs by rank, such as the state of a random generator.
+template <class T>
+struct PerRank {
+  T value;
+};
+template <class T>
+PerRank(T) -> PerRank<T>;
+
+/// One rank's entries of a training state, by name. It shares their tensors, and copies none.
+///
+///     sm::StateDict state;
+///     state.add("model", weights);  // model.embed.weight, ...
+///     state.add("step", 1000);
+///     sm::save_async(ctx, "run/step-1000/", state).wait();
+class StateDict {
+ public:
+  StateDict() = default;
+  /// For a binding, which has read its entries already.
+  StateDict(TransferSide tensors, ValueMap values, std::set<std::string> per_rank)
+      : tensors_(std::move(tensors)), values_(std::move(values)), per_rank_(std::move(per_rank)) {}
+
+  /// All ranks of the tensor's mesh add it. Several meshes may hold equal copies of one name.
+  void add(std::string name, const DistTensor& tensor);
+  /// A replica, which must be equal on all ranks that add it.
+  void add(std::string name, const DenseTensor& tensor);
+  void add(Block block);
+  /// It must be equal on all ranks that add it. A load replaces it.
+  void add(std::string name, StateValue value);
+
+  void add(const std::string& name, const PerRank<DenseTensor>& tensor);
+  template <std::convertible_to<StateValue> T>
+  void add(const std::string& name, const PerRank<T>& own) {
+    add(name, StateValue(own.value));
+    per_rank_.insert(name);
+  }
+
+  /// Each under `prefix`, a dot and its name; or under its name alone if `prefix` is empty.
+  template <class Entry>
+  void add(const std::string& prefix, const std::map<std::string, Entry>& entries) {
+    for (const auto& [name, entry] : entries)
+      add(prefix.empty() ? name : prefix + '.' + name, entry);
+  }
+
+  /// Refuses a name that was not added as a StateValue.
+  const StateValue& value(const std::string& name) const;
+
+  const TransferSide& tensors() const { return tensors_; }
+  const ValueMap& values() const { return values_; }
+  ValueMap& values() { return values_; }
+  bool is_per_rank(const std::string& name) const { return per_rank_.contains(name); }
+
+ private:
+  TransferSide tensors_;
+  ValueMap values_;
+  std::set<std::string> per_rank_;
+};
+
+/// A save in the background. Dropping the handle does not wait; the context's next save or load
+/// does, and so does the end of the program.
+class SaveHandle {
+ public:
+  SaveHandle(Context context, std::shared_ptr<detail::BackgroundSave> save)
+      : context_(std::move(context)), save_(std::move(save)) {}
+
+  /// Returns once the checkpoint is in place. All ranks call it, and all throw if the save failed.
+  void wait() const;
+  /// Waits until this process has done its part. It does not communicate, and reports no error.
+  std::function<void()> joiner() const;
+
+ private:
+  Context context_;
+  std::shared_ptr<detail::BackgroundSave> save_;
+};
+
+/// As the save() of a DistTensorMap, but a tied weight is stored once.
+void save(const Context& context, const std::filesystem::path& path, const StateDict& state,
+          const SaveOptions& options = {});
+
+/// Copies this rank's share of the bytes to host memory, and writes them on a thread. The tensors
+/// may change as soon as it returns. It first waits for the context's previous save, and throws
+/// that one's error if no wait() has. It takes no `progress`.
+SaveHandle save_async(const Context& context, const std::filesystem::path& path,
+                      const StateDict& state, const SaveOptions& options = {});
+SaveHandle save_async(const std::filesystem::path& path, const DistTensorMap& tensors,
+                      const SaveOptions& options = {});
+
+/// Waits for the context's save in flight, and frees the memory that save_async() keeps for the
+/// next. All ranks call it.
+void finish_saves(const Context& context);
+
+/// Fills the state's tensors, in any layout, and replaces its values.
+SkippedKeys load_into(const Context& context, const std::filesystem::path& path, StateDict& state,
+                      const LoadIntoOptions& options = {});
+
+/// What rank 0 finds once the context's save in flight has ended. All ranks call it.
+std::optional<std::filesystem::path> latest_checkpoint(const Context& context,
+                                                       const std::filesystem::path& folder);
+
+namespace detail {
+
+/// save() that stores a tied weight under each of its names, as that of a DistTensorMap does.
+void save_each_name(std::string_view op, const Context& context, const std::filesystem::path& path,
+                    Format format, const StateDict& state, const SaveOptions& options);
+
+/// inspect() on all ranks, once the save in flight has ended. If it fails on any, all throw.
+FileInfo inspect_together(std::string_view op, const Context& context,
+                          const std::filesystem::path& path);
+
+}  // namespace detail
+}  // namespace stridemesh
