@@ -142,7 +142,10 @@ class PlanModelTest(CommandTest):
         self.assertEqual(plan["parameters"], halved + copied + experts)
         self.assertEqual(plan["gather_and_broadcast"]["busiest_link_bytes"], 2 * plan["parameters"])
         self.assertEqual(plan["stridemesh"]["engine_rank_bytes"], own)
-        self.assertEqual(plan["stridemesh"]["busiest_link_bytes"], 2 * own)
+        on_host = 2 * (halved + copied + experts // 2)  # What both of its ranks want comes once.
+        self.assertEqual(plan["stridemesh"]["busiest_link_bytes"], on_host)
+        self.assertEqual(plan["stridemesh"]["bytes_between_hosts"], 2 * on_host)
+        self.assertEqual(plan["stridemesh"]["bytes_moved"], 4 * own)
         self.assertEqual(plan["planning"]["bytes_received"], own)
 
     def test_the_planner_agrees_on_scales_that_lie_across_ranks(self) -> None:
@@ -155,7 +158,10 @@ class PlanModelTest(CommandTest):
         plan = self.report(f"plan --model {model} --trainer-ranks 7 --engine-ranks 4")
         ours = plan["stridemesh"]
         self.assertEqual(ours["engine_rank_bytes"], plan["planning"]["bytes_received"])
-        self.assertEqual(ours["trainer_host_bytes"], ours["engine_host_bytes"])
+        # One host wants each weight and each scale, and some of them on several ranks.
+        self.assertEqual(ours["trainer_host_bytes"], plan["model_bytes"])
+        self.assertEqual(ours["engine_host_bytes"], plan["model_bytes"])
+        self.assertGreater(ours["bytes_moved"], plan["model_bytes"])
 
     def test_kimi_k2_has_a_trillion_parameters(self) -> None:
         line = "plan --model kimi-k2 --dtype bfloat16 --trainer-ranks 1 --engine-ranks 16"

@@ -118,13 +118,62 @@ struct SyncTraffic {
   std::int64_t tensors = 0;
   std::int64_t model_bytes = 0;
   std::int64_t largest_tensor_bytes = 0;
-  std::array<std::vector<std::int64_t>, 2> bytes;  ///< By Side and rank: sent, or received.
+  std::vector<std::int64_t> received;              ///< By rank of the engine.
+  std::array<std::vector<std::int64_t>, 2> links;  ///< By Side and host: sent, or received.
 };
 
-/// Each rank of the engine gets its boxes from their holders, as in Note [Planning a transfer].
+/// Disjoint boxes with the same elements. The boxes differ in `dim` alone.
+std::vector<Bounds> merged(std::vector<Bounds> boxes, int dim) {
+  std::ranges::sort(boxes, {}, [&](const Bounds& box) { return box[dim].begin; });
+  std::vector<Bounds> result;
+  for (const Bounds& box : boxes) {
+    if (result.empty() || result.back()[dim].end < box[dim].begin) result.push_back(box);
+    result.back()[dim].end = std::max(result.back()[dim].end, box[dim].end);
+  }
+  return result;
+}
+
+std::int64_t elements_within(const std::vector<Bounds>& boxes, const Bounds& within) {
+  std::int64_t count = 0;
+  for (const Bounds& box : boxes) count += elements_in(intersection(box, within));
+  return count;
+}
+
+/// What any of `ranks`, which share a host, want of a weight crosses to that host once, from its
+/// holder. See Note [Planning a transfer].
+void count_host(const SyncLayout& layout, const ModelWeight& weight, Range senders, Range ranks,
+                SyncTraffic& total) {
+  const std::int64_t layers = std::max<std::int64_t>(weight.layers.size(), 1);
+  std::vector<Bounds> values;
+  std::vector<Bounds> scales;
+  for (std::int64_t rank = ranks.begin; rank < ranks.end; ++rank) {
+    const Bounds wanted = layout.box_of(weight, kTarget, rank);
+    if (is_empty(wanted)) continue;
+    total.received[rank] += layers * layout.bytes_of(weight, wanted);
+    values.push_back(wanted);
+    if (layout.has_scales(weight)) scales.push_back(scales_of(wanted));
+  }
+  values = merged(std::move(values), std::max(weight.parallel_dim, 0));
+  scales = merged(std::move(scales), std::max(weight.parallel_dim, 0));
+  for (std::int64_t from = senders.begin; from < senders.end; ++from) {
+    const Bounds held = layout.box_of(weight, kSource, from);
+    // A row of scales that several senders hold counts for the first.
+    Bounds held_scales = scales_of(held);
+    held_scales[0].begin = blocks_below(held[0].begin);
+    const std::int64_t bytes =
+        elements_within(values, held) * element_size(layout.dtype_of(weight)) +
+        elements_within(scales, held_scales) * element_size(DType::float32);
+    total.links[kSource][from / layout.ranks_per_host] += layers * bytes;
+    total.links[kTarget][ranks.begin / layout.ranks_per_host] += layers * bytes;
+  }
+}
+
 SyncTraffic count_traffic(const std::vector<ModelWeight>& model, const SyncLayout& layout) {
   SyncTraffic total;
-  for (const detail::Side side : {kSource, kTarget}) total.bytes[side].resize(layout.ranks[side]);
+  total.received.resize(layout.ranks[kTarget]);
+  for (const detail::Side side : {kSource, kTarget}) {
+    total.links[side].resize((layout.ranks[side] - 1) / layout.ranks_per_host + 1);
+  }
   for (const ModelWeight& weight : model) {
     const std::int64_t layers = std::max<std::int64_t>(weight.layers.size(), 1);
     const std::int64_t bytes = layout.bytes_of(weight, box_of_all(weight.shape));
@@ -135,20 +184,9 @@ SyncTraffic count_traffic(const std::vector<ModelWeight>& model, const SyncLayou
       total.model_bytes += layers * bytes;
       const Range senders = layout.ranks_with(weight, expert, kSource);
       const Range receivers = layout.ranks_with(weight, expert, kTarget);
-      for (std::int64_t to = receivers.begin; to < receivers.end; ++to) {
-        const Bounds wanted = layout.box_of(weight, kTarget, to);
-        total.bytes[kTarget][to] += layers * layout.bytes_of(weight, wanted);
-        for (std::int64_t from = senders.begin; from < senders.end; ++from) {
-          Bounds box = intersection(wanted, layout.box_of(weight, kSource, from));
-          if (is_empty(box)) continue;
-          std::int64_t sent = layout.bytes_of(weight, box);
-          // A row of scales that two senders share counts for the first.
-          if (layout.has_scales(weight) && box[0].begin != wanted[0].begin &&
-              box[0].begin % kScaleBlock != 0) {
-            sent -= scales_of(box)[1].size() * element_size(DType::float32);
-          }
-          total.bytes[kSource][from] += layers * sent;
-        }
+      for (std::int64_t first = receivers.begin, end = 0; first < receivers.end; first = end) {
+        end = std::min((first / layout.ranks_per_host + 1) * layout.ranks_per_host, receivers.end);
+        count_host(layout, weight, senders, {first, end}, total);
       }
     }
   }
@@ -261,14 +299,6 @@ PlanningCost measure_planning(const std::vector<ModelWeight>& model, const SyncL
   return cost;
 }
 
-std::int64_t busiest_host(const std::vector<std::int64_t>& by_rank, int ranks_per_host) {
-  std::vector<std::int64_t> by_host(by_rank.size() / ranks_per_host + 1);
-  for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
-    by_host[rank / ranks_per_host] += by_rank[rank];
-  }
-  return std::ranges::max(by_host);
-}
-
 std::string with_decimals(double value, int decimals) {
   std::array<char, 32> text{};
   std::snprintf(text.data(), text.size(), "%.*f", decimals, value);
@@ -281,14 +311,16 @@ int plan_model(const PlanOptions& options) {
   const SyncLayout layout(options);
   const std::vector<ModelWeight> model = read_model(*options.model);
   const SyncTraffic traffic = count_traffic(model, layout);
-  const std::vector<std::int64_t>& received = traffic.bytes[kTarget];
+  const std::vector<std::int64_t>& received = traffic.received;
   const auto busiest = static_cast<int>(std::ranges::max_element(received) - received.begin());
   const PlanningCost cost = measure_planning(model, layout, busiest);
 
-  const std::int64_t host_sends = busiest_host(traffic.bytes[kSource], layout.ranks_per_host);
-  const std::int64_t host_receives = busiest_host(received, layout.ranks_per_host);
+  const std::int64_t host_sends = std::ranges::max(traffic.links[kSource]);
+  const std::vector<std::int64_t>& by_host = traffic.links[kTarget];
+  const std::int64_t host_receives = std::ranges::max(by_host);
   const std::int64_t link = std::max(host_sends, host_receives);
-  const std::int64_t between_jobs = std::reduce(received.begin(), received.end());
+  const std::int64_t moved = std::reduce(received.begin(), received.end());
+  const std::int64_t between_hosts = std::reduce(by_host.begin(), by_host.end());
   // At its best, a pipelined broadcast takes the model over each host's link once.
   const std::int64_t all = traffic.model_bytes;
   if (options.json) {
@@ -302,7 +334,8 @@ int plan_model(const PlanOptions& options) {
                                                   {"trainer_host_bytes", host_sends},
                                                   {"engine_host_bytes", host_receives},
                                                   {"engine_rank_bytes", received[busiest]},
-                                                  {"bytes_moved", between_jobs}}},
+                                                  {"bytes_moved", moved},
+                                                  {"bytes_between_hosts", between_hosts}}},
                             {"gather_and_broadcast",
                              Object{{"busiest_link_bytes", all},
                                     {"engine_rank_bytes", all},
