@@ -90,7 +90,7 @@ Capture::Capture(std::string_view op, const Context& context, const TransferSide
     is_quantized.resize(side.entries().size(), true);
     manifest = quantizer_ ? manifest_of(op, context, side) : manifest_;
     edition.entries = side.entries();
-    if (!is_live) lay_out(edition.entries, is_quantized, manifest);
+    lay_out(edition.entries, is_quantized, manifest);
   });
   const Catalog catalog(op, context, manifest);
   if (context.rank() == 0) edition.listing = write_listing(listing_of(catalog));
@@ -115,6 +115,7 @@ void Capture::lay_out(std::vector<TransferEntry>& entries, const std::vector<boo
   std::vector<DenseTensor> targets;
   spots_.resize(entries.size());
   for (std::size_t i = 0; i < entries.size(); ++i) {
+    if (is_live_ && !is_quantized[i]) continue;
     DenseTensor& local = entries[i].local;
     if (const int tie = described[i].tied_to; tie >= 0) {
       spots_[i] = spots_[tie];
@@ -123,10 +124,10 @@ void Capture::lay_out(std::vector<TransferEntry>& entries, const std::vector<boo
       auto arena =
           std::ranges::find(arenas_, local.device(), [](const auto& a) { return a.first; });
       if (arena == arenas_.end()) arena = arenas_.emplace(arena, local.device(), 0);
-      spots_[i] = {static_cast<std::size_t>(arena - arenas_.begin()), arena->second};
+      spots_[i] = Spot{static_cast<std::size_t>(arena - arenas_.begin()), arena->second};
       arena->second += ceil_div(local.nbytes(), kSpotAlignment) * kSpotAlignment;
       const DenseTensor source = local;
-      local = from_blob(planned_address(spots_[i].arena, spots_[i].offset), source.dtype(),
+      local = from_blob(planned_address(spots_[i]->arena, spots_[i]->offset), source.dtype(),
                         source.shape(), std::nullopt, source.device());
       if (!is_quantized[i]) {
         sources.push_back(source);
@@ -135,6 +136,7 @@ void Capture::lay_out(std::vector<TransferEntry>& entries, const std::vector<boo
     }
     if (is_quantized[i]) quantized_.push_back(local);
   }
+  if (sources.empty()) return;
   copies_ = std::make_unique<Schedule>(context_.state(), sources, targets, false);
   for (std::size_t i = 0; i < sources.size(); ++i) {
     copies_->add_copy(Schedule::Order::blocks, {Box(copies_->target(i)), Box(copies_->source(i))});
@@ -183,8 +185,8 @@ void Capture::begin_fill(Offer& offer) {
   offer.edition = edition_;
   offer.addresses.reserve(published_.size());
   for (std::size_t i = 0; i < published_.size(); ++i) {
-    if (!is_live_ && has_memory(published_[i])) {
-      point_at(published_[i], offer.memory[spots_[i].arena].data() + spots_[i].offset);
+    if (const std::optional<Spot>& spot = spots_[i]) {
+      point_at(published_[i], offer.memory[spot->arena].data() + spot->offset);
     }
     offer.addresses.push_back(published_[i].raw_data());
   }

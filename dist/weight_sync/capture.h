@@ -47,7 +47,7 @@ class Capture {
   /// Points the plan at the current memory of `sources`. Returns false if more than that differs.
   bool follow(std::string_view op, const TransferSide& sources, bool are_new);
 
-  /// The memory of one snapshot.
+  /// The memory of one snapshot. Of live weights, that has only the quantized ones.
   std::vector<Storage> allocate() const;
   /// All ranks call it together. It sets the offer's addresses, and quantizes into its memory.
   void begin_fill(Offer& offer);
@@ -76,7 +76,7 @@ class Capture {
 
   // For each entry of the edition.
   std::vector<DenseTensor> published_;
-  std::vector<Spot> spots_;
+  std::vector<std::optional<Spot>> spots_;  // None for live weights.
 
   std::vector<std::pair<Device, std::int64_t>> arenas_;
   std::vector<DenseTensor> quantized_;

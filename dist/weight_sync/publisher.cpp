@@ -30,9 +30,6 @@ void check_publisher(std::string_view op, const Context& context, const Publishe
   if (options.snapshots < 1) {
     fail<ValueError>(op, "snapshots must be 1 or more, but it is ", options.snapshots);
   }
-  if (options.live && !options.quantize.empty()) {
-    fail<ValueError>(op, "quantize does not go with live: the quantized copy is the snapshot");
-  }
   if (options.cuda_ipc && !options.live) fail<ValueError>(op, "cuda_ipc needs live");
   if (options.deltas && options.ucx) fail<ValueError>(op, "deltas does not go with ucx");
   if (options.address.empty() && !context.state().hosts.is_single()) {
@@ -104,7 +101,9 @@ class Publisher::State {
     offer->memory = snapshots_[slot].memory;
     Shelf& shelf = serving_->shelf;
     const std::shared_ptr<void> withdrawal(nullptr, [&](void*) {
-      if (options_.live) shelf.withdraw();
+      if (!options_.live) return;
+      shelf.withdraw();
+      if (!options_.quantize.empty()) snapshots_.clear();
     });
     capture_->begin_fill(*offer);
     agree(comm(), kOp, [&] {

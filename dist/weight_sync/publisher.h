@@ -28,7 +28,8 @@ struct PublisherOptions {
   std::chrono::duration<double> deadline{60};
   /// The most snapshots. One beyond the first is made only if engines are reading all others.
   int snapshots = 2;
-  /// The snapshot holds these sources in a narrower format.
+  /// The snapshot holds these sources in a narrower format. If `live`, only they are copied, and
+  /// only until publish() returns.
   QuantizeRules quantize{};
   /// Whether each pull compares checksums of what was read and written. Either job may ask for it.
   bool checksums = false;

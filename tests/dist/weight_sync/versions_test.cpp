@@ -110,6 +110,45 @@ TEST_F(WeightSync, SendsTheQuantizedSnapshot) {
   }).get();
 }
 
+TEST_F(WeightSync, CopiesOnlyTheQuantizedOnesOfLiveWeightsAndOnlyWhileItPublishes) {
+  const auto weight_of = [](int version) {
+    return counting({10, 6}, DType::float32) * 0.37 - 9 * version;
+  };
+  const QuantizeRules rules{{"w", BlockFP8(4)}};
+  const auto trainer = job(2, [&](const Context& ctx) {
+    const ProcessMesh mesh(ctx, {2});
+    const Weights weights{{"w", distribute(weight_of(0), mesh, {Shard(0)})},
+                          {"kept", distribute(weight_of(0), mesh, {Shard(1)})}};
+    Publisher out(ctx, weights, {.ticket = ticket_, .live = true, .quantize = rules});
+    out.wait_for_engines(1);
+    for (int version = 1; version <= 3; ++version) {
+      for (const auto& [name, x] : weights) {
+        copy_(x, distribute(weight_of(version), mesh, {Shard(0)}));
+      }
+      EXPECT_EQ(out.publish(version), 0);
+      EXPECT_EQ(out.snapshot_bytes(), 0);
+    }
+  });
+  job(1, [&](const Context& ctx) {
+    const auto expected = [&](int version) {
+      return quantize({{"w", weight_of(version)}, {"kept", weight_of(version)}}, rules);
+    };
+    std::vector<Block> blocks;
+    for (const auto& [name, x] : expected(0)) {
+      blocks.push_back({empty(x.shape(), x.dtype(), ctx.device()), name, x.shape(), {0, 0}});
+    }
+    Subscriber in(ctx, ticket_, TransferSide(blocks));
+    EXPECT_EQ(in.bytes_received(), 60 + 3 * 2 * 4 + 60 * 4);
+    for (int version = 1; version <= 3; ++version) {
+      EXPECT_EQ(in.pull(version), version);
+      for (const Block& block : blocks) {
+        EXPECT_EQ(to_vector<double>(block.local),
+                  to_vector<double>(expected(version).at(block.name)));
+      }
+    }
+  }).get();
+}
+
 TEST_F(WeightSync, NeverMixesVersionsWhileTheTrainerRunsOn) {
   const Dims shape{64, 64};
   for (const int snapshots : {1, 2}) {
