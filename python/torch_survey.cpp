@@ -44,8 +44,11 @@ struct Structure {
 };
 
 struct Survey {
-  Survey(const nb::list& all, nb::handle dtensor_type) : tensors(all) {
-    constexpr std::size_t kAhead = 4;
+  static constexpr std::size_t kAhead = 4;
+
+  /// Without `checks_storages`, a tensor may reach beyond a storage that has shrunk in place.
+  Survey(const nb::list& all, nb::handle dtensor_type, bool checks_storages = true)
+      : tensors(all), sharded_type(nb::borrow(dtensor_type)) {
     const TorchCalls& torch = TorchCalls::get();
     TensorDescriber describer;
     const std::size_t count = all.size();
@@ -65,21 +68,31 @@ struct Survey {
       if (i + kAhead < count) TorchCalls::prefetch(locals[i + kAhead]);
       const DLTensor* described = locals[i] ? describer.describe(locals[i]) : nullptr;
       const std::optional<Extent> extent =
-          described != nullptr ? extent_of(locals[i], *described) : std::nullopt;
+          described != nullptr ? extent_of(locals[i], *described, checks_storages) : std::nullopt;
       structure.extents.push_back(extent.value_or(Extent()));
       is_described.push_back(extent.has_value());
       extent ? add_numbers(*described) : structure.numbers.push_back(-1);
     }
   }
 
+  bool is_plain() const { return std::ranges::count(is_described, false) == 0; }
+
+  bool has_same_memory(const Survey& other) const {
+    const Structure& a = structure;
+    const Structure& b = other.structure;
+    return is_plain() && a.numbers == b.numbers && a.extents == b.extents && a.specs.equal(b.specs);
+  }
+
   nb::list tensors;
+  nb::object sharded_type;
   std::vector<nb::object> locals;
   std::vector<bool> is_described;
   Structure structure;
 
  private:
   /// Nothing if a plan cannot use the memory as it is.
-  static std::optional<Extent> extent_of(nb::handle tensor, const DLTensor& described) {
+  static std::optional<Extent> extent_of(nb::handle tensor, const DLTensor& described,
+                                         bool checks_storage) {
     const TorchCalls& torch = TorchCalls::get();
     const DLDevice device = described.device;
     // PyTorch must be told of each tensor that is used on a stream of the program's.
@@ -88,7 +101,7 @@ struct Survey {
       return {};
     }
     const Extent extent(described);
-    if (extent.bytes == 0) return extent;
+    if (extent.bytes == 0 || !checks_storage) return extent;
     const nb::object storage = torch.storage(tensor);
     std::byte* const base = storage ? torch.data(storage) : nullptr;
     if (base == nullptr) return {};
@@ -166,20 +179,44 @@ class SurveyBinding {
   bool is_lasting_ = true;
 };
 
+/// Whether `tables[i][keys[i]] is values[i]` for each i. The lists are equally long.
+bool holds_all(const nb::list& tables, const nb::list& keys, const nb::list& values) {
+  const auto at = [](const nb::list& list, std::size_t i) {
+    return PyList_GET_ITEM(list.ptr(), i);
+  };
+  const std::size_t count = std::min({tables.size(), keys.size(), values.size()});
+  for (std::size_t i = 0; i < count; ++i) {
+    // Each lookup would wait for the dict and then for its entries.
+    if (const std::size_t later = i + 4 * Survey::kAhead; later < count) {
+      __builtin_prefetch(at(tables, later));
+      __builtin_prefetch(at(keys, later));
+      if (PyObject* next = at(tables, i + 2 * Survey::kAhead); PyDict_CheckExact(next)) {
+        const auto* entries =
+            reinterpret_cast<const std::byte*>(reinterpret_cast<PyDictObject*>(next)->ma_keys);
+        __builtin_prefetch(entries);
+        __builtin_prefetch(entries + 64);
+      }
+    }
+    PyObject* const table = at(tables, i);
+    if (PyDict_CheckExact(table) && PyDict_GetItem(table, at(keys, i)) == at(values, i)) continue;
+    const nb::object found = nb::steal(PyObject_GetItem(table, at(keys, i)));
+    if (!found) throw nb::python_error();
+    if (found.ptr() != at(values, i)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void bind_torch_survey(nb::module_& bridge) {
-  const auto is_plain = [](const Survey& survey) {
-    return std::ranges::count(survey.is_described, false) == 0;
-  };
+  bridge.def("holds_all", &holds_all);
   nb::class_<Survey>(bridge, "Survey")
       .def(nb::init<const nb::list&, nb::handle>())
-      .def("is_plain", is_plain)
-      .def("has_same_memory", [is_plain](const Survey& survey, const Survey& other) {
-        const Structure& a = survey.structure;
-        const Structure& b = other.structure;
-        return is_plain(survey) && a.numbers == b.numbers && a.extents == b.extents &&
-               a.specs.equal(b.specs);
+      .def("is_plain", &Survey::is_plain)
+      .def("has_same_memory", &Survey::has_same_memory)
+      // WatchedMemory checks the storages before each run.
+      .def("is_current", [](const Survey& survey) {
+        return survey.has_same_memory(Survey(survey.tensors, survey.sharded_type, false));
       });
   nb::class_<SurveyBinding>(bridge, "Binding")
       .def(nb::init<const Survey&>())

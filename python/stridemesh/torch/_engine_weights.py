@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -116,15 +115,13 @@ class Places:
         weights = list(weights)
         links = {(id(link[0]), link[1]): link for weight in weights for link in weight.path}
         self._tables, self._keys, self._values = ([x[k] for x in links.values()] for k in range(3))
-        self._tensors = [weight.owner for weight in weights]
-        self._survey = _bridge.Survey(self._tensors, DTensor)
+        self._survey = _bridge.Survey([weight.owner for weight in weights], DTensor)
 
     def have_changed(self) -> bool:
         """It is asked before each transfer, so its loops run in C."""
-        found = map(operator.getitem, self._tables, self._keys)
         try:
-            if not all(map(operator.is_, found, self._values)):
+            if not _bridge.holds_all(self._tables, self._keys, self._values):
                 return True
         except LookupError:
             return True
-        return not self._survey.has_same_memory(_bridge.Survey(self._tensors, DTensor))
+        return not self._survey.is_current()
