@@ -64,6 +64,8 @@ class ContextState {
   std::atomic<int> no_communication_depth = 0;
   /// Whether a Transfer may read the peers' GPUs. It is equal on all ranks.
   bool reads_peer_gpus = options.direct_copies;
+  /// Whether the communicator moves many messages in one system call. It is equal on all ranks.
+  bool gathers_messages = false;
   /// If set, moves are tallied here and not run.
   std::unique_ptr<std::vector<Traffic>> dry_run;
   /// What save_async() keeps between calls. Its destructor waits for a save in flight.

@@ -9,6 +9,8 @@
 #include <stridemesh/dist/execute/fold.h>
 #include <stridemesh/dist/execute/round_plan.h>
 #include <stridemesh/dist/execute/rounds.h>
+#include <stridemesh/kernels/cpu/rows.h>
+#include <stridemesh/kernels/cpu/tiling.h>
 
 namespace stridemesh::detail {
 namespace {
@@ -33,6 +35,9 @@ class Rounds final : public StageRunner {
       buffers_[parity] = {reserve(out).begin, reserve(in).begin};
     }
     if (has_batches_) return;
+    std::int64_t received = 0;
+    for (const Flow& flow : stage.receives) received += flow.bytes();
+    streams_ = stage.device.is_cpu() && received >= cpu::thresholds().stream;
     scratch_ = reserve(scratch_bytes(stage, staging_limit / kBudgetsPerLimit / 8));
   }
 
@@ -87,8 +92,8 @@ class Rounds final : public StageRunner {
   }
 
   /// On a GPU this only adds to the open batch.
-  void copy(const Place& to, const Place& from, Range range) {
-    batches_ ? batches_->copy(to, from, range) : copy_range(to, from, range);
+  void copy(const Place& to, const Place& from, Range range, bool streams = false) {
+    batches_ ? batches_->copy(to, from, range) : copy_range(to, from, range, streams);
   }
 
   void copy_locally() const {
@@ -136,8 +141,9 @@ class Rounds final : public StageRunner {
       const Place values = place_of(staging, buffers_[k % 2].in, chunk);
       const Box& target = chunk.flow->box;
       chunk.flow->adds_as >= 0 ? add_range(target, values, chunk.range)
-                               : copy(target, values, chunk.range);
+                               : copy(target, values, chunk.range, streams_);
     }
+    if (streams_) cpu::end_streaming();
   }
 
   void fold(const Storage& staging, std::size_t k) {
@@ -157,6 +163,7 @@ class Rounds final : public StageRunner {
 
   const Stage& stage_;
   bool has_batches_;
+  bool streams_ = false;  // Whether the targets bypass the cache.
   std::optional<Batches> batches_;
   std::vector<Round> rounds_;
   std::array<Buffers, 2> buffers_{};  // Rounds take them in turn.

@@ -14,6 +14,7 @@ namespace {
 
 /// Smaller flows are better off packed together.
 constexpr std::int64_t kSmallestUnstaged = 256 << 10;
+constexpr std::int64_t kSmallestGathered = 4 << 10;
 
 }  // namespace
 
@@ -39,7 +40,8 @@ Schedule::Schedule(ContextState& state, std::vector<DenseTensor> sources,
 }
 
 bool Schedule::sends_unstaged(DeviceType device, std::int64_t bytes) const {
-  return bytes >= kSmallestUnstaged && state_.supervisor().moves_in_place(device);
+  return bytes >= (state_.gathers_messages ? kSmallestGathered : kSmallestUnstaged) &&
+         state_.supervisor().moves_in_place(device);
 }
 
 Stage& Schedule::stage(const Route& route) {

@@ -127,7 +127,7 @@ bool Listener::hear(Caller& caller) const {
   caller.challenge = random_token();
   caller.heard = 0;
   Signed<Token> answer{*caller.challenge, mac_of_step(secret_, 2, nonce, *caller.challenge)};
-  return caller.socket->send_some(raw_bytes(answer), {}) == sizeof answer;
+  return caller.socket->send_some(raw_bytes(answer)) == sizeof answer;
 }
 
 void Listener::run() {

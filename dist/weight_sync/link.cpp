@@ -68,6 +68,7 @@ Context join_ranks(SocketMesh& mesh, const Terms& terms, const LinkSettings& set
   Context context = make_context(std::move(comm), settings.device,
                                  {settings.timeout, staging, true, direct_copies});
   context.state().reads_peer_gpus = direct_copies && cuda_ipc;
+  context.state().gathers_messages = !nccl && !ucx && !terms.deltas;
   return context;
 }
 

@@ -177,12 +177,18 @@ std::size_t Socket::bytes_moved(ssize_t result) const {
                   result < 0 ? concat(" (", error_text(error), ")") : "");
 }
 
-std::size_t Socket::send_some(std::span<const std::byte> head,
-                              std::span<const std::byte> tail) const {
-  std::array parts{iovec{const_cast<std::byte*>(head.data()), head.size()},
-                   iovec{const_cast<std::byte*>(tail.data()), tail.size()}};
+std::size_t Socket::send_some(std::span<iovec> parts) const {
   const msghdr message{nullptr, 0, parts.data(), parts.size(), nullptr, 0, 0};
   return bytes_moved(sendmsg(descriptor_.get(), &message, MSG_NOSIGNAL));
+}
+
+std::size_t Socket::send_some(std::span<const std::byte> bytes) const {
+  return bytes_moved(::send(descriptor_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL));
+}
+
+std::size_t Socket::receive_some(std::span<iovec> parts) const {
+  msghdr message{nullptr, 0, parts.data(), parts.size(), nullptr, 0, 0};
+  return bytes_moved(recvmsg(descriptor_.get(), &message, 0));
 }
 
 std::size_t Socket::receive_some(std::span<std::byte> bytes) const {
@@ -194,7 +200,7 @@ void Socket::wait_for(int events, const WaitLimit& limit) const {
 }
 
 void Socket::send(std::span<const std::byte> bytes, const WaitLimit& limit) const {
-  while (!(bytes = bytes.subspan(send_some(bytes, {}))).empty()) wait_for(POLLOUT, limit);
+  while (!(bytes = bytes.subspan(send_some(bytes))).empty()) wait_for(POLLOUT, limit);
 }
 
 void Socket::receive(std::span<std::byte> bytes, const WaitLimit& limit) const {

@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include <poll.h>
+#include <sys/uio.h>
 
 #include <stridemesh/dense/descriptor.h>
 #include <stridemesh/dense/fork.h>
@@ -68,8 +69,10 @@ class Socket final : HeldAcrossFork {
   /// Any thread may call it. It ends all waits at both ends.
   void shut_down() const;
 
-  // These two do not wait, and return how many bytes have moved.
-  std::size_t send_some(std::span<const std::byte> head, std::span<const std::byte> tail) const;
+  // These do not wait, and return how many bytes have moved.
+  std::size_t send_some(std::span<iovec> parts) const;
+  std::size_t send_some(std::span<const std::byte> bytes) const;
+  std::size_t receive_some(std::span<iovec> parts) const;
   std::size_t receive_some(std::span<std::byte> bytes) const;
 
   void send(std::span<const std::byte> bytes, const WaitLimit& limit) const;

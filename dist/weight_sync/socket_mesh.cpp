@@ -32,9 +32,12 @@ class SocketCommunicator final : public Communicator {
       request->add(peer, mesh_.peers()[peer].in, {data, bytes});
     }
     for (const auto& [peer, data, bytes] : sends) {
-      SendStream& out = mesh_.peers()[peer].out;
-      request->add(peer, out, {const_cast<std::byte*>(data), bytes});
-      out.advance(mesh_.socket(peer));
+      request->add(peer, mesh_.peers()[peer].out, {const_cast<std::byte*>(data), bytes});
+    }
+    for (std::size_t i = 0; i < sends.size(); ++i) {
+      SocketMesh::Peer& peer = mesh_.peers()[sends[i].peer];
+      const bool is_next = i == 0 || sends[i].peer != sends[i - 1].peer;
+      if (is_next && !peer.out.is_idle()) peer.out.advance(*peer.socket);
     }
     return request;
   }
@@ -180,7 +183,10 @@ void SocketMesh::shut_down() {
 }
 
 void SocketMesh::use_deltas(bool is_on) {
-  for (Peer& peer : peers_) peer.out.use_deltas(is_on);
+  for (Peer& peer : peers_) {
+    peer.out.use_deltas(is_on);
+    peer.in.use_deltas(is_on);
+  }
 }
 
 std::int64_t SocketMesh::bytes_received() const {

@@ -58,6 +58,34 @@ def test_targets_may_follow_the_listing_and_sources_may_be_replaced(tmp_path: Pa
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("direct_copies", [True, False])
+def test_many_tensors_of_all_sizes_fill_the_rings_and_sockets(direct_copies: bool) -> None:
+    draw = np.random.default_rng(1)
+    shapes = [(2048, 2048), *draw.integers(1, 200, (900, 2)) * 2]
+    sources = {str(n): draw.integers(0, 256, shape, np.uint8) for n, shape in enumerate(shapes)}
+
+    def engine(ctx: sm.Context) -> None:
+        blocks, pairs = [], []
+        for name, source in sources.items():
+            dim = int(int(name) % 3 == 1)
+            part = np.split(source, 2, dim)[ctx.rank]
+            offset = [ctx.rank * part.shape[d] * (d == dim) for d in range(2)]
+            pairs.append((np.zeros(part.shape, np.uint8), part))
+            blocks.append(sm.Block(pairs[-1][0], name, source.shape, offset))
+        weights = sm.Subscriber(ctx, out.ticket, blocks)
+        for _ in range(2):
+            weights.pull(targets=blocks)
+            assert all(np.array_equal(*pair) for pair in pairs)
+            assert (weights.socket_bytes == 0) == direct_copies
+            for target, _ in pairs:
+                target.fill(0)
+
+    trainer = sm.init(device="cpu", alone=True, timeout=30, direct_copies=direct_copies)
+    with sm.Publisher(trainer, sources) as out:
+        out.publish()
+        sm.run_threads(2, engine, device="cpu", timeout=30)
+
+
 def test_errors_say_what_is_wrong_and_whether_the_weights_are_whole() -> None:
     def fail(_: object) -> None:
         raise KeyError("mine")
