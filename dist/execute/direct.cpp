@@ -27,23 +27,40 @@ void for_each_peer(std::span<const Flow> flows, const Visit& visit) {
   }
 }
 
+/// The copies empty the caches, so each small one would wait for its tensors and then their
+/// storages.
+void prefetch_boxes(std::span<const LocalCopy> coming) {
+  if (coming.size() < 3) return;
+  for (const auto side : {&LocalCopy::source, &LocalCopy::target}) {
+    __builtin_prefetch((coming[1].*side).tensor().storage().block());
+    const auto* const later = reinterpret_cast<const std::byte*>(&(coming[2].*side).tensor());
+    for (std::size_t at = 0; at < sizeof(DenseTensor); at += cpu::kCacheLine) {
+      __builtin_prefetch(later + at);
+    }
+  }
+}
+
 class Direct final : public StageRunner, PolledRequest {
  public:
   Direct(const Stage& stage, SharedHost* host, std::int64_t staging_limit)
       : stage_(stage),
         host_(host),
         scratch_bytes_(scratch_bytes(stage, std::min(staging_limit / 2, 4 * kFoldTurnBytes))) {
+    std::int64_t sent = 0;
     for_each_peer(stage.sends, [&](std::span<const Flow> flows) {
-      sends_.emplace_back(*host, flows, flows.front().fold >= 0);
+      sent += sends_.emplace_back(*host, flows).bytes();
     });
-    std::int64_t written = 0;
     for_each_peer(stage.receives, [&](std::span<const Flow> flows) {
-      written += receives_.emplace_back(*host, flows).bytes();
+      received_ += receives_.emplace_back(*host, flows).bytes();
     });
+    std::int64_t written = received_;
     for (const LocalCopy& copy : stage.copies) {
       written += copy.target.size() * element_size(copy.target.dtype());
     }
     streams_ = written >= cpu::thresholds().stream;
+    is_long_ = std::max(sent, received_) >= cpu::thresholds().stream;
+    if (!is_long_ || written > 0) return;
+    for (SendLane& lane : sends_) lane.set_only_work(sent);
   }
 
   std::int64_t staging_bytes() const override { return scratch_bytes_; }
@@ -74,6 +91,7 @@ class Direct final : public StageRunner, PolledRequest {
   };
 
   void exchange(const Wire& wire) {
+    if (is_long_) host_->own_state().bytes_to_receive.store(received_, std::memory_order_relaxed);
     for (SendLane& lane : sends_) {
       lane.rewind();
       wire.count_sent(lane.rank(), lane.bytes());
@@ -108,6 +126,8 @@ class Direct final : public StageRunner, PolledRequest {
     return progress != Progress::none;
   }
 
+  bool is_long() const override { return is_long_; }
+
   std::vector<int> missing() const override {
     std::vector<int> peers;
     const auto add = [&](const auto& lane) {
@@ -139,6 +159,7 @@ class Direct final : public StageRunner, PolledRequest {
     const LocalCopy& copy = stage_.copies[copies_.at];
     const bool has_rings = !sends_.empty() || !receives_.empty();
     const std::int64_t first = copies_.position;
+    if (first == 0) prefetch_boxes(std::span(stage_.copies).subspan(copies_.at));
     const std::int64_t count =
         turn_size(copy.target, copy.source, copy.target.size() - first, has_rings);
     copy_range(copy.target, copy.source, {first, first + count}, streams_);
@@ -181,7 +202,9 @@ class Direct final : public StageRunner, PolledRequest {
   const Stage& stage_;
   SharedHost* host_;
   std::int64_t scratch_bytes_;
+  std::int64_t received_ = 0;
   bool streams_ = false;
+  bool is_long_ = false;
   boost::container::small_vector<SendLane, 3> sends_;
   boost::container::small_vector<ReceiveLane, 3> receives_;
 

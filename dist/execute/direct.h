@@ -8,7 +8,9 @@
 //
 // - A thread gives the address of its box. The receiver copies, casts or sums from one shard
 //   straight into the other.
-// - A process gives the address of a long contiguous box, if its peer may read its memory.
+// - A process gives the address of a long contiguous box, if its peer may read its memory. But the
+//   kernel copies slowly, so a rank that would only wait meanwhile, such as a trainer's, shares the
+//   work through the ring, unless it has much more to send than its peer has to receive.
 // - Otherwise it copies the box through the ring, a chunk at a time. For short rows that is several
 //   times as fast as reading across processes, and it needs no permission.
 //

@@ -23,6 +23,8 @@ constexpr std::int64_t kBounceBytes = kRowTurnBytes;
 constexpr std::int64_t kShortestFetch = 256 << 10;
 constexpr std::int64_t kShortestFetchedRow = 1 << 10;
 constexpr std::int64_t kFetchTurnBytes = 1 << 20;
+/// Beyond the caches, a fetch takes at least so many times as long as either end of a ring.
+constexpr std::int64_t kRingsPerFetch = 2;
 
 /// For elements that cannot go between their box and a peer as they are. It stays in cache.
 const Storage& bounce_buffer() {
@@ -57,9 +59,14 @@ bool Lane::pass(std::int64_t elements) {
 
 const void* SendLane::address_of(const Flow& flow) const {
   if (host_->has_threads()) return &flow.box;
-  const bool pays = flow.bytes() >= kShortestFetch && flow.box.is_contiguous() &&
-                    flow.box.dtype() == flow.wire && !has_partial_values_;
-  return pays && peer_->to->can_fetch ? flow.box.data() : nullptr;
+  // Partial values go through the ring, from which they are folded.
+  const bool may_fetch = flow.bytes() >= kShortestFetch && flow.box.is_contiguous() &&
+                         flow.box.dtype() == flow.wire && flows_.front().fold < 0 &&
+                         peer_->to->can_fetch;
+  if (!may_fetch) return nullptr;
+  const std::int64_t peers_work = peer_->state->bytes_to_receive.load(std::memory_order_relaxed);
+  const bool helps = only_work_ > 0 && only_work_ <= kRingsPerFetch * peers_work;
+  return helps ? nullptr : flow.box.data();
 }
 
 bool SendLane::advance() {
@@ -94,8 +101,10 @@ void SendLane::write(std::byte* ring, Range range) const {
   const Storage& segment = host_->segment();
   const Place in_ring(segment, ring - segment.data(), own.wire, range.begin);
   const std::int64_t bytes = range.size() * element_size(own.wire);
-  // A long stream would flush the caches anyway.
-  const bool streams = peer_->is_far() || bytes_ >= cpu::thresholds().stream / 4;
+  // A long stream would flush the caches anyway. But on a crowded host the reader is often next on
+  // this core.
+  const bool is_long = bytes_ >= cpu::thresholds().stream / 4;
+  const bool streams = is_long ? !host_->is_crowded() : peer_->is_far();
   if (!streams || own.bytes() < cpu::kShortestStreamedToPeer)
     return copy_range(in_ring, own.box, range);
   const bool fills_lines = own.box.is_contiguous() || own.box.row_bytes() % cpu::kCacheLine == 0;

@@ -40,9 +40,10 @@ class Lane {
 
 class SendLane : public Lane {
  public:
-  /// Partial values go through the ring even where a peer could fetch them.
-  SendLane(SharedHost& host, std::span<const Flow> flows, bool has_partial_values)
-      : Lane(host, flows), has_partial_values_(has_partial_values) {}
+  using Lane::Lane;
+
+  /// This rank has nothing to do in the stage but to send `bytes` in all.
+  void set_only_work(std::int64_t bytes) { only_work_ = bytes; }
 
   /// Returns whether it got on.
   bool advance();
@@ -52,7 +53,7 @@ class SendLane : public Lane {
   const void* address_of(const Flow& flow) const;
   void write(std::byte* ring, Range range) const;
 
-  bool has_partial_values_;
+  std::int64_t only_work_ = 0;
   bool gives_addresses_ = false;
 };
 

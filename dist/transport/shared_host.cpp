@@ -22,6 +22,9 @@ namespace {
 /// and then it sleeps.
 constexpr Seconds kSpinningTime{50e-6};
 constexpr Seconds kYieldTime{500e-6};
+/// In a long copy on a crowded host, the peer may be queued for another core, which a yield does
+/// not help. The scheduler also tends to wake a sleeper beside its waker.
+constexpr Seconds kCrowdedYieldTime{30e-6};
 constexpr int kPollsPerClockReading = 32;
 
 struct SegmentPlan {
@@ -59,8 +62,8 @@ SharedHost::SharedHost(Storage segment, Ranks kind, std::span<const int> ranks, 
     : segment_(std::move(segment)),
       kind_(kind),
       places_(ranks.back() + 1, -1),
-      why_gone_(std::move(why_gone)) {
-  if (ranks.size() <= std::thread::hardware_concurrency()) spin_time_ = kSpinningTime;
+      why_gone_(std::move(why_gone)),
+      is_crowded_(ranks.size() > std::thread::hardware_concurrency()) {
   const std::int64_t count = std::ssize(ranks);
   const SegmentPlan plan(count, kind);
   const std::int64_t own = std::ranges::find(ranks, rank) - ranks.begin();
@@ -107,17 +110,20 @@ Progress SharedHost::wait(std::string_view op, PolledRequest& request, Seconds l
   using Clock = std::chrono::steady_clock;
   std::optional<Clock::time_point> begin;  // A short wait never reads the clock.
   std::optional<Clock::time_point> last_progress;
+  const bool takes_turns = is_crowded_ && request.is_long();
+  const Seconds spin_time = is_crowded_ ? Seconds() : kSpinningTime;
+  const Seconds yield_time = takes_turns ? kCrowdedYieldTime : kYieldTime;
   for (int polls = 1;; ++polls) {
     Progress progress = request.poll();
     if (progress == Progress::done) return progress;
-    if (progress == Progress::none && polls % kPollsPerClockReading != 0) continue;
+    if (progress == Progress::none && !takes_turns && polls % kPollsPerClockReading != 0) continue;
     const Clock::time_point now = Clock::now();
     if (!begin) begin = now;
     const Seconds left = limit - (now - *begin);
     const Seconds idle = now - last_progress.value_or(*begin);
-    if (progress == Progress::none && left.count() > 0 && idle >= spin_time_) {
-      idle > kYieldTime&& request.may_sleep() ? sleep(request, left, progress)
-                                              : std::this_thread::yield();
+    if (progress == Progress::none && left.count() > 0 && idle >= spin_time) {
+      const bool sleeps = idle >= yield_time && request.may_sleep();
+      sleeps ? sleep(request, left, progress) : std::this_thread::yield();
     }
     if (progress == Progress::done) return progress;
     if (progress == Progress::some) last_progress = now;

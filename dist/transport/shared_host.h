@@ -32,6 +32,8 @@ class PolledRequest : public Request {
   virtual Progress poll() = 0;
   /// Whether a peer's write to a ring is all that can let it move on.
   virtual bool may_sleep() const { return true; }
+  /// Whether it fills rings many times over, so that throughput counts and latency does not.
+  virtual bool is_long() const { return false; }
 };
 
 /// One rank's view of its host's segment.
@@ -43,8 +45,9 @@ class SharedHost {
     std::atomic<std::uint32_t> is_asleep;
     std::atomic<bool> has_withdrawn;  ///< The addresses that it gave out are no longer good.
     int pid;
-    std::uint64_t mark;        ///< A random number.
-    const void* mark_address;  ///< Of a copy in its private memory.
+    std::uint64_t mark;                          ///< A random number.
+    const void* mark_address;                    ///< Of a copy in its private memory.
+    std::atomic<std::int64_t> bytes_to_receive;  ///< In its last long stage; a hint for senders.
   };
 
   /// From one rank to another.
@@ -80,6 +83,8 @@ class SharedHost {
   const Storage& segment() const { return segment_; }
   bool has_threads() const { return kind_ == Ranks::threads; }
   RankState& own_state() const { return *own_; }
+  /// Whether it has more ranks than cores.
+  bool is_crowded() const { return is_crowded_; }
 
   /// Null for this rank, and for those of other hosts.
   Peer* peer(int rank) {
@@ -109,7 +114,7 @@ class SharedHost {
   std::vector<Peer> peers_;
   std::vector<int> places_;  // In peers_, by rank.
   WhyGone why_gone_;
-  Seconds spin_time_{};
+  bool is_crowded_;
 };
 
 /// Maps `bytes` of the file, or zeroed memory of this process if `descriptor` is -1. Pages cost
