@@ -119,11 +119,11 @@ void launch_spans(const layers::Extent& extent, const Step& step, Launcher& laun
 /// A Layer has a `job`, a Total, fold(span), merge(a, b), conclude(row, total, is_first_way), and
 /// write(span, what conclude() gave).
 template <class Layer>
-struct RowKernel {
+struct RowLayerKernel {
   using Total = typename Layer::Total;
   static constexpr int kSharedBytes = kThreads * sizeof(Total);
 
-  explicit RowKernel(const Layer& own_layer) : layer(own_layer) {
+  explicit RowLayerKernel(const Layer& own_layer) : layer(own_layer) {
     // Every way merges all the others, so a row has no more ways than each has elements.
     const auto width = static_cast<std::uint64_t>(layer.job.width);
     const int for_merging = std::clamp(static_cast<int>(std::bit_width(width) - 1) / 2, 5, 8);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The layers that reduce each row, for RowKernel.
+// The layers that reduce each row, for RowLayerKernel.
 
 #include <stridemesh/kernels/cuda/compute/layer_grid.h>
 

@@ -149,19 +149,25 @@ struct AdamWKernel {
 
 template <class Launcher>
 struct LayerLaunches {
-  void operator()(const layers::Softmax& job) const { launch(RowKernel(SoftmaxRows{{}, job})); }
-  void operator()(const layers::SoftmaxGrad& job) const { launch(RowKernel(SoftmaxGradRows{job})); }
-  void operator()(const layers::Norm& job) const { launch(RowKernel(NormRows{{}, job})); }
+  void operator()(const layers::Softmax& job) const {
+    launch(RowLayerKernel(SoftmaxRows{{}, job}));
+  }
+  void operator()(const layers::SoftmaxGrad& job) const {
+    launch(RowLayerKernel(SoftmaxGradRows{job}));
+  }
+  void operator()(const layers::Norm& job) const { launch(RowLayerKernel(NormRows{{}, job})); }
   void operator()(const layers::NormGrad& job) const {
     const Storage scratch = launch.scratch(job.rows * std::int64_t{sizeof(RowScale)});
     auto* const scales = reinterpret_cast<RowScale*>(scratch.data());
-    launch(RowKernel(NormGradRows{{}, job, scales}));
+    launch(RowLayerKernel(NormGradRows{{}, job, scales}));
     if (job.dweight.data == nullptr && job.dbias.data == nullptr) return;
     launch_spans({ceil_div(job.rows, job.rows_per_sum), job.width}, NormGradColumns{job, scales},
                  launch);
   }
-  void operator()(const layers::Loss& job) const { launch(RowKernel(LossRows{{}, job})); }
-  void operator()(const layers::LossGrad& job) const { launch(RowKernel(LossGradRows{{}, job})); }
+  void operator()(const layers::Loss& job) const { launch(RowLayerKernel(LossRows{{}, job})); }
+  void operator()(const layers::LossGrad& job) const {
+    launch(RowLayerKernel(LossGradRows{{}, job}));
+  }
   void operator()(const layers::Swiglu& job) const { launch_spans(job, SwigluStep{job}, launch); }
   void operator()(const layers::SwigluGrad& job) const {
     launch_spans(job, SwigluGradStep{job}, launch);
