@@ -34,12 +34,11 @@ UNDER_MPIRUN = {
     "python": ("op_costs", "in_python"),
     "reshard": ("reshard", "run"),
     "fingerprint": ("op_costs", "fingerprints"),
-    "files": ("files", "run"),
     **{part: ("transfers", part) for part in ("models", "transposes", "growth", "planning")},
 }
 UNDER_TORCHRUN = {
     f"{part}-torchrun": ("transfers", part) for part in ("models", "transposes", "growth") if torch
-}
+} | ({"files": ("files", "run")} if torch else {})
 GROUPS = ON_ONE_RANK | UNDER_MPIRUN | UNDER_TORCHRUN
 ON_A_GPU = ["read", "write", "random", "pack", "indexing"]
 

@@ -36,7 +36,8 @@ void DraftWriter::write(std::size_t tensor, const TensorPart& part, const DenseT
     if (dirty_bytes_ >= kWritebackBytes) start_writeback();
     meter_.advance(run.size());
   };
-  checksums_[tensor] += for_each_run(stored, part, values, block_bytes_, host_, write_run);
+  const std::uint64_t sum = for_each_run(stored, part, values, block_bytes_, host_, write_run);
+  if (plan_.format != Format::npy) checksums_[tensor] += sum;
 }
 
 // It shortens the last sync, and keeps progress honest.

@@ -3,10 +3,10 @@
 #include <mutex>
 
 #include <stridemesh/dense/fork.h>
+#include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/sync/control.h>
 #include <stridemesh/dist/sync/supervisor.h>
-#include <stridemesh/dist/transport/interrupt.h>
 #include <stridemesh/io/dense/writer.h>
 #include <stridemesh/io/format/folder.h>
 #include <stridemesh/io/sharded/background_save.h>

@@ -5,7 +5,7 @@ stridemesh_enable_warnings(raw_files)
 target_sources(local_tests PRIVATE changing_files_test.cpp dense_files_test.cpp headers_test.cpp
                                    replacing_test.cpp)
 target_link_libraries(local_tests PRIVATE raw_files)
-target_sources(dist_tests PRIVATE copies_test.cpp dist_files_test.cpp)
+target_sources(dist_tests PRIVATE copies_test.cpp dist_files_test.cpp state_dict_test.cpp)
 target_link_libraries(dist_tests PRIVATE raw_files)
 
 # The checks against NumPy and the safetensors package drive this program.

@@ -254,7 +254,7 @@ TEST(DistFiles, AllRanksThrowAndNothingChanges) {
         [&] {
           load(path, mesh, {{"b", {Shard(ctx.rank() % 2)}}});
         },
-        fails_with<ValueError>("ranks 0 and 1 disagree"));
+        fails_with<ValueError>("has the target 'b' as"));
     EXPECT_THAT(
         [&] {
           load_into(path, {{"a", y}, {"b", y[0]}});

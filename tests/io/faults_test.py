@@ -30,11 +30,15 @@ REPLACEMENTS = [
     ("nothing", "folder of 2"),
     ("sidecar", "folder of 1"),
 ]
+REPORT = "pwrite 1 0"  # A rank's last, with the checksums that an .npy file lacks.
 DISK_FULL = "No space left on device"
 
 
 class Replacing(FileToolTest):
     """Saves "new" over a checkpoint that holds "old", with equal names and shapes."""
+
+    mode: tuple[str, ...] = ()
+    replacements = REPLACEMENTS
 
     def setUp(self) -> None:
         super().setUp()
@@ -67,7 +71,7 @@ class Replacing(FileToolTest):
         )
 
     def for_each_replacement(self, check: Callable[[], None]) -> None:
-        for before, after in REPLACEMENTS:
+        for before, after in self.replacements:
             with self.subTest(before=before, after=after):
                 self.begin(before, after)
                 check()
@@ -77,7 +81,7 @@ class Replacing(FileToolTest):
         shutil.copytree(self.pristine, self.work)
 
     def save(self, *options: object, mpi_ranks: int = 0) -> Finished:
-        arguments = ["--copy", "new", "work/model", "--dim", -1, *self.form, *options]
+        arguments = ["--copy", "new", "work/model", "--dim", -1, *self.form, *self.mode, *options]
         return self.tool(*arguments, "--threads", 0 if mpi_ranks else 2, mpi_ranks=mpi_ranks)
 
     def holds(self) -> str:
@@ -152,6 +156,11 @@ class Replacing(FileToolTest):
             self.assertEqual(len(self.files() - {"model", INDEX}), 2)
 
 
+class ReplacingInTheBackground(Replacing):
+    mode = ("--async",)
+    replacements = REPLACEMENTS[:2] + REPLACEMENTS[5:6]
+
+
 class SystemCalls(FileToolTest):
     def test_they_are_large_and_each_rank_writes_its_share(self) -> None:
         array = np.arange(1 << 22, dtype=np.int32).reshape(-1, 64)
@@ -177,18 +186,18 @@ class SystemCalls(FileToolTest):
 
     def test_each_write_beside_other_hosts_is_locked(self) -> None:
         """Or NFS would widen it to the page. nfs.sh checks that on a real client."""
-        claim_and_header = ["lock 0 0", "fallocate 0 0", "pwrite 128 0", "fsync 0 0"]
-        first, second = (
-            [f"lock 16 {at}", f"pwrite 16 {at}", f"unlock 16 {at}", "fsync 0 0"]
-            for at in (128, 144)
+        header, first, second = (
+            [f"lock {run}", f"pwrite {run}", f"unlock {run}", "fsync 0 0"]
+            for run in ("128 0", "16 128", "16 144")
         )
+        claim = ["lock 0 0", "fallocate 0 0"]
         commit = ["rename 0 0", "fsync 0 0"]
-        self.assertEqual(self.calls_of_rank(0), claim_and_header + first + commit)
-        self.assertEqual(self.calls_of_rank(1), second)
+        self.assertEqual(self.calls_of_rank(0), claim + first + header + commit)
+        self.assertEqual(self.calls_of_rank(1), [*second, REPORT])
 
     def test_without_locks_it_is_synchronous(self) -> None:
         calls = self.calls_of_rank(1, "--basic-file-system")
-        self.assertEqual(calls, ["pwrite 16 144 O_DSYNC", "fsync 0 0"])
+        self.assertEqual(calls, ["pwrite 16 144 O_DSYNC", "fsync 0 0", REPORT])
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include <stridemesh/io/npy.h>
-#include <stridemesh/io/safetensors.h>
+#include <stridemesh/io/state_dict.h>
 #include <stridemesh/launch/init.h>
 #include <stridemesh/launch/run_threads.h>
 #include <stridemesh/transform/copy.h>
@@ -26,6 +26,7 @@ struct Arguments {
   std::optional<std::int64_t> dim;  // To shard.
   std::optional<std::int64_t> max_file_bytes;
   bool dump = false;
+  bool in_background = false;
   Faults faults;
   int victim = 0;  // The MPI rank that gets the faults.
 };
@@ -52,7 +53,8 @@ void copy_file(const Context& ctx, const Arguments& arguments, const fs::path& f
     save_npy(to, tensors.at(""));
   } else {
     tensors = load(from, mesh, place);
-    save(to, tensors, {inspect(from).metadata, arguments.max_file_bytes});
+    const SaveOptions options{inspect(from).metadata, arguments.max_file_bytes};
+    arguments.in_background ? save_async(to, tensors, options).wait() : save(to, tensors, options);
   }
   if (arguments.dump) dump(tensors, detail::concat(to.native(), ".rank", ctx.rank()));
 }
@@ -92,6 +94,8 @@ Arguments parse(std::vector<std::string> words) {
       arguments.max_file_bytes = std::stoll(next());
     } else if (flag == "--dump") {
       arguments.dump = true;
+    } else if (flag == "--async") {
+      arguments.in_background = true;
     } else if (flag == "--victim") {
       arguments.victim = std::stoi(next());
     } else if (flag == "--fail-at" || flag == "--kill-at") {
