@@ -7,6 +7,7 @@ find_package(Boost ${STRIDEMESH_BOOST_VERSION} REQUIRED CONFIG
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(hwy REQUIRED CONFIG)
+find_package(ZLIB REQUIRED)
 find_package(MPI REQUIRED COMPONENTS CXX)
 # It is not linked: the first matmul loads it.
 find_library(STRIDEMESH_OPENBLAS_LIBRARY

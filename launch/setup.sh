@@ -144,6 +144,7 @@ need_build_tools() {
   need_mpi "${1:-$root/build}"
   need libboost-dev has_boost
   need libhwy-dev find_header hwy/highway.h
+  need zlib1g-dev find_header zlib.h
   need libopenblas0 has_openblas
   need libcli11-dev find_header CLI/CLI.hpp
   # The build can do without it.

@@ -40,7 +40,7 @@ void FileWindow::move_to(std::int64_t offset, std::int64_t end) {
   check();
   mapping_.reset();
   shown_ = {offset, std::min(capacity_, end - offset)};
-  if (shown_.length >= kLongRunBytes && try_map(offset)) return;
+  if (shown_.length >= kLongRunBytes && !file_.is_decoded() && try_map(offset)) return;
   buffer_.resize(shown_.length);
   file_.read(offset, buffer_);
   data_ = buffer_.data();

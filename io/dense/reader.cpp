@@ -48,7 +48,9 @@ CheckpointReader::CheckpointReader(const Checkpoint& checkpoint,
   for (std::size_t k = tensors.size(); k > 1; --k) {
     const TensorInfo& own = tensors_[tensors[k - 2]];
     const TensorInfo& next = tensors_[tensors[k - 1]];
-    const bool follows = next.file == own.file && next.nbytes() <= 2 * kLongRunBytes &&
+    const bool follows = checkpoint.is_plain(tensors[k - 2]) &&
+                         checkpoint.is_plain(tensors[k - 1]) && next.file == own.file &&
+                         next.nbytes() <= 2 * kLongRunBytes &&
                          next.offset - own.offset - own.nbytes() <= kLongRunBytes / 4;
     horizon = follows ? std::max(horizon, next.offset + next.nbytes()) : 0;
     if (follows) horizons_[tensors[k - 2]] = horizon;
@@ -151,7 +153,7 @@ std::uint64_t CheckpointReader::read(std::size_t tensor, const TensorPart& part,
   Bounds bounds;
   for (const IndexSet& indices : part) bounds.push_back(indices.bounds());
   std::uint64_t sum = 0;
-  for (const StoredBox& box : checkpoint_.boxes(tensor, bounds)) {
+  checkpoint_.for_each_box(tensor, bounds, [&](const StoredBox& box) {
     TensorPart inside = part;
     DenseTensor piece = target;
     for (int d = 0; d < box.shape.ndim(); ++d) {
@@ -159,9 +161,9 @@ std::uint64_t CheckpointReader::read(std::size_t tensor, const TensorPart& part,
       inside[d].intersect(Range{box.origin[d], box.origin[d] + box.shape[d]});
       piece = narrow(piece, d, part[d].count_below(box.origin[d]), inside[d].size());
     }
-    if (piece.numel() == 0) continue;
+    if (piece.numel() == 0) return;
     sum += read_box(tensor, box, inside, piece, dequantizer ? &*dequantizer : nullptr);
-  }
+  });
   return sum;
 }
 

@@ -47,14 +47,6 @@ bool can_keep(const Contents& contents, WallClock::time_point read_at) {
 
 }  // namespace
 
-StoredBox stored_box(const TensorInfo& tensor, std::shared_ptr<const File> file) {
-  const int ndim = tensor.shape.ndim();
-  Dims order;
-  for (int k = 0; k < ndim; ++k) order.push_back(tensor.fortran_order ? ndim - 1 - k : k);
-  return {std::move(file), tensor.offset, Dims::filled(ndim, 0),
-          tensor.shape,    order,         tensor.big_endian};
-}
-
 Checkpoint::Checkpoint(std::string_view op, const fs::path& path, Format format,
                        const std::optional<Names>& names)
     : op_(op), path_(path) {
@@ -130,9 +122,38 @@ std::map<std::string, const TensorInfo*> Checkpoint::select(
   return chosen;
 }
 
-std::vector<StoredBox> Checkpoint::boxes(std::size_t tensor, const Bounds& /*bounds*/) const {
+const std::vector<Chunk>* Checkpoint::chunks_of(std::size_t tensor) const {
+  if (contents_->chunks.empty()) return nullptr;
+  const auto found = contents_->chunks.find(info().tensors[tensor].name);
+  return found == contents_->chunks.end() ? nullptr : &found->second;
+}
+
+void Checkpoint::for_each_box(std::size_t tensor, const Bounds& bounds,
+                              const std::function<void(const StoredBox&)>& visit) const {
   const TensorInfo& stored = info().tensors[tensor];
-  return {stored_box(stored, open(stored.file))};
+  const std::vector<Chunk>* const chunks = chunks_of(tensor);
+  if (chunks == nullptr) return visit(stored_box(stored, open(stored.file)));
+  for (const Chunk& chunk : *chunks) {
+    if (is_empty(intersection(chunk.bounds, bounds))) continue;
+    if (last_located_.first != &chunk) {
+      last_located_ = {&chunk, chunk.locate(open(chunk.file), stored, chunk.bounds)};
+    }
+    visit(last_located_.second);
+  }
+}
+
+bool Checkpoint::check_crcs(std::size_t tensor, bool also_deflated) const {
+  if (is_plain(tensor)) return false;
+  const TensorInfo& stored = info().tensors[tensor];
+  bool has_all = true;
+  for_each_box(tensor, bounds_of_shape(stored.shape), [&](const StoredBox& box) {
+    has_all = has_all && box.entry && box.entry->has_crc();
+    if (!box.entry || (box.entry->is_deflated && !also_deflated)) return;
+    if (checked_entries_.emplace(box.file->stamp().inode, box.entry->offset).second) {
+      check_crc(*box.file, *box.entry, describe(stored));
+    }
+  });
+  return has_all;
 }
 
 std::shared_ptr<const File> Checkpoint::open(std::size_t file) const {
@@ -140,6 +161,14 @@ std::shared_ptr<const File> Checkpoint::open(std::size_t file) const {
   auto opened = std::make_shared<const File>(op_, info().files[file]);
   opened->check_unchanged(contents_->stamps[file]);
   return opened;
+}
+
+Format format_of(std::string_view op, const fs::path& path) {
+  refresh_name(path);
+  std::error_code ignored;
+  const bool is_npy = !fs::is_directory(path, ignored) &&
+                      (has_npy_magic(File(op, path)) || path.extension() == ".npy");
+  return is_npy ? Format::npy : Format::named;
 }
 
 std::optional<Checkpoint::Names> as_names(const std::optional<std::vector<std::string>>& names) {
@@ -155,12 +184,7 @@ std::string describe(const TensorInfo& tensor) {
 
 FileInfo inspect(const fs::path& path) {
   constexpr std::string_view kOp = "inspect";
-  detail::refresh_name(path);
-  std::error_code ignored;
-  const bool is_npy =
-      !fs::is_directory(path, ignored) &&
-      (detail::has_npy_magic(detail::File(kOp, path)) || path.extension() == ".npy");
-  return detail::Checkpoint(kOp, path, is_npy ? detail::Format::npy : detail::Format::named).info();
+  return detail::Checkpoint(kOp, path, detail::format_of(kOp, path)).info();
 }
 
 }  // namespace stridemesh

@@ -7,6 +7,10 @@
 
 #include <stridemesh/dense/text.h>
 #include <stridemesh/dist/transfer/scales.h>
+#include <stridemesh/io/foreign/dcp.h>
+#include <stridemesh/io/foreign/folder_names.h>
+#include <stridemesh/io/foreign/npz.h>
+#include <stridemesh/io/foreign/torch_save.h>
 #include <stridemesh/io/format/contents.h>
 #include <stridemesh/io/format/folder.h>
 #include <stridemesh/io/format/folder_index.h>
@@ -28,22 +32,44 @@ class ContentsReader {
     std::error_code ignored;
     if (format == Format::npy) {
       File file(op_, path);
-      FileInfo header{{}, {read_npy_header(file)}, {}};
+      Listing header{{{}, {read_npy_header(file)}, {}}};
       add_file(path, std::move(file), std::move(header));
     } else if (fs::is_directory(path, ignored)) {
       add_folder(path);
-    } else if (path.extension() == ".json") {
-      const File index(op_, path);
-      add_indexed_files(path, index.stamp(), read_index(index));
     } else {
-      add_safetensors_file(path);
+      add_named_file(path);
     }
   }
 
  private:
-  void add_file(const fs::path& path, File file, FileInfo header) {
+  void add_named_file(const fs::path& path) {
+    File file(op_, path);
+    if (path.extension() == ".json") return add_indexed_files(path, file.stamp(), read_index(file));
+    if (path.filename() == kDcpMetadataName) return add_dcp_files(path, std::move(file));
+    Listing header = read_header(file);
+    add_file(path, std::move(file), std::move(header));
+  }
+
+  /// It goes by the first bytes, since ".bin" and ".ckpt" can be anything.
+  Listing read_header(const File& file) {
+    const bool is_zip = has_zip_magic(file);
+    if (!is_zip && !has_old_torch_magic(file)) return {read_safetensors_header(file)};
+    contents_.is_foreign = true;
+    if (!is_zip) return read_old_torch_file(file);
+    const ZipArchive archive(file, 0, file.size());
+    return is_torch_archive(archive) ? read_torch_archive(archive) : read_npz(archive);
+  }
+
+  void add_file(const fs::path& path, File file, Listing listing) {
     FileInfo& info = contents_.info;
-    for (TensorInfo& tensor : header.tensors) tensor.file = info.files.size();
+    FileInfo& header = listing.info;
+    for (TensorInfo& tensor : header.tensors) {
+      tensor.file += info.files.size();
+      auto own = listing.chunks.extract(tensor.name);
+      if (!own) continue;
+      for (Chunk& chunk : own.mapped()) chunk.file += info.files.size();
+      contents_.chunks.insert(std::move(own));
+    }
     if (info.tensors.empty()) {
       info.tensors = std::move(header.tensors);
     } else {
@@ -57,12 +83,19 @@ class ContentsReader {
     files_.push_back(kept_open(std::move(file)));
   }
 
-  void add_safetensors_file(const fs::path& path) {
-    File file(op_, path);
-    FileInfo header = read_safetensors_header(file);
-    add_file(path, std::move(file), std::move(header));
+  void add_dcp_files(const fs::path& path, File file) {
+    contents_.is_foreign = true;
+    DcpMetadata metadata = read_dcp_metadata(file);
+    add_file(path, std::move(file), std::move(metadata.listing));
+    for (const DcpFile& listed : metadata.files) {
+      const fs::path own_path = path.parent_path() / listed.name;
+      File own(op_, own_path);
+      Listing values{{{}, {}, {}, read_dcp_values(own, listed)}};
+      add_file(own_path, std::move(own), std::move(values));
+    }
   }
 
+  /// What a save writes comes first, so a save to a folder of another kind is what loads next.
   void add_folder(const fs::path& folder) {
     const fs::path index_path = folder / kIndexName;
     refresh_name(index_path);
@@ -75,9 +108,9 @@ class ContentsReader {
         return add_indexed_files(index_path, file.stamp(), index);
       }
     } else if (!has_only_file) {
-      fail_file(op_, folder, concat("the folder has neither ", kOnlyFileName, " nor ", kIndexName));
+      return add_named_file(find_foreign_checkpoint(op_, folder));
     }
-    add_safetensors_file(folder / kOnlyFileName);
+    add_named_file(folder / kOnlyFileName);
   }
 
   void add_indexed_files(const fs::path& index_path, const FileStamp& stamp,
@@ -89,13 +122,19 @@ class ContentsReader {
       std::set<std::string_view>& names = listed.second;
       const fs::path path = index_path.parent_path() / listed.first;
       File file(op_, path);
-      FileInfo header = read_safetensors_header(file);
+      Listing listing = read_header(file);
+      FileInfo& header = listing.info;
       std::erase_if(header.tensors, [&](const TensorInfo& t) { return names.erase(t.name) == 0; });
       std::erase_if(header.unreadable, [&](const auto& t) { return names.erase(t.first) == 0; });
+      // The index of pytorch_model.bin also lists tied weights, and entries that are not tensors.
+      for (const TensorInfo& tensor : header.tensors) {
+        for (const std::string& alias : tensor.aliases) names.erase(alias);
+      }
+      for (const auto& entry : header.values) names.erase(entry.first);
       if (!names.empty()) {
         file.fail("it lacks tensor ", in_quotes(*names.begin()), ", which the index puts in it");
       }
-      add_file(path, std::move(file), std::move(header));
+      add_file(path, std::move(file), std::move(listing));
     }
     // A save replaces the index before any file that it lists, so these files belong together.
     refresh_name(index_path);
@@ -147,6 +186,10 @@ std::shared_ptr<const Contents> read_contents(std::string_view op, const fs::pat
   const auto contents = std::make_shared<Contents>();
   files.clear();
   ContentsReader(op, *contents, files).add(path, format);
+  if (contents->is_foreign) {
+    std::ranges::stable_sort(contents->info.tensors, {},
+                             [](const TensorInfo& t) { return std::pair(t.file, t.offset); });
+  }
   make_lookups(*contents);
   return contents;
 } catch (const std::bad_alloc&) {

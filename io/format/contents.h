@@ -10,8 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include <stridemesh/io/format/file.h>
-#include <stridemesh/io/format/file_info.h>
+#include <stridemesh/io/format/chunk.h>
 
 namespace stridemesh::detail {
 
@@ -21,6 +20,8 @@ enum class Format : std::uint8_t { npy, named };
 /// It never changes once it is read, so several loads may share it.
 struct Contents {
   FileInfo info;
+  ChunkMap chunks;
+  bool is_foreign = false;  ///< Whether it is of DCP, torch.save or np.savez.
   /// Of each file, as of when its header was read.
   std::vector<FileStamp> stamps;
   /// The folder and the index, which said which files there are.

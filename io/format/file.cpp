@@ -95,7 +95,25 @@ void File::check_unchanged(const FileStamp& stamp) const {
   if (!stamp_from(status).is_same_version(stamp)) fail(kChanged);
 }
 
+File File::decoded(std::int64_t size, Decoder decoder) const {
+  File file;
+  file.descriptor_ = Descriptor(::fcntl(descriptor(), F_DUPFD_CLOEXEC, 0));
+  if (!file.descriptor_) fail_system(op_, shown_, "open the file");
+  file.op_ = op_;
+  file.shown_ = shown_;
+  file.stamp_ = stamp_;
+  file.decoder_ = std::move(decoder);
+  file.decoded_size_ = size;
+  return file;
+}
+
 void File::read(std::int64_t offset, std::span<std::byte> bytes) const {
+  if (!decoder_) return read_stored(offset, bytes);
+  if (std::ssize(bytes) > size() - offset) fail("the data is cut off before byte ", size());
+  decoder_(*this, offset, bytes);
+}
+
+void File::read_stored(std::int64_t offset, std::span<std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t count = ::pread(descriptor(), bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;

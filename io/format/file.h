@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -56,17 +57,26 @@ class File {
   File(std::string_view op, const std::filesystem::path& path, Mode mode = Mode::read,
        const std::filesystem::path& shown = {});
 
+  /// Works out the bytes from `offset` on, with read_stored().
+  using Decoder = std::function<void(const File&, std::int64_t offset, std::span<std::byte>)>;
+  /// The same file, which reads as the `size` bytes that `decoder` makes of it. It is for one
+  /// thread.
+  File decoded(std::int64_t size, Decoder decoder) const;
+  bool is_decoded() const { return decoder_ != nullptr; }
+
   const std::string& op() const { return op_; }
   const std::filesystem::path& shown() const { return shown_; }
   int descriptor() const { return descriptor_.get(); }
   /// As of when the file was opened.
   const FileStamp& stamp() const { return stamp_; }
-  std::int64_t size() const { return stamp_.size; }
+  std::int64_t size() const { return decoder_ ? decoded_size_ : stamp_.size; }
 
   /// Refuses a file that has been written to since it had `stamp`, or that is another one.
   void check_unchanged(const FileStamp& stamp) const;
 
   void read(std::int64_t offset, std::span<std::byte> bytes) const;
+  /// The bytes on the disk, also of a decoded file.
+  void read_stored(std::int64_t offset, std::span<std::byte> bytes) const;
   std::string read_text(std::int64_t offset, std::int64_t count) const;
   void write(std::int64_t offset, std::span<const std::byte> bytes) const;
 
@@ -81,11 +91,15 @@ class File {
   }
 
  private:
+  File() = default;
+
   std::string op_;
   std::filesystem::path shown_;
   Descriptor descriptor_;
   FileStamp stamp_;
   bool locks_writes_ = false;
+  Decoder decoder_;
+  std::int64_t decoded_size_ = 0;
 };
 
 }  // namespace stridemesh::detail

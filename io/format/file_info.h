@@ -27,6 +27,7 @@ struct TensorInfo {
   Dims shape;
   std::size_t file = 0;     ///< Its place in FileInfo::files.
   std::int64_t offset = 0;  ///< Of its first byte, from the start of that file.
+  // For a tensor in chunks, or one that is compressed, those two say where its data begins.
   bool fortran_order = false;
   bool big_endian = false;
   std::optional<std::uint64_t> checksum{};  ///< Of its bytes, if stridemesh saved it.

@@ -15,12 +15,6 @@ std::string five_digits(std::size_t number) {
   return text;
 }
 
-/// Judged by the text alone. Links are followed, since Hugging Face's cache is made of them.
-bool stays_inside(std::string_view text) {
-  const std::filesystem::path path(text);
-  return !path.is_absolute() && std::find(path.begin(), path.end(), "..") == path.end();
-}
-
 }  // namespace
 
 std::string numbered_file_name(std::size_t file, std::size_t count, std::string_view tag) {
@@ -54,8 +48,18 @@ bool FolderIndex::outranks_only_file() const {
                            files, [](const auto& entry) { return entry.second == kOnlyFileName; });
 }
 
-FolderIndex read_index(const File& file) {
+// Links are followed, since Hugging Face's cache is made of them.
+std::string_view flaw_of_listed_path(std::string_view text) {
   constexpr std::size_t kLongestPath = 4096;
+  if (text.empty() || text.size() > kLongestPath || text.find('\0') != std::string_view::npos) {
+    return "which is not a file name";
+  }
+  const std::filesystem::path path(text);
+  const bool leaves = path.is_absolute() || std::find(path.begin(), path.end(), "..") != path.end();
+  return leaves ? "which is outside the folder" : "";
+}
+
+FolderIndex read_index(const File& file) {
   FolderIndex index;
   bool has_map = false;
   read_json_object(file, "the index", 0, file.size(), [&](JsonPath path, const JsonValue& value) {
@@ -71,11 +75,7 @@ FolderIndex read_index(const File& file) {
     const auto refuse = [&](std::string_view cause) {
       file.fail("tensor ", in_quotes(path[1]), " is put in ", in_quotes(value.text), ", ", cause);
     };
-    if (value.text.empty() || value.text.size() > kLongestPath ||
-        value.text.find('\0') != std::string_view::npos) {
-      refuse("which is not a file name");
-    }
-    if (!stays_inside(value.text)) refuse("which is outside the folder");
+    if (const std::string_view flaw = flaw_of_listed_path(value.text); !flaw.empty()) refuse(flaw);
     const std::string name = std::filesystem::path(value.text).lexically_normal();
     if (!index.files.emplace(path[1], name).second) refuse("but it was listed before");
   });

@@ -35,6 +35,9 @@ struct FolderIndex {
   bool outranks_only_file() const;
 };
 
+/// Why an index may not list this path, or nothing. It is judged by the text alone.
+std::string_view flaw_of_listed_path(std::string_view text);
+
 FolderIndex read_index(const File& file);
 
 std::string make_index(std::span<const TensorInfo> tensors, std::span<const std::string> files,

@@ -141,7 +141,7 @@ bool has_npy_magic(const File& file) { return first_bytes(file, kMagic.size()) =
 
 TensorInfo read_npy_header(const File& file) {
   const std::string start = first_bytes(file, 8);
-  if (start.starts_with("PK")) file.fail("it is a zip archive, such as .npz; unpack it first");
+  if (start.starts_with("PK")) file.fail("it is a zip archive, such as .npz; use load()");
   if (!kMagic.starts_with(start.substr(0, kMagic.size()))) file.fail("it is not an .npy file");
   if (file.size() < 12) file.fail("the file is cut off: it has only ", file.size(), " bytes");
   const int major = static_cast<unsigned char>(start[6]);

@@ -217,7 +217,6 @@ std::int64_t read_header_length(const File& file) {
     // The usual ways in which some other file gets here.
     const std::string start = file.read_text(0, kLengthBytes);
     if (start.starts_with("\x93NUMPY")) file.fail("it is an .npy file; use load_npy()");
-    if (start.starts_with("PK\3\4")) file.fail("it is a zip archive, not a safetensors file");
     if (start == "version ") file.fail("it is a Git LFS pointer, not the data; run git lfs pull");
     file.fail("it is not a safetensors file, or its header is too large: it claims ", length,
               " bytes, and the limit is ", kLongestJson);

@@ -3,10 +3,10 @@
 #include <map>
 
 #include <stridemesh/dense/text.h>
+#include <stridemesh/io/foreign/folder_names.h>
 #include <stridemesh/io/format/checkpoint.h>
 #include <stridemesh/io/format/draft_folder.h>
 #include <stridemesh/io/format/folder.h>
-#include <stridemesh/io/format/folder_index.h>
 #include <stridemesh/io/format/series.h>
 
 namespace stridemesh {
@@ -51,7 +51,16 @@ std::shared_ptr<const Contents> contents_if_complete(std::string_view op,
 
 bool was_saved_by_us(const Contents& contents) {
   const std::vector<TensorInfo>& tensors = contents.info.tensors;
-  return std::ranges::all_of(tensors, [](const TensorInfo& t) { return t.checksum.has_value(); });
+  return !contents.is_foreign &&
+         std::ranges::all_of(tensors, [](const TensorInfo& t) { return t.checksum.has_value(); });
+}
+
+/// Runs leave files such as rng.pt and samples-3.npz beside their checkpoints. So a file of those
+/// formats counts only where there is nothing else, and one with a number first.
+int standing_of(const fs::path& path, const Contents& contents) {
+  std::error_code ignored;
+  if (!contents.is_foreign || fs::is_directory(path, ignored)) return 2;
+  return path.filename().native().find_first_of(kDigits) != std::string::npos ? 1 : 0;
 }
 
 fs::path without_slash(const fs::path& path) {
@@ -112,21 +121,23 @@ std::optional<fs::path> latest_checkpoint(const fs::path& folder) {
   std::map<std::string, std::vector<std::string>> by_pattern;
   for (const std::string& name : detail::names_in(folder)) {
     // The files of a folder that is itself a checkpoint are only parts of one.
-    if (name.starts_with('.') || name.ends_with(".json") || detail::is_numbered_file_name(name)) {
+    if (name.starts_with('.') || name.ends_with(".json") || detail::is_part_name(name)) {
       continue;
     }
     by_pattern[detail::without_numbers(name)].push_back(name);
   }
   std::optional<fs::path> latest;
-  detail::FileStamp::Time latest_time;
+  std::pair<int, detail::FileStamp::Time> best;
   for (auto& [pattern, names] : by_pattern) {
     std::ranges::sort(names, detail::has_higher_numbers);
     for (const std::string& name : names) {
       const auto contents = detail::contents_if_complete(kOp, folder / name);
       if (!contents || contents->stamps.empty()) continue;
-      if (!latest || contents->stamps.front().modified > latest_time) {
+      const std::pair own(detail::standing_of(folder / name, *contents),
+                          contents->stamps.front().modified);
+      if (!latest || own > best) {
         latest = folder / name;
-        latest_time = contents->stamps.front().modified;
+        best = own;
       }
       break;
     }

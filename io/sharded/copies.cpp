@@ -46,10 +46,9 @@ Copy copy_of(const Checkpoint& checkpoint, std::span<const std::size_t> tensors)
   return copy;
 }
 
-/// The runs of `tensor`, from its start, by which copies are compared.
-std::vector<Run> runs_to_compare(const TensorInfo& tensor, bool samples_do) {
+/// The runs of a stored box, from its start, by which copies are compared.
+std::vector<Run> runs_to_compare(std::int64_t bytes, bool samples_do) {
   constexpr std::int64_t kSample = 4096;
-  const std::int64_t bytes = tensor.nbytes();
   if (samples_do && bytes > 3 * kSample) {
     return {{0, kSample}, {bytes / 2, kSample}, {bytes - kSample, kSample}};
   }
@@ -68,21 +67,25 @@ std::size_t digest_share(FileJob& job, const Checkpoint& checkpoint,
   std::string bytes;
   for (const std::size_t index : tensors) {
     const TensorInfo& tensor = checkpoint.info().tensors[index];
-    job.attempt([&] {
-      const std::shared_ptr<const File> file = checkpoint.open(tensor.file);
-      const std::vector<Run> runs = runs_to_compare(tensor, samples_do);
+    const auto add_box = [&](const StoredBox& box) {
+      const std::vector<Run> runs =
+          runs_to_compare(box.shape.product() * element_size(tensor.dtype), samples_do);
       // Each rank takes one stretch, which the disk can read ahead in.
       const std::int64_t turn = (share.turn + number) % share.count;
       const std::int64_t end = std::ssize(runs) * (turn + 1) / share.count;
       for (std::int64_t k = std::ssize(runs) * turn / share.count; k < end; ++k) {
         bytes.resize(runs[k].length);
-        file->read(tensor.offset + runs[k].begin, std::as_writable_bytes(std::span(bytes)));
+        box.file->read(box.offset + runs[k].begin, std::as_writable_bytes(std::span(bytes)));
         std::size_t term = boost::hash_value(std::pair(number, k));
+        for (const Dims* dims : {&box.origin, &box.shape, &box.order}) {
+          boost::hash_range(term, dims->begin(), dims->end());
+        }
         boost::hash_combine(term, std::hash<std::string>()(bytes));
         sum += term;
       }
-    });
-    ++number;
+      ++number;
+    };
+    job.attempt([&] { checkpoint.for_each_box(index, bounds_of_shape(tensor.shape), add_box); });
     job.advance(tensor.nbytes());
   }
   job.check();

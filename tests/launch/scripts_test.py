@@ -50,6 +50,7 @@ class DemoTest(ProgramTest):
         for name in ("include/hwy/highway.h", "include/CLI/CLI.hpp", "lib/libopenblas.so.0"):
             self.write(f"usr/{name}")
         self.write("usr/include/ucp/api/ucp.h")
+        self.write("usr/include/zlib.h")
         for name in (*(f"usr/bin/{name}" for name in STAND_INS.split()), "build/bin/stridemesh"):
             self.write(name, STAND_IN)
         for name in REAL_PROGRAMS.split():

@@ -8,7 +8,7 @@ target_compile_options(stridemesh_boost_json PRIVATE -fsanitize=fuzzer-no-link $
 target_link_options(stridemesh_io PUBLIC ${checks})
 target_link_options(stridemesh INTERFACE ${checks})
 
-foreach(parser npy safetensors index)
+foreach(parser npy safetensors index zip torch dcp)
   add_executable(fuzz_${parser} headers.cpp)
   target_compile_definitions(fuzz_${parser} PRIVATE STRIDEMESH_FUZZ_PARSER=fuzz_${parser})
   target_link_libraries(fuzz_${parser} PRIVATE stridemesh_objects)
