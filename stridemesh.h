@@ -23,6 +23,7 @@
 #include <stridemesh/dist/transfer/transfer.h>
 #include <stridemesh/dist/weight_sync/publisher.h>
 #include <stridemesh/dist/weight_sync/subscriber.h>
+#include <stridemesh/io/convert.h>
 #include <stridemesh/io/dense/npy.h>
 #include <stridemesh/io/dense/safetensors.h>
 #include <stridemesh/io/npy.h>

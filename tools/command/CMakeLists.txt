@@ -5,6 +5,7 @@ stridemesh_match_mpiexec()
 # All but main(), so that tests can reach it.
 add_library(
   stridemesh_subcommands STATIC
+  convert.cpp
   inspect.cpp
   job.cpp
   model.cpp

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include <stridemesh/io/format/file_info.h>
 #include <stridemesh/tools/command/job.h>
 #include <stridemesh/tools/command/start.h>
 
@@ -59,9 +60,23 @@ int verify_on(const Context& context, const VerifyOptions& options, std::ostream
 struct InspectOptions {
   std::string path;
   bool json = false;
+  bool verify = false;
 };
 
 int inspect(const InspectOptions& options);
+/// The last line of its report, such as "2 tensors, 1.5 MiB in 1 file".
+std::string format_totals(const FileInfo& info);
+
+struct ConvertArguments {
+  std::string from;
+  std::string to;
+  std::optional<std::string> dtype;
+  std::optional<std::string> max_file_bytes;
+  std::optional<std::string> prefix;
+  bool skips_checks = false;
+};
+
+int convert(const ConvertArguments& arguments);
 
 /// Replaces this process with mpirun, so that signals and the exit code pass straight through.
 [[noreturn]] void launch(int ranks, const std::vector<std::string>& program);

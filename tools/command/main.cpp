@@ -124,9 +124,24 @@ CLI::App* add_verify(CLI::App& app, VerifyOptions& options) {
 
 CLI::App* add_inspect(CLI::App& app, InspectOptions& options) {
   CLI::App* command = app.add_subcommand("inspect", "List the tensors in a file or folder");
-  command->add_option("path", options.path, "An .npy or safetensors file, or a Hugging Face folder")
+  command->add_option("path", options.path, "A file, a Hugging Face folder or a DCP folder")
       ->required();
+  command->add_flag("--verify", options.verify, "Read the tensors, and check their checksums");
   command->add_flag("--json", options.json, "Print for machines");
+  return command;
+}
+
+CLI::App* add_convert(CLI::App& app, ConvertArguments& arguments) {
+  CLI::App* command = app.add_subcommand("convert", "Turn a checkpoint into safetensors");
+  command->add_option("from", arguments.from, "Anything that inspect takes")->required();
+  command->add_option("to", arguments.to, "A folder, or a .safetensors file")->required();
+  add_text(*command, "--dtype", arguments.dtype, "NAME",
+           "Store floats as this, such as bf16; the scales of float8 weights are applied");
+  add_text(*command, "--max-file-bytes", arguments.max_file_bytes, "SIZE",
+           "The most in one file of a folder (default: 5GB)");
+  add_text(*command, "--prefix", arguments.prefix, "TEXT",
+           "Keep only the names that begin with this, and take it off");
+  command->add_flag("--no-verify", arguments.skips_checks, "Do not check the source's checksums");
   return command;
 }
 
@@ -156,6 +171,8 @@ int dispatch(std::vector<std::string> arguments) {
   const CLI::App* verify_command = add_verify(app, verify_options);
   InspectOptions inspect_options;
   const CLI::App* inspect_command = add_inspect(app, inspect_options);
+  ConvertArguments convert_arguments;
+  const CLI::App* convert_command = add_convert(app, convert_arguments);
   int launch_ranks = 0;
   CLI::App* launch_command = app.add_subcommand("launch", "Start a program on several ranks");
   launch_command->add_option("-n", launch_ranks, "How many")->required()->check(is_count());
@@ -174,6 +191,7 @@ int dispatch(std::vector<std::string> arguments) {
   if (plan_command->parsed()) return plan(plan_options);
   if (verify_command->parsed()) return verify(verify_options, arguments);
   if (inspect_command->parsed()) return inspect(inspect_options);
+  if (convert_command->parsed()) return convert(convert_arguments);
   if (launch_command->parsed()) launch(launch_ranks, program);
   std::cerr << app.help();
   return kBadInput;
