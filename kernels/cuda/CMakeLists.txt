@@ -11,7 +11,8 @@ string(REPLACE -O3 -O1 CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
 
 # A target of its own hides the CUDA language and these flags from whoever links the library.
 add_library(stridemesh_cuda_kernels OBJECT compute/elementwise.cu compute/kernels.cu index.cu
-                                           kernels.cu compute/attention.cu compute/layers.cu)
+                                           kernels.cu compute/attention.cu compute/layers.cu
+                                           compute/math.cu)
 set_target_properties(stridemesh_cuda_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
 target_include_directories(stridemesh_cuda_kernels PRIVATE ${STRIDEMESH_INCLUDE_DIR})
 target_link_libraries(stridemesh_cuda_kernels PRIVATE Boost::headers)

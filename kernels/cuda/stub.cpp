@@ -4,6 +4,7 @@
 #include <stridemesh/kernels/box_table.h>
 #include <stridemesh/kernels/builtins.h>
 #include <stridemesh/kernels/layers.h>
+#include <stridemesh/kernels/math_op.h>
 
 namespace stridemesh::detail {
 
@@ -13,6 +14,8 @@ void layers::run_on_gpu(std::string_view op, const Job& /*job*/,
                         std::span<const DenseTensor> /*tensors*/) {
   fail<DeviceError>(op, "this build has no CUDA");
 }
+void math_on_gpu(MathOp /*op*/, std::span<const DenseTensor> /*tensors*/,
+                 std::span<const Scalar> /*numbers*/) {}
 
 void cuda::attention_weights(const AttentionBlock& /*block*/, const DenseTensor& /*products*/,
                              const DenseTensor& /*weights*/, const DenseTensor& /*factor*/) {}

@@ -9,6 +9,7 @@
 #include <stridemesh/kernels/cuda/compute/elementwise.cu>
 #include <stridemesh/kernels/cuda/compute/kernels.cu>
 #include <stridemesh/kernels/cuda/compute/layers.cu>
+#include <stridemesh/kernels/cuda/compute/math.cu>
 #include <stridemesh/kernels/cuda/index.cu>
 #include <stridemesh/kernels/cuda/kernels.cu>
 

@@ -1,7 +1,7 @@
 set(loops layer_loops.cpp plain_loops.cpp vector_loops.cpp)
 target_sources(stridemesh_kernels PRIVATE
   blas.cpp creation.cpp element_kernel.cpp load_openblas.cpp matmul.cpp reduce.cpp reduce_plan.cpp
-  attention.cpp layers.cpp ${loops})
+  attention.cpp layers.cpp sort.cpp ${loops})
 
 # The compiler vectorises these loops. It may not fuse operations, or the last few elements of a row
 # could round differently from the rest.

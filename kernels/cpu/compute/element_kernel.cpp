@@ -2,6 +2,7 @@
 #include <array>
 #include <bit>
 #include <functional>
+#include <utility>
 
 #include <boost/container/static_vector.hpp>
 
@@ -9,6 +10,7 @@
 #include <stridemesh/kernels/cpu/compute/loops.h>
 #include <stridemesh/kernels/cpu/elementwise.h>
 #include <stridemesh/kernels/cpu/tiling.h>
+#include <stridemesh/kernels/math_op.h>
 
 namespace stridemesh::detail::cpu {
 namespace {
@@ -17,15 +19,10 @@ namespace {
 /// go through float32, a batch at a time, so that one loop serves all these cases.
 class ElementRows {
  public:
-  ElementRows(ElementOp op, Tensors tensors, Attributes numbers)
-      : operands_(static_cast<int>(tensors.size())) {
+  /// `row` computes in `wide`.
+  ElementRows(RowFunction row, DType wide, Tensors tensors, Attributes numbers)
+      : operands_(static_cast<int>(tensors.size())), row_(row) {
     const DType dtype = tensors.back().dtype();
-    const DType wide = op == ElementOp::where ? dtype : accumulator_of(dtype);
-    if (op == ElementOp::pow && is_floating_point(wide) && !tensors[2].has_storage()) {
-      row_ = vector_loops().power(numbers.back().to<double>(), wide);
-      if (row_ != nullptr) operands_ = 2;
-    }
-    if (row_ == nullptr) row_ = vector_loops().row(op, wide);
     if (wide != dtype) {
       widen_ = simd().widen(dtype);
       narrow_ = simd().narrow(dtype);
@@ -74,7 +71,7 @@ class ElementRows {
 
   int operands_;
   bool is_direct_ = true;
-  RowFunction row_ = nullptr;
+  RowFunction row_;
   RowFunction widen_ = nullptr;
   RowFunction narrow_ = nullptr;
   std::array<Source, kMaxOperands> sources_{};
@@ -102,10 +99,8 @@ bool needs_no_tiles(std::int64_t bytes) {
   return bytes <= limits.tile || (bytes < limits.stream && threads_for(bytes) == 1);
 }
 
-}  // namespace
-
-void elementwise_kernel(ElementOp op, Tensors tensors, Attributes attributes) {
-  const ElementRows rows(op, tensors, attributes);
+void run_rows(RowFunction row, DType wide, Tensors tensors, Attributes attributes) {
+  const ElementRows rows(row, wide, tensors, attributes);
   const std::int64_t count = tensors[0].numel();
   if (are_contiguous(tensors) && needs_no_tiles(count * element_size(tensors.back().dtype()))) {
     Pointers at{};
@@ -123,4 +118,41 @@ void elementwise_kernel(ElementOp op, Tensors tensors, Attributes attributes) {
   map_rows(plan_loops({stored.data(), stored.size()}), std::cref(rows));
 }
 
+template <MathOp kOp, class T>
+[[gnu::flatten]] void math_row(const Pointers& rows, std::int64_t count) {
+  const Pointers at = rows;
+  for (std::size_t byte = 0; byte < count * sizeof(T); byte += sizeof(T)) {
+    const T other = kOp >= MathOp::atan2 ? load<T>(at[2] + byte) : 0;
+    store(at[0] + byte, math_value(kOp, load<T>(at[1] + byte), other));
+  }
+}
+
+template <class T, std::size_t... kOps>
+RowFunction find_math_row(MathOp op, std::index_sequence<kOps...> /*ops*/) {
+  static constexpr std::array kRows{math_row<static_cast<MathOp>(kOps), T>...};
+  return kRows[static_cast<std::size_t>(op)];
+}
+
+}  // namespace
+
+void elementwise_kernel(ElementOp op, Tensors tensors, Attributes attributes) {
+  const DType dtype = tensors.back().dtype();
+  const DType wide = op == ElementOp::where ? dtype : accumulator_of(dtype);
+  if (op == ElementOp::pow && is_floating_point(wide) && !tensors[2].has_storage()) {
+    if (const RowFunction row = vector_loops().power(attributes.back().to<double>(), wide)) {
+      return run_rows(row, wide, tensors.first(2), attributes.first(attributes.size() - 1));
+    }
+  }
+  run_rows(vector_loops().row(op, wide), wide, tensors, attributes);
+}
+
 }  // namespace stridemesh::detail::cpu
+
+void stridemesh::detail::math_on_cpu(MathOp op, std::span<const DenseTensor> tensors,
+                                     std::span<const Scalar> numbers) {
+  constexpr auto kOps = std::make_index_sequence<kMathOpCount>();
+  const DType wide = accumulator_of(tensors[0].dtype());
+  cpu::run_rows(wide == DType::float32 ? cpu::find_math_row<float>(op, kOps)
+                                       : cpu::find_math_row<double>(op, kOps),
+                wide, tensors, numbers);
+}
