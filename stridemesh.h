@@ -38,6 +38,7 @@
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/ops/attention.h>
+#include <stridemesh/transform/ops/derived/functions.h>
 #include <stridemesh/transform/ops/grads.h>
 #include <stridemesh/transform/ops/nn.h>
 #include <stridemesh/transform/ops/sparse.h>

@@ -1,6 +1,9 @@
+#include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/dist/ops/creation.h>
+#include <stridemesh/transform/autograd/autograd.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/generate.h>
+#include <stridemesh/transform/tensor_type.h>
 
 #include "families.h"
 
@@ -61,6 +64,27 @@ AnyTensor create_range(const Scalar& first, nb::handle end, nb::handle step, nb:
                 });
 }
 
+template <class T>
+T made_like(const T& x, std::optional<DType> dtype, std::optional<Device> device,
+            const std::optional<Scalar>& value) {
+  const AnyTensor like = AnyTensor::borrow(x);
+  const auto retyped = [&] {
+    const T made = like.type().empty_as("empty_like", like, x.shape(), *dtype).template as<T>();
+    return value ? fill_(made, *value) : made;
+  };
+  T made = dtype && dtype != x.dtype() ? retyped() : value ? full_like(x, *value) : empty_like(x);
+  if constexpr (std::same_as<T, DistTensor>) {
+    return device ? to(made, device->type) : made;
+  } else {
+    return device ? to(made, *device) : made;
+  }
+}
+
+AnyTensor as_leaf_if(bool requires_grad, AnyTensor x) {
+  if (requires_grad) detail::set_leaf(x, true);
+  return x;
+}
+
 }  // namespace
 
 void check_destination(std::string_view op, bool has_mesh, bool has_placements, bool has_device) {
@@ -78,57 +102,66 @@ void bind_creation(const Scopes& in) {
   const Scope& functions = in.functions;
   const auto text = [](const char* name, const char* first, const char* last) {
     return concat(name, "(", first, ", mesh=None, placements=None, dtype=float32, device=None",
-                  last, ") -> _Tensor");
+                  last, ", requires_grad=False) -> _Tensor");
   };
   const auto doc = [](const char* what) {
     return concat(what, ": a DistTensor on `mesh`, or else a DenseTensor on `device`.");
   };
 
-  functions
-      .def_with_gil<nb::handle, nb::handle, MaybePlacements, std::optional<DType>, MaybeDevice>(
-          "empty(shape: _Dims | _LayoutFor[_Tensor], mesh: _MeshFor[_Tensor] | _DType | None=None, "
-          "placements=None, dtype=None, device=None) -> _Tensor",
-          concat(doc("Uninitialised elements"),
-                 "\nempty(dist_attr, dtype) gives a DistTensor in any layout. The default dtype is "
-                 "float32.")
-              .c_str(),
-          create_empty);
+  functions.def_with_gil<nb::handle, nb::handle, MaybePlacements, std::optional<DType>, MaybeDevice,
+                         bool>(
+      "empty(shape: _Dims | _LayoutFor[_Tensor], mesh: _MeshFor[_Tensor] | _DType | None=None, "
+      "placements=None, dtype=None, device=None, requires_grad=False) -> _Tensor",
+      concat(doc("Uninitialised elements"),
+             "\nempty(dist_attr, dtype) gives a DistTensor in any layout. The default dtype is "
+             "float32.")
+          .c_str(),
+      [](nb::handle shape, nb::handle mesh, const MaybePlacements& placements,
+         std::optional<DType> dtype, MaybeDevice device, bool requires_grad) {
+        return as_leaf_if(requires_grad, create_empty(shape, mesh, placements, dtype, device));
+      });
   for (const int value : {0, 1}) {
     const char* name = value == 0 ? "zeros" : "ones";
-    functions.def<Dims, MaybeMesh, MaybePlacements, DType, MaybeDevice>(
+    functions.def<Dims, MaybeMesh, MaybePlacements, DType, MaybeDevice, bool>(
         text(name, "shape", ""), doc(value == 0 ? "Zeros" : "Ones").c_str(),
         [=](const Dims& shape, const MaybeMesh& mesh, const MaybePlacements& placements,
-            DType dtype, MaybeDevice device) {
-          return create(name, mesh, placements, dtype, device,
-                        [&](const auto&... where) { return full(shape, value, where...); });
+            DType dtype, MaybeDevice device, bool requires_grad) {
+          return as_leaf_if(requires_grad, create(name, mesh, placements, dtype, device,
+                                                  [&](const auto&... where) {
+                                                    return full(shape, value, where...);
+                                                  }));
         });
   }
-  functions.def<Dims, Scalar, MaybeMesh, MaybePlacements, DType, MaybeDevice>(
+  functions.def<Dims, Scalar, MaybeMesh, MaybePlacements, DType, MaybeDevice, bool>(
       text("full", "shape, fill_value", ""), doc("One value").c_str(),
       [](const Dims& shape, const Scalar& value, const MaybeMesh& mesh,
-         const MaybePlacements& placements, DType dtype, MaybeDevice device) {
-        return create("full", mesh, placements, dtype, device,
-                      [&](const auto&... where) { return full(shape, value, where...); });
+         const MaybePlacements& placements, DType dtype, MaybeDevice device, bool requires_grad) {
+        return as_leaf_if(requires_grad, create("full", mesh, placements, dtype, device,
+                                                [&](const auto&... where) {
+                                                  return full(shape, value, where...);
+                                                }));
       });
   for (const bool is_normal : {false, true}) {
     const char* name = is_normal ? "randn" : "rand";
-    functions
-        .def<Dims, MaybeMesh, MaybePlacements, DType, MaybeDevice, std::optional<std::uint64_t>>(
-            text(name, "shape", ", seed=None"),
-            concat(
-                doc(is_normal ? "Standard normal values" : "Uniform values in [0, 1)"),
-                "\nThey depend on the seed and not on the layout. Without a seed, each call gives\n"
-                "other values, which are equal on ranks that make the same calls.")
-                .c_str(),
-            [=](const Dims& shape, const MaybeMesh& mesh, const MaybePlacements& placements,
-                DType dtype, MaybeDevice device, std::optional<std::uint64_t> given) {
-              const std::uint64_t seed = given  ? *given
-                                         : mesh ? detail::next_seed(*mesh)
-                                                : detail::next_seed();
-              return create(name, mesh, placements, dtype, device, [&](const auto&... where) {
+    functions.def<Dims, MaybeMesh, MaybePlacements, DType, MaybeDevice,
+                  std::optional<std::uint64_t>, bool>(
+        text(name, "shape", ", seed=None"),
+        concat(doc(is_normal ? "Standard normal values" : "Uniform values in [0, 1)"),
+               "\nThey depend on the seed and not on the layout. Without a seed, each call gives\n"
+               "other values, which are equal on ranks that make the same calls.")
+            .c_str(),
+        [=](const Dims& shape, const MaybeMesh& mesh, const MaybePlacements& placements,
+            DType dtype, MaybeDevice device, std::optional<std::uint64_t> given,
+            bool requires_grad) {
+          const std::uint64_t seed = given  ? *given
+                                     : mesh ? detail::next_seed(*mesh)
+                                            : detail::next_seed();
+          return as_leaf_if(
+              requires_grad,
+              create(name, mesh, placements, dtype, device, [&](const auto&... where) {
                 return is_normal ? randn(shape, seed, where...) : rand(shape, seed, where...);
-              });
-            });
+              }));
+        });
   }
   using Any = nb::handle;
   functions.def_with_gil<Scalar, Any, Any, Any, Any, Any, MaybeDevice>(
@@ -141,15 +174,22 @@ void bind_creation(const Scopes& in) {
       "the last number: arange(n, mesh, placements). Integers give int64, and floats float32.",
       create_range);
 
-  functions.def<Tensor>("empty_like(x)", "An uninitialised tensor with x's layout and dtype.",
-                        [](const auto& x) { return empty_like(x); });
-  for (const int value : {0, 1}) {
-    functions.def<Tensor>(value == 0 ? "zeros_like(x)" : "ones_like(x)",
-                          "With x's layout and dtype.",
-                          [value](const auto& x) { return full_like(x, value); });
+  using MaybeDType = std::optional<DType>;
+  const char* like = "With x's layout, and by default its dtype and device.";
+  using Filled = std::pair<const char*, std::optional<int>>;
+  for (const Filled& entry :
+       {Filled("empty_like", std::nullopt), Filled("zeros_like", 0), Filled("ones_like", 1)}) {
+    functions.def<Tensor, MaybeDType, MaybeDevice>(
+        concat(entry.first, "(x, dtype=None, device=None)"), like,
+        [value = entry.second](const auto& x, MaybeDType dtype, MaybeDevice device) {
+          return made_like(x, dtype, device, value);
+        });
   }
-  functions.def<Tensor, Scalar>("full_like(x, fill_value)", "With x's layout and dtype.",
-                                [](const auto&... args) { return full_like(args...); });
+  functions.def<Tensor, Scalar, MaybeDType, MaybeDevice>(
+      "full_like(x, fill_value, dtype=None, device=None)", like,
+      [](const auto& x, const Scalar& value, MaybeDType dtype, MaybeDevice device) {
+        return made_like(x, dtype, device, value);
+      });
 }
 
 }  // namespace stridemesh::python

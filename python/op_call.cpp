@@ -28,6 +28,11 @@ OpArg read_object(const Site& site, nb::handle object) {
   return std::any(share(nb::borrow(object)));
 }
 
+/// PyTorch's names for the results of sort() and its kin.
+nb::object with_indices(const nb::object& pair) {
+  return nb::module_::import_("stridemesh._results").attr("ValuesAndIndices")(*pair);
+}
+
 nb::object tuple_or_one(OpResults& results, bool is_list) {
   if (!is_list && results.size() == 1) return to_python(As<AnyTensor>(), std::move(results[0]));
   nb::list items;
@@ -85,6 +90,10 @@ void OpCall::read_argument(std::size_t place, nb::handle object) {
       const std::vector<std::string_view> names(param.choices.begin(), param.choices.end());
       return void(value = read_choice(site, object, names));
     }
+    case ArgType::dtype:
+      return void(value = read(As<DType>(), site, object));
+    case ArgType::text:
+      return void(value = std::any(read(As<std::string>(), site, object)));
     case ArgType::object:
       value = read_object(site, object);
   }
@@ -171,6 +180,9 @@ nb::object OpCall::run() {
     if (op_.params[place].access != Access::in) written.push_back(operand.owner);
   }
   for (const Operand& out : outputs_) written.push_back(out.owner);
+  if (op_.traits.returns_indices && results.size() == 2) {
+    return with_indices(tuple_or_one(results, true));
+  }
   if (written.empty()) return tuple_or_one(results, op_.traits.returns_list);
   if (results.size() == 1) return nb::borrow(written[0]);
   nb::list items;
@@ -204,13 +216,17 @@ nb::object OpCall::run_gradient(nb::handle dout) {
 
 nb::object argument_to_python(const OpParam& param, const OpArg& value) {
   if (const auto* number = value.get_if<Scalar>()) {
+    if (param.type == ArgType::dtype) return to_python(static_cast<DType>(number->to<int>()));
     const bool is_choice = param.type == ArgType::choice;
     return is_choice ? to_python(param.choices.at(number->to<std::size_t>())) : to_python(*number);
   }
   if (const auto* x = value.get_if<AnyTensor>()) return to_python(*x);
   if (const auto* list = value.get_if<std::vector<AnyTensor>>()) return to_python(*list);
   if (const auto* dims = value.get_if<Dims>()) return to_python(*dims);
-  if (const auto* object = value.get_if<std::any>()) return *std::any_cast<SharedObject>(*object);
+  if (const auto* object = value.get_if<std::any>()) {
+    const auto* text = std::any_cast<std::string>(object);
+    return text != nullptr ? to_python(*text) : *std::any_cast<SharedObject>(*object);
+  }
   const auto* indices = value.get_if<AdvancedIndices<AnyTensor>>();
   if (indices == nullptr) return nb::none();
   nb::list entries;
@@ -243,7 +259,9 @@ std::string annotation_of(const OpParam& param) {
                               "bool",
                               "_Dims",
                               "",
-                              "object"};
+                              "object",
+                              "_DType",
+                              "str"};
   const std::string name = param.type == ArgType::choice
                                ? concat("Literal['", detail::join(param.choices, "', '"), "']")
                                : kNames.at(static_cast<std::size_t>(param.type));

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 
+#include <stridemesh/dist/ops/indexing/indexing.h>
 #include <stridemesh/dist/ops/views.h>
 #include <stridemesh/transform/ops/elementwise.h>
 #include <stridemesh/transform/ops/reductions.h>
 
 #include "families.h"
 #include "op_call.h"
+#include "op_scope.h"
 
 namespace stridemesh::python {
 namespace {
@@ -44,8 +46,13 @@ struct Form {
   }
 };
 
+/// nanobind makes overloads of the functions of one name, and tries them in order.
+std::string_view name_of(const OpDef& op) {
+  return std::string_view(op.name).substr(0, op.name.find('.'));
+}
+
 auto plain_call(const OpDef& op) {
-  return [&op](Objects objects) { return OpCall(op, op.name, objects).run(); };
+  return [&op, name = name_of(op)](Objects objects) { return OpCall(op, name, objects).run(); };
 }
 
 void bind_operators(const Scopes& in, const OpDef& op) {
@@ -63,7 +70,8 @@ void bind_operators(const Scopes& in, const OpDef& op) {
 }
 
 void bind_in_place(const Scopes& in, const OpDef& op) {
-  Form form{op.name + "_", op.params, "In place. Returns the target, whose layout stays."};
+  Form form{concat(name_of(op), "_"), op.params,
+            "In place. Returns the target, whose layout stays."};
   form.params[0].name = "target";
   const int sign = &op == &detail::kAddOp ? 1 : &op == &detail::kSubOp ? -1 : 0;
   const auto run = [&op, sign, name = form.name, module = nb::handle(in.module)](Objects objects) {
@@ -107,13 +115,14 @@ void bind_gradient(const Scopes& in, const OpDef& op) {
 
 void bind_op(const Scopes& in, const OpDef& op) {
   const Scope& scope = op.traits.is_method ? in.ops : in.functions;
-  Form form{op.name, op.params, op.doc};
+  Form form{std::string(name_of(op)), op.params, op.doc};
+  if (op.traits.result_type != nullptr) form.result = op.traits.result_type;
   if (op.traits.returns_list) form.result = "tuple[DenseTensor, ...]";
   if (op.traits.is_elementwise) {
     form.params.push_back({"out", ArgType::tensor, kOptional});
-    form.add(scope, [&op](Objects objects) {
-      OpCall call(op, op.name, objects.first(op.params.size()));
-      if (!objects.back().is_none()) call.add_output({op.name, "out"}, objects.back());
+    form.add(scope, [&op, name = name_of(op)](Objects objects) {
+      OpCall call(op, name, objects.first(op.params.size()));
+      if (!objects.back().is_none()) call.add_output({name, "out"}, objects.back());
       return call.run();
     });
   } else {
@@ -124,27 +133,74 @@ void bind_op(const Scopes& in, const OpDef& op) {
   if (!op.gradients.empty() && op.params[0].access != Access::out) bind_gradient(in, op);
 }
 
+/// PyTorch's third argument is `unbiased`, so a keepdim in its place must not pass.
+void bind_var(const Scopes& in) {
+  in.ops.def<Tensor, std::optional<Dims>, nb::handle, bool, std::optional<double>,
+             std::optional<bool>>(
+      "var(x, dim=None, unnamed: None=None, keepdim=False, correction=None, unbiased=None)",
+      concat(detail::kVarOp.doc, "\nThat is 1, or 0 with unbiased=False. Name the arguments ",
+             "after `dim`.")
+          .c_str(),
+      [](const auto& x, const std::optional<Dims>& dims, nb::handle unnamed, bool keepdim,
+         std::optional<double> correction, std::optional<bool> unbiased) {
+        if (!unnamed.is_none()) {
+          fail<TypeError>("var", "PyTorch reads the argument after dim as `unbiased`; pass ",
+                          "keepdim=, unbiased= and correction= by name");
+        }
+        if (correction && unbiased)
+          fail<TypeError>("var", "pass `unbiased` or `correction`, not both");
+        return var(x, dims.value_or(Dims()), keepdim, correction.value_or(unbiased.value_or(true)));
+      });
+}
+
+/// As in PyTorch, these take their tensors one by one, or as one list.
+void bind_variadic(nb::module_& module) {
+  static constexpr auto kListed = [](const nb::args& tensors) {
+    const bool is_list = tensors.size() == 1 && (nb::isinstance<nb::list>(tensors[0]) ||
+                                                 nb::isinstance<nb::tuple>(tensors[0]));
+    return is_list ? nb::object(tensors[0]) : nb::object(tensors);
+  };
+  static constexpr auto kRun = [](const char* name, nb::handle first, nb::handle second) {
+    return OpScope::run(true, [&] {
+      return OpCall(detail::builtin_op(name), name, std::array{first, second}).run();
+    });
+  };
+  module.def(
+      "einsum",
+      [](nb::handle equation, const nb::args& operands) {
+        return kRun("einsum", equation, kListed(operands));
+      },
+      nb::sig("def einsum(equation: str, *operands: _Tensor | _Array) -> _Tensor"),
+      detail::builtin_op("einsum").doc.c_str());
+  module.def(
+      "meshgrid",
+      [](const nb::args& tensors, nb::handle indexing) {
+        return kRun("meshgrid", kListed(tensors), indexing);
+      },
+      nb::arg("tensors"), nb::arg("indexing") = "ij",
+      nb::sig("def meshgrid(*tensors: _Tensor | _Array, indexing: Literal['ij', 'xy'] = 'ij') -> "
+              "tuple[_Tensor, ...]"),
+      detail::builtin_op("meshgrid").doc.c_str());
+}
+
 }  // namespace
 
 void bind_ops(const Scopes& in) {
-  // PyTorch's third argument is `unbiased`, so a keepdim in its place must not pass.
-  in.ops.def<Tensor, std::optional<Dims>, nb::handle, bool, double>(
-      "var(x, dim=None, unbiased: None=None, keepdim=False, correction=1)",
-      concat(detail::kVarOp.doc,
-             "\nPass `keepdim` and `correction` by name: PyTorch's `unbiased` is refused.")
-          .c_str(),
-      [](const auto& x, const std::optional<Dims>& dims, nb::handle unbiased, bool keepdim,
-         double correction) {
-        if (!unbiased.is_none()) {
-          fail<TypeError>("var", "the argument after dim is PyTorch's `unbiased`, which is not ",
-                          "taken; pass keepdim= and correction= by name");
-        }
-        return var(x, dims.value_or(Dims()), keepdim, correction);
-      });
+  bind_var(in);
+  bind_variadic(in.module);
   // The quickest ops, and those whose arguments take several forms in Python, are bound already.
   for (const OpDef* op : builtin_ops()) {
     if (!nb::hasattr(in.module, op->name.c_str())) bind_op(in, *op);
   }
+  in.ops.def_with_gil<Tensor, bool>(
+      "nonzero(x, as_tuple) -> Any", "With `as_tuple`, a vector of indices for each dim.",
+      [](const auto& x, bool as_tuple) {
+        auto places = [&] {
+          const WithoutGil released;
+          return nonzero(as_tuple && x.ndim() == 0 ? unsqueeze(x, 0) : x);
+        }();
+        return as_tuple ? nb::tuple(to_python(unbind(places, 1))) : to_python(std::move(places));
+      });
 }
 
 }  // namespace stridemesh::python

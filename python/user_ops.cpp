@@ -170,6 +170,11 @@ void bind_user_ops(const Scopes& in) {
     for (const OpParam& param : op.definition->params) names.push_back(param.name);
     return concat("<op ", op.definition->name, "(", detail::join(names), ")>");
   });
+  own.property<OpObject>("parameters", "Their names.", [](const OpObject& op) {
+    std::vector<std::string> names;
+    for (const OpParam& param : op.definition->params) names.push_back(param.name);
+    return names;
+  });
   own.property<OpObject>("doc", "", [](const OpObject& op) { return op.definition->doc; });
   own.def_with_gil<OpObject>(
       "samples", "Lists of arguments on which to test the op.", [](const OpObject& self) {

@@ -90,9 +90,12 @@ void bind_views(const Scopes& in) {
     in.functions.def_with_gil<Tensor>(concat(name, "(x)"), doc, part);
     in.methods.data_property<Tensor>(name, doc, part);
   }
-  ops.def_with_gil<Tensor, Dims, Dims, std::optional<Int>>(
+  ops.def<Tensor, Dims, Dims, std::optional<Int>>(
       "as_strided(x, shape, strides, offset=None)",
-      "Any view of a storage that is not sharded. Strides and the offset count elements.",
+      "Any view of the storage, or of a sharded one a copy. Strides and the offset count elements.",
+      [](const auto&... args) { return as_strided(args...); });
+  ops.def<Tensor, Dims, Dims, std::optional<Int>>(
+      "as_strided(x, size, stride, storage_offset=None)", "The same under PyTorch's keywords.",
       [](const auto&... args) { return as_strided(args...); });
 }
 

@@ -4,6 +4,7 @@
 #include <stridemesh/transform/accumulate.h>
 #include <stridemesh/transform/cat.h>
 #include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/generate.h>
 #include <stridemesh/transform/indexing/dense_ops.h>
 #include <stridemesh/transform/ops/attention_block.h>
 #include <stridemesh/transform/tensor_functions.h>
@@ -67,6 +68,12 @@ class DenseType final : public TensorType {
     shape[dim] = x.shape()[dim];
     return AnyTensor(view(arange(shape[dim], DType::int64, x.device()), shape));
   }
+
+  AnyTensor empty_as(Op /*op*/, X x, const Dims& shape, DType dtype) const override {
+    return AnyTensor(empty(shape, dtype, x.device()));
+  }
+
+  std::uint64_t next_seed(X /*x*/) const override { return detail::next_seed(); }
 
   void check_shards(Op /*op*/, X x,
                     const std::function<void(const DenseTensor&)>& check) const override {

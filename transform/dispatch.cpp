@@ -2,6 +2,7 @@
 
 #include <stridemesh/dense/in_flight.h>
 #include <stridemesh/dense/trace.h>
+#include <stridemesh/kernels/element_op.h>
 #include <stridemesh/transform/autograd/graph.h>
 #include <stridemesh/transform/dispatch.h>
 #include <stridemesh/transform/prepare_data.h>
@@ -74,15 +75,37 @@ void check_output_shape(const OpArgs& args, const AnyTensor& given, const Dims& 
                    given.shape());
 }
 
+/// A composite's steps may save an input for their gradients, which an output then overwrites.
+std::vector<OpArg> apart_from_outputs(const OpArgs& args) {
+  std::vector<OpArg> values(args.values.begin(), args.values.end());
+  bool records = false;
+  args.for_each_tensor([&](std::size_t, const AnyTensor& x) { records |= x.requires_grad(); });
+  for (std::size_t place = 0; records && is_grad_enabled() && place < values.size(); ++place) {
+    if (args.op.params[place].access != Access::in) continue;
+    values[place].for_each_tensor([&](AnyTensor& x) {
+      const auto overwrites = [&](const AnyTensor& out) {
+        return out.type().storage_id(out) == x.type().storage_id(x);
+      };
+      if (std::ranges::any_of(args.outputs, overwrites)) x = clone(x);
+    });
+  }
+  return values;
+}
+
 OpResults run_composite(const OpArgs& args) {
-  OpResults results = args.op.composite({args.op, args.name, args.values});
-  if (args.outputs.empty()) return results;
+  if (args.outputs.empty()) return args.op.composite(args);
+  OpResults results = args.op.composite({args.op, args.name, apart_from_outputs(args)});
   const std::size_t written =
       args.op.params.size() - std::ranges::count(args.op.params, Access::in, &OpParam::access);
   check_output_count(args, results.size() - written);
   for (std::size_t i = 0; i < args.outputs.size(); ++i) {
     AnyTensor& result = results[written + i];
     check_output_shape(args, args.outputs[i], result.shape());
+    const detail::Kinds held = detail::kind_of(args.outputs[i].dtype());
+    if (args.op.traits.is_elementwise && held != 0 && detail::kind_of(result.dtype()) > held) {
+      fail<TypeError>(args.name, "a result of ", result.dtype(), " does not fit an output of ",
+                      args.outputs[i].dtype());
+    }
     result = copy_(args.outputs[i], result);
   }
   return results;
@@ -141,6 +164,8 @@ bool has_type(const OpArg& arg, ArgType type) {
       return is_integral || arg.get_if<Dims>() != nullptr;
     case ArgType::object:
       return true;
+    case ArgType::text:
+      return std::any_cast<std::string>(arg.get_if<std::any>()) != nullptr;
     default:
       return is_integral;
   }

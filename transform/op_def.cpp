@@ -191,6 +191,12 @@ const OpDef& detail::define_builtin(OpDef op) {
   return op_tables().builtin.emplace(name, std::move(op)).first->second;
 }
 
+const OpDef& detail::builtin_op(std::string_view name) {
+  const auto found = op_tables().builtin.find(name);
+  if (found == op_tables().builtin.end()) fail<ValueError>(name, "there is no such built-in op");
+  return found->second;
+}
+
 bool detail::is_builtin(const OpDef& op) {
   const auto found = op_tables().builtin.find(op.name);
   return found != op_tables().builtin.end() && &found->second == &op;

@@ -32,6 +32,8 @@ enum class ArgType : std::uint8_t {
   dims,
   choice,
   object,  ///< Any other value, in a std::any.
+  dtype,
+  text,  ///< A std::string, in a std::any.
 };
 
 struct OpParam {
@@ -175,6 +177,10 @@ struct OpTraits {
   bool returns_list = false;
   /// Python's operator, without its underscores.
   const char* symbol = nullptr;
+  /// Python's annotation of the result, if that is neither one tensor nor a list.
+  const char* result_type = nullptr;
+  /// Python names two results `values` and `indices`.
+  bool returns_indices = false;
 };
 
 using OpSamples = std::vector<std::vector<OpArg>>;
@@ -209,8 +215,10 @@ std::vector<const OpDef*> builtin_ops();
 
 namespace detail {
 
-/// One whose name begins with "_" serves other ops, and is not listed.
+/// One whose name begins with "_" serves other ops, and is not listed. One named like "add.alpha"
+/// is an overload of add that takes more arguments.
 const OpDef& define_builtin(OpDef op);
+const OpDef& builtin_op(std::string_view name);
 bool is_builtin(const OpDef& op);
 void check_definition(const OpDef& op);
 

@@ -110,6 +110,11 @@ class TensorType {
   virtual bool is_sharded(X /*x*/, int /*dim*/) const { return false; }
   /// The int64 index along `dim`, as a tensor that broadcasts to x.
   virtual AnyTensor positions(X x, int dim) const = 0;
+  /// Uninitialised, with as many dims as x and sharded along the same. One that has another size is
+  /// sharded evenly.
+  virtual AnyTensor empty_as(Op op, X x, const Dims& shape, DType dtype) const = 0;
+  /// The seed for a random op on x that was given none.
+  virtual std::uint64_t next_seed(X x) const = 0;
   /// Runs `check` on each shard of x. If it throws for one, it throws on all ranks of the mesh.
   virtual void check_shards(Op op, X x,
                             const std::function<void(const DenseTensor&)>& check) const = 0;

@@ -6,6 +6,7 @@
 
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/ops/attention.h>
+#include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/dist/ops/dist_type.h>
 #include <stridemesh/dist/ops/indexing/indexing.h>
 #include <stridemesh/dist/ops/reshard.h>
@@ -88,6 +89,20 @@ class DistType final : public TensorType {
     }
     return AnyTensor(from_dense_shards(part, shard, x.device()));
   }
+
+  AnyTensor empty_as(Op op, X x, const Dims& shape, DType dtype) const override {
+    check_shape(op, shape, element_size(dtype));
+    Distribution wanted = layout(x).reduced();
+    if (shape != x.shape() && has_stripes(own(x))) wanted = wanted.balanced();
+    for (Split& split : wanted.splits) {
+      if (split.dim == Split::kHeldByOne || shape[split.dim] == x.shape()[split.dim]) continue;
+      split = Split::even(wanted.mesh, split.axes, split.dim, shape[split.dim]);
+    }
+    wanted.shape = shape;
+    return AnyTensor(recorded(op, allocate(op, wanted, dtype, x.device())));
+  }
+
+  std::uint64_t next_seed(X x) const override { return detail::next_seed(own(x).mesh()); }
 
   void check_shards(Op op, X x,
                     const std::function<void(const DenseTensor&)>& check) const override {

@@ -32,6 +32,10 @@ if TYPE_CHECKING:
     from ._custom_op import custom_op as custom_op
 else:
     _DEFERRED = ("CustomOp", "custom_op")
+    # `from stridemesh import *` leaves Python's max, min and round alone.
+    __all__ = sorted(
+        {n for n in globals() if n[0] != "_"} - {"TYPE_CHECKING", "max", "min", "round"}
+    )
 
     def __getattr__(name: str) -> object:
         if name not in _DEFERRED:

@@ -101,6 +101,28 @@ def test_attention_gives_the_cpus_results(dtype, tolerance, queries, keys):
             )
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("float64", 1e-14), ("float32", 1e-6), ("float16", 2e-3), ("bfloat16", 1e-2)],
+)
+def test_math_and_sorts_give_the_cpus_results(dtype, tolerance):
+    x = (sm.randn((35, 37), 1) * 2).to(dtype)
+    x[0, :5] = [0.0, -0.0, np.inf, np.nan, 2.5]
+    unary = """sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc expm1 log1p log2
+        log10 floor ceil trunc round"""
+
+    def results(x):
+        yield from (getattr(sm, name)(x.T[::-1]) for name in unary.split())
+        for binary in (sm.atan2, sm.hypot, sm.copysign):
+            yield from (binary(x, x[3]), binary(x, -2), binary(0.5, x))
+        yield from (*x[:2].sort(), *x[:9, :2].topk(4, 0), x.clone().sin_())
+
+    for found, expected in zip(results(x.to("cuda")), results(x), strict=True):
+        assert found.dtype == expected.dtype
+        values = (y.to("cpu").to("float64").numpy() for y in (found, expected))
+        np.testing.assert_allclose(*values, rtol=tolerance)
+
+
 def test_use_stream_leaves_other_streams_free():
     stream = Stream()
     x = sm.empty(4, dtype=sm.uint8, device="cuda")

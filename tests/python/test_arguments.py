@@ -175,9 +175,10 @@ def test_promotion_is_pytorchs(left: str, right: Any, result: sm.DType) -> None:
 
 def test_pytorchs_unnamed_unbiased_is_refused() -> None:
     x = sm.arange(6.0).reshape(3, 2)
-    for call in (lambda: x.var(0, False), lambda: x.var(0, True), lambda: x.var(unbiased=False)):
+    for call in (lambda: x.var(0, False), lambda: x.var(0, True)):
         with pytest.raises(TypeError, match="correction= by name"):
             call()
     with pytest.raises(TypeError, match="dim must be an integer, not bool"):
         x.var(False)
     assert x.var(0, keepdim=True).tolist() == [[4, 4]]
+    assert x.var(1, unbiased=False).tolist() == [0.25] * 3

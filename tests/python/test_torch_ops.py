@@ -35,6 +35,21 @@ TORCH_FORMS = {
     "scaled_dot_product_attention": lambda *given: functional.scaled_dot_product_attention(
         *given[:6], **dict(zip(["scale", "enable_gqa"], given[6:], strict=False))
     ),
+    "embedding.padding_idx": lambda weight, ids, sparse, padding: functional.embedding(
+        ids, weight, padding
+    ),
+    "round.decimals": lambda x, decimals: x.round(decimals=decimals),
+    "vector_norm": torch.linalg.vector_norm,
+    # Its stream is not PyTorch's, so the layouts are compared with one rank.
+    "multinomial": lambda x, *rest: torch.from_dlpack(sm.multinomial(x.detach(), *rest)),
+}
+
+# PyTorch takes these by name alone, or in another place.
+KEYWORDS = {"alpha", "beta", "approximate", "dtype", "indexing", "reduction", "rounding_mode"}
+KEYWORDS_OF = {
+    **dict.fromkeys(["addcmul", "addcdiv"], "value"),
+    **dict.fromkeys(["sort", "argsort", "aminmax"], "dim"),
+    **dict.fromkeys(["searchsorted", "bucketize"], "out_int32"),
 }
 
 
@@ -53,9 +68,18 @@ def turned(x, start, theta):
     return torch.cat([pairs.real, pairs.imag], -1)
 
 
-def torch_form(name):
-    homes = (torch.Tensor, functional, torch)
-    return TORCH_FORMS.get(name) or next(getattr(h, name) for h in homes if hasattr(h, name))
+def call_torch(op, arguments):
+    name = op.name.partition(".")[0]
+    if op.name in TORCH_FORMS:
+        return TORCH_FORMS[op.name](*arguments)
+    form = next(getattr(h, name) for h in (torch.Tensor, functional, torch) if hasattr(h, name))
+    unnamed, named = [], {}
+    for key, value in zip(op.parameters, arguments, strict=False):
+        if named or key in KEYWORDS or key == KEYWORDS_OF.get(name):
+            named[key] = getattr(torch, str(value)) if isinstance(value, sm.DType) else value
+        else:
+            unnamed.append(value)
+    return form(*unnamed, **named)
 
 
 def mapped(function, value):
@@ -121,7 +145,7 @@ def check_call(mesh, op, arguments, seed=0):
     ours, theirs = mapped(sides.own_leaf, arguments), mapped(sides.torch_leaf, arguments)
     if op.name.endswith("_"):
         ours[0], theirs[0] = ours[0].clone(), theirs[0].clone()
-    found, expected = op(*ours), torch_form(op.name)(*theirs)
+    found, expected = op(*ours), call_torch(op, theirs)
     if not isinstance(found, tuple):
         found, expected = [found], [expected]
     assert found[0].requires_grad == expected[0].requires_grad
@@ -130,7 +154,7 @@ def check_call(mesh, op, arguments, seed=0):
 
 @pytest.mark.parametrize("op", sm.builtin_ops(), ids=lambda op: op.name)
 def test_samples(op):
-    assert op.doc in getattr(sm, op.name).__doc__ or op.name == "view"
+    assert op.doc in getattr(sm, op.name.partition(".")[0]).__doc__ or op.name == "view"
     for seed, arguments in enumerate(op.samples()):
         on_each_mesh(partial(check_call, op=op, arguments=arguments, seed=seed))
 

@@ -20,6 +20,9 @@ def use(ctx: sm.Context) -> int:
         assert_type(sm.from_local(x.local(), x.dist_attr), sm.DistTensor),
         assert_type(dense + x, sm.DistTensor),
         assert_type(sm.where(x > 0, array, 0), sm.DistTensor),
+        assert_type(x.topk(2).indices, sm.DistTensor),
+        assert_type(x.add(dense, alpha=2).sum(0, dtype="float64"), sm.DistTensor),
+        assert_type(sm.einsum("ij,jk", x, array), sm.DistTensor),
         assert_type(sm.cat([x, x]), sm.DistTensor),
         assert_type(sm.mul_grad(x, array, dense)[1], sm.DistTensor),
     ):

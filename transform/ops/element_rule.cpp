@@ -148,6 +148,18 @@ OpRule element_rule(const OpArgs& args, ElementOp op, bool on_truth) {
   return rule;
 }
 
+DType common_dtype(const OpArgs& args) {
+  std::vector<Operand> operands;
+  for (std::size_t place = 0; place < args.values.size(); ++place) {
+    if (args.op.params[place].type > ArgType::operand) continue;
+    const OpArg& arg = args[place];
+    if (const auto* x = arg.get_if<AnyTensor>())
+      operands.push_back({x->dtype(), &x->shape(), nullptr});
+    if (const auto* x = arg.get_if<Scalar>()) operands.push_back({x->dtype(), nullptr, x});
+  }
+  return promoted_dtype(args.name, operands);
+}
+
 bool element_commutes(ElementOp op, const OpArgs& args, const OpRule& rule, ReduceOp reduce) {
   const DType dtype = rule.compute_dtype;
   bool casts = false;

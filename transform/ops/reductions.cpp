@@ -132,6 +132,9 @@ const OpDef& define_truth(const char* name, ReduceOp how, const char* doc) {
       .doc = doc,
       .params = reduction_params(),
       .composite = [how](const OpArgs& args) -> OpResults {
+        if (args.has(1) && args.dims(1).empty() && args.tensor(0).ndim() > 0) {
+          fail<ValueError>(args.name, "with dim=() PyTorch reduces no dims; pass None for all");
+        }
         return {reduced_by(args).reduce(to(args.tensor(0), DType::bool_), how, args.flag(2))};
       },
       .samples = [] { return reduction_samples(mask_sample); },

@@ -25,16 +25,24 @@ STRIDEMESH_REDUCTION(prod, kProdOp)
 /// These two keep NaN, and refuse a dim of size 0.
 STRIDEMESH_REDUCTION(amax, kAmaxOp)
 STRIDEMESH_REDUCTION(amin, kAminOp)
-STRIDEMESH_REDUCTION(any, kAnyOp)
-STRIDEMESH_REDUCTION(all, kAllOp)
 /// The mean of no elements is NaN.
 STRIDEMESH_REDUCTION(mean, kMeanOp)
 
 #undef STRIDEMESH_REDUCTION
 
 namespace detail {
-extern const OpDef &kArgmaxOp, &kArgminOp, &kVarOp, &kNormOp, &kCumsumOp;
+extern const OpDef &kArgmaxOp, &kArgminOp, &kVarOp, &kNormOp, &kCumsumOp, &kAnyOp, &kAllOp;
 }  // namespace detail
+
+template <TensorLike T>
+T any(const T& x, const DimList& dims = {}, bool keepdim = false) {
+  return detail::run_as<T>("any", detail::kAnyOp, x, dims.empty() ? OpArg() : dims, keepdim);
+}
+
+template <TensorLike T>
+T all(const T& x, const DimList& dims = {}, bool keepdim = false) {
+  return detail::run_as<T>("all", detail::kAllOp, x, dims.empty() ? OpArg() : dims, keepdim);
+}
 
 /// The global index of the first largest element, or of the first NaN. Without `dim` it counts
 /// through all elements in row-major order.

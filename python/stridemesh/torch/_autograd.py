@@ -19,9 +19,16 @@ from ._layouts import is_known_partial, layout_of
 
 _OP = "apply"
 
-# The ops that PyTorch's autocast runs in float32.
-_FLOAT32_ON_CPU = {"cross_entropy", "prod"}
-_FLOAT32_ON_CUDA = "cumsum exp layer_norm log log_softmax pow reciprocal rsqrt softmax sum"
+# The ops that PyTorch's autocast runs in its narrow dtype, and those that it runs in float32.
+_PRODUCTS = {"matmul", "linear", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+_NARROW = {"cpu": _PRODUCTS, "cuda": _PRODUCTS | {"mv", "addmv"}}
+_LOSSES = (
+    "mse_loss l1_loss smooth_l1_loss huber_loss nll_loss kl_div binary_cross_entropy_with_logits"
+)
+_FLOAT32_ON_CPU = {"cross_entropy", "prod", *_LOSSES.split()}
+_FLOAT32_ON_CUDA = """cumsum exp layer_norm log log_softmax pow reciprocal rsqrt softmax sum acos
+    asin cosh sinh tan expm1 log1p log2 log10 softplus group_norm cosine_similarity dist cumprod
+    logsumexp"""
 _FLOAT32 = {"cpu": _FLOAT32_ON_CPU, "cuda": _FLOAT32_ON_CPU.union(_FLOAT32_ON_CUDA.split())}
 
 
@@ -43,7 +50,7 @@ class _TorchModes:
         kind = device.partition(":")[0]
         if kind not in _FLOAT32 or not torch.is_autocast_enabled(kind):
             return None
-        if op == "matmul":
+        if op in _NARROW[kind]:
             return own_dtype(op, torch.get_autocast_dtype(kind))
         return DType.float32 if op in _FLOAT32[kind] else None
 

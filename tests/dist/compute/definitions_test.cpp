@@ -1,5 +1,5 @@
-// Every built-in op, on its own samples: each layout gives the dense result, and the gradients are
-// those of finite differences. A new op needs no entry here.
+// Every built-in op, on its own samples: each layout gives the dense result and gradients, and
+// those are the gradients of finite differences. A new op needs no entry here.
 
 #include <algorithm>
 
@@ -63,6 +63,22 @@ void expect_near(const DenseTensor& found, const DenseTensor& expected, double t
   }
 }
 
+/// The gradient of weighted_total() for each tensor of floats, or nothing if there is no total.
+std::vector<DenseTensor> dense_gradients(const OpDef& op, std::vector<OpArg> values) {
+  std::vector<DenseTensor> leaves;
+  for (OpArg& arg : values) {
+    arg.for_each_tensor([&](AnyTensor& x) {
+      if (!is_float(x)) return;
+      x = AnyTensor(leaves.emplace_back(clone(x.as<DenseTensor>()).requires_grad_()));
+    });
+  }
+  const std::optional<AnyTensor> total = weighted_total(results_of(op, values));
+  if (!total || leaves.empty()) return {};
+  backward(*total);
+  for (DenseTensor& x : leaves) x = x.has_grad() ? x.grad() : zeros_like(x);
+  return leaves;
+}
+
 /// Any view of any layout, holding the values of x.
 DistTensor spread(Sampler& sampler, const DenseTensor& x) {
   const DistTensor place = sampler.draw({x.shape().begin(), x.shape().end()}, DType::int32).tensor;
@@ -77,7 +93,6 @@ void check_sample(const Context& context, Random& random, const OpDef& op,
                   const std::vector<OpArg>& dense) {
   Sampler sampler(context, random);
   std::vector<OpArg> sharded = dense;
-  std::vector<DenseTensor> inputs;
   std::vector<DistTensor> leaves;
   std::string trace = op.name;
   bool is_inside = true;
@@ -86,10 +101,7 @@ void check_sample(const Context& context, Random& random, const OpDef& op,
       DistTensor own = spread(sampler, x.as<DenseTensor>());
       trace += "\n  " + to_string(own);
       is_inside = own.mesh().position() >= 0;
-      if (is_float(x)) {
-        inputs.push_back(x.as<DenseTensor>());
-        leaves.push_back(own.requires_grad_());
-      }
+      if (is_float(x)) leaves.push_back(own.requires_grad_());
       x = AnyTensor(own);
     });
   }
@@ -104,6 +116,7 @@ void check_sample(const Context& context, Random& random, const OpDef& op,
   const std::optional<AnyTensor> total = weighted_total(found);
   if (!total || leaves.empty()) return;
   backward(*total);
+  const std::vector<DenseTensor> grads = dense_gradients(op, dense);
   for (std::size_t i = 0; i < leaves.size(); ++i) {
     const DistTensor grad =
         leaves[i].has_grad() ? leaves[i].grad() : zeros_like(to(leaves[i], DType::float32));
@@ -111,8 +124,7 @@ void check_sample(const Context& context, Random& random, const OpDef& op,
       EXPECT_TRUE(grad.dist_attr() == leaves[i].dist_attr());
     }
     if (!is_inside) continue;
-    expect_near(to(on_host(AnyTensor(grad)), DType::float64),
-                finite_differences(op, dense, inputs[i]), 1e-6);
+    expect_near(to(on_host(AnyTensor(grad)), DType::float64), grads.at(i), 1e-6);
   }
 }
 
@@ -125,11 +137,34 @@ TEST(Definitions, HaveDocsAndSamples) {
   }
 }
 
-TEST(Definitions, GiveTheDenseResultAndTheRightGradientsInEveryLayout) {
+TEST(Definitions, HaveTheGradientsOfFiniteDifferences) {
+  for (const OpDef* op : builtin_ops()) {
+    SCOPED_TRACE(op->name);
+    for (const std::vector<OpArg>& sample : op->samples()) {
+      const std::vector<DenseTensor> grads = dense_gradients(*op, sample);
+      auto grad = grads.begin();
+      for (const OpArg& arg : sample) {
+        arg.for_each_tensor([&](const AnyTensor& x) {
+          if (!is_float(x) || grads.empty()) return;
+          expect_near(*grad++, finite_differences(*op, sample, x.as<DenseTensor>()), 1e-6);
+        });
+      }
+    }
+  }
+}
+
+TEST(Definitions, GiveTheDenseResultAndGradientsInEveryLayout) {
   for_each_seed(4, [](const Context& context, Random& random) {
     for (const OpDef* op : builtin_ops()) {
+      const auto serves = [&](const OpKernel& kernel) {
+        return kernel.device.value_or(context.device().type) == context.device().type;
+      };
       for (const std::vector<OpArg>& sample : op->samples()) {
-        check_sample(context, random, *op, sample);
+        if (op->composite || std::ranges::any_of(op->kernels, serves)) {
+          check_sample(context, random, *op, sample);
+        } else {
+          EXPECT_THROW(check_sample(context, random, *op, sample), TypeError) << op->name;
+        }
       }
     }
   });
