@@ -3,7 +3,7 @@
 #
 #   tests/slow.sh [--input FILE.npy] [STEP]...
 #
-# The steps are bare, bare-tests, mpich, openmpi5, slurm, torch, nfs, faults and vllm; the default is all.
+# The steps are bare, bare-tests, mpich, openmpi5, slurm, torch, opinfo, nfs, faults and vllm; the default is all.
 # They work in build-slow/, or in STRIDEMESH_SLOW_DIR.
 set -euo pipefail
 # shellcheck source=launch/setup.sh
@@ -14,7 +14,7 @@ tree=$work/bare
 input=""
 view='[::-1, 3::2].T'
 oldest_torch=$(sed -n 's/^torch = \["torch>=\([0-9.]*\)"\]$/\1/p' "$root/pyproject.toml")
-steps=(bare bare-tests mpich openmpi5 slurm torch nfs faults vllm)
+steps=(bare bare-tests mpich openmpi5 slurm torch opinfo nfs faults vllm)
 
 fail() {
   say "$*"
@@ -202,6 +202,12 @@ step_torch() {
   PYTHONPATH=$root/build/python STRIDEMESH_BUILD_DIR=$root/build \
     STRIDEMESH_COMMAND=$root/build/bin/stridemesh \
     "$venv/bin/python" -B -m pytest --quiet -rs "$root"/tests/python/test_torch_*.py
+}
+
+step_opinfo() {
+  build_with_tests stridemesh_python
+  STRIDEMESH_TORCH=ON install_torch
+  PYTHONPATH=$root/build/python "$venv/bin/python" -B "$root/tests/python/opinfo.py"
 }
 
 step_nfs() { "$root/tests/io/nfs.sh"; }
