@@ -1,12 +1,17 @@
 """A trainer's tensors under other names and views: the recorder, run backwards."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 
+from ._dtensor import local_of
 from ._pieces import Box, Piece, TooScattered, limited, row_major
 from ._recorder import Part
+from ._shards import Reader
 from ._stand_in import Source, StandIn, stand_in
 from ._tracer import Tracer
 
@@ -81,3 +86,48 @@ def parts_of(op: str, name: str, view: StandIn, held: Callable[[str], list[Part]
         )
     except TooScattered as error:
         raise ValueError(f"[{op}] cannot record rename for '{name}': {error}") from None
+
+
+def _held_parts(reader: Reader, name: str, tensor: torch.Tensor) -> list[Part]:
+    """This rank's shard, as boxes."""
+    shape, local = tuple(tensor.shape), local_of(reader.op_for(name), tensor).detach()
+    if not isinstance(tensor, DTensor):
+        return [Part(local, name, shape, (0,) * len(shape))]
+    _, attr, expected = reader.layout(name, tensor)
+    if attr.pending is not None:
+        raise ValueError(f"[{reader.op_for(name)}] rename cannot take views of a Partial tensor")
+    if 0 in expected:
+        return []
+    if local.shape != expected:
+        raise ValueError(
+            f"[{reader.op_for(name)}] the shard has shape {tuple(local.shape)}, not {expected}"
+        )
+    runs = []
+    for dim in range(len(shape)):
+        spans = attr.held(attr.mesh.context.rank, dim)
+        places = itertools.accumulate((stop - start for start, stop in spans), initial=0)
+        runs.append([(a, slice(at, at + b - a)) for (a, b), at in zip(spans, places, strict=False)])
+    return [
+        Part(local[tuple(index for _, index in box)], name, shape, tuple(at for at, _ in box))
+        for box in itertools.product(*runs)
+    ]
+
+
+class Renamed(NamedTuple):
+    # Those of which only the name is new.
+    tensors: dict[str, torch.Tensor]
+    parts: list[Part]
+    # By new name, the names of the tensors that it comes from.
+    origins: dict[str, tuple[str, ...]]
+
+
+def renamed(op: str, reader: Reader, rename: Rename, state: Mapping[str, torch.Tensor]) -> Renamed:
+    parts = functools.cache(lambda name: _held_parts(reader, name, state[name]))
+    found = Renamed({}, [], {})
+    for name, view in trace(op, rename, state).items():
+        found.origins[name] = view.weights
+        if (original := unchanged(view)) is not None:
+            found.tensors[name] = state[original]
+        else:
+            found.parts.extend(parts_of(op, name, view, parts))
+    return found

@@ -12,7 +12,7 @@ from ._dtensor import local_of
 from ._shards import Reader, StateDict
 
 
-def _exchange(op: str, ctx: Context, own: Any) -> list[tuple[Any, list[int]]]:
+def exchange(op: str, ctx: Context, own: Any) -> list[tuple[Any, list[int]]]:
     """Each distinct value, which travels once, and the ranks that gave it."""
     text = json.dumps(own).encode()
     givers: dict[bytes, list[int]] = {}
@@ -34,7 +34,7 @@ class Replicas:
         # For each side and name, the ranks that hold it on each mesh. A plain tensor's mesh is ().
         holders: list[dict[str, dict[tuple[int, ...], set[int]]]] = [{}, {}]
         own = [{n: mesh_of(n, t) for n, t in side.items()} for side in (targets or {}, sources)]
-        for sides, ranks in _exchange(op, ctx, own):
+        for sides, ranks in exchange(op, ctx, own):
             for found, side in zip(holders, sides, strict=True):
                 for name, mesh in side.items():
                     found.setdefault(name, {}).setdefault(tuple(mesh), set()).update(ranks)
@@ -62,7 +62,7 @@ class Replicas:
         op = self._op
         own = [(n, s, checksum(local_of(op, sources[n]))) for n, s in self._shards.items()]
         firsts: dict[tuple[str, str], tuple[int, str]] = {}
-        for sums, (rank, *_) in _exchange(op, self._ctx, own):
+        for sums, (rank, *_) in exchange(op, self._ctx, own):
             for name, shard, found in sums:
                 first, expected = firsts.setdefault((name, shard), (rank, found))
                 if found != expected:

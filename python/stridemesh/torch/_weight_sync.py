@@ -1,7 +1,6 @@
 """Publisher and Subscriber, on state dicts and on an engine's own loader."""
 
 import fnmatch
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
@@ -10,46 +9,20 @@ from typing import Any, SupportsIndex
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from .. import _core
 from .._block import Block
 from ._causes import Causes, raising
-from ._dtensor import local_of, torch_dtype
+from ._dtensor import torch_dtype
 from ._followed_state import FollowedState, State, check_can_follow, is_state
 from ._jobs import Job, job_or_alone
-from ._recorder import Loader, Model, Part, Recording, record
-from ._rename import Rename, parts_of, trace, unchanged
+from ._recorder import Loader, Model, Recording, record
+from ._rename import Rename, renamed
 from ._replicas import Replicas
 from ._shards import Reader, held
 from ._transfer import entries
 
 Published = dict[str, _core.PublishedTensor]
-
-
-def _held_parts(reader: Reader, name: str, tensor: torch.Tensor) -> list[Part]:
-    """This rank's shard, as boxes."""
-    shape, local = tuple(tensor.shape), local_of(reader.op_for(name), tensor).detach()
-    if not isinstance(tensor, DTensor):
-        return [Part(local, name, shape, (0,) * len(shape))]
-    _, attr, expected = reader.layout(name, tensor)
-    if attr.pending is not None:
-        raise ValueError(f"[{reader.op_for(name)}] rename cannot take views of a Partial tensor")
-    if 0 in expected:
-        return []
-    if local.shape != expected:
-        raise ValueError(
-            f"[{reader.op_for(name)}] the shard has shape {tuple(local.shape)}, not {expected}"
-        )
-    runs = []
-    for dim in range(len(shape)):
-        spans = attr.held(attr.mesh.context.rank, dim)
-        places = itertools.accumulate((stop - start for start, stop in spans), initial=0)
-        runs.append([(a, slice(at, at + b - a)) for (a, b), at in zip(spans, places, strict=False)])
-    return [
-        Part(local[tuple(index for _, index in box)], name, shape, tuple(at for at, _ in box))
-        for box in itertools.product(*runs)
-    ]
 
 
 class _Sources:
@@ -71,16 +44,10 @@ class _Sources:
         if self._rename is None or not state:
             yield from entries(op, self._job, state, False)
             return
-        reader = Reader(op, self._job)
-        parts = functools.cache(lambda name: _held_parts(reader, name, state[name]))
-        renamed, self.origins = {}, {}
-        for name, view in trace(op, self._rename, state).items():
-            self.origins[name] = state[view.weights[0]]
-            if (original := unchanged(view)) is not None:
-                renamed[name] = state[original]
-            else:
-                yield from itertools.starmap(Block, parts_of(op, name, view, parts))
-        yield from entries(op, self._job, renamed, False)
+        found = renamed(op, Reader(op, self._job), self._rename, state)
+        self.origins = {name: state[olds[0]] for name, olds in found.origins.items()}
+        yield from itertools.starmap(Block, found.parts)
+        yield from entries(op, self._job, found.tensors, False)
 
 
 class Publisher(_core.Publisher):
