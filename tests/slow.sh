@@ -3,8 +3,8 @@
 #
 #   tests/slow.sh [--input FILE.npy] [STEP]...
 #
-# The steps are bare, bare-tests, mpich, openmpi5, slurm, torch, opinfo, nfs, faults and vllm; the default is all.
-# They work in build-slow/, or in STRIDEMESH_SLOW_DIR.
+# The steps are bare, bare-tests, mpich, openmpi5, slurm, torch, opinfo, nfs, faults, checkpoints
+# and vllm; the default is all. They work in build-slow/, or in STRIDEMESH_SLOW_DIR.
 set -euo pipefail
 # shellcheck source=launch/setup.sh
 source "$(dirname "$0")/../launch/setup.sh"
@@ -14,7 +14,7 @@ tree=$work/bare
 input=""
 view='[::-1, 3::2].T'
 oldest_torch=$(sed -n 's/^torch = \["torch>=\([0-9.]*\)"\]$/\1/p' "$root/pyproject.toml")
-steps=(bare bare-tests mpich openmpi5 slurm torch opinfo nfs faults vllm)
+steps=(bare bare-tests mpich openmpi5 slurm torch opinfo nfs faults checkpoints vllm)
 
 fail() {
   say "$*"
@@ -218,11 +218,27 @@ step_faults() {
     --tests-regex '^python.weight_sync$' --timeout 3600
 }
 
+# A venv that also sees the tests' packages.
+extend_venv() {
+  "$venv/bin/python" -m venv --clear "$1"
+  echo "$venv"/lib/*/site-packages >"$(echo "$1"/lib/*/site-packages)/tests.pth"
+}
+
+step_checkpoints() {
+  build_with_tests stridemesh_python
+  local own=${STRIDEMESH_TRANSFORMERS:-$work/transformers}
+  if [[ -z ${STRIDEMESH_TRANSFORMERS:-} && ! -x $own/bin/transformers ]]; then
+    STRIDEMESH_TORCH=ON install_torch
+    extend_venv "$own"
+    "$own/bin/pip" install --quiet --disable-pip-version-check --ignore-installed 'transformers<5.28'
+  fi
+  PYTHONPATH=$root/build/python "$own/bin/python" -B "$root/examples/checkpoints/run.py"
+}
+
 # vLLM gets only what its models import, and the tests' PyTorch. All its needs take many GiB.
 install_vllm() {
   local pip=("$1/bin/pip" install --quiet --disable-pip-version-check --no-warn-conflicts)
-  "$venv/bin/python" -m venv --clear "$1"
-  echo "$venv"/lib/*/site-packages >"$(echo "$1"/lib/*/site-packages)/tests.pth"
+  extend_venv "$1"
   "${pip[@]}" --no-compile aiohttp blake3 cachetools cbor2 cloudpickle einops fastapi jsonschema \
     loguru meteorjson msgspec openai oss-harmony partial-json-parser pillow prometheus_client \
     protobuf psutil py-cpuinfo pybase64 pydantic pyzmq regex requests sentencepiece tqdm \

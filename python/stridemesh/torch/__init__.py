@@ -5,6 +5,7 @@
     x = smt.from_dtensor(dt)                        # a DistTensor on dt's memory
     y = smt.apply(lambda x: x[::-1, 1::2], dt)      # a DTensor, with a gradient
     smt.copy_state_dict_(server.state_dict(), trainer.state_dict())
+    smt.save_async("run/step-100", {"model": model, "optimizer": optimizer, "step": 100})
 
 The first call makes the context, so all ranks of the job must make it. See context().
 """
@@ -13,6 +14,7 @@ from . import _version  # noqa: F401
 
 # isort: split
 from ._autograd import apply
+from ._checkpoints import finish_saves, latest_checkpoint, load_into, save, save_async
 from ._dtensor import from_dtensor, to_dtensor
 from ._jobs import context
 from ._state_dict import copy_state_dict_, from_state_dict
@@ -26,7 +28,12 @@ __all__ = [
     "apply",
     "context",
     "copy_state_dict_",
+    "finish_saves",
     "from_dtensor",
     "from_state_dict",
+    "latest_checkpoint",
+    "load_into",
+    "save",
+    "save_async",
     "to_dtensor",
 ]

@@ -1,6 +1,6 @@
 """Reads the tensors of a state dict, with no message."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -44,6 +44,13 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     inner: torch.Tensor = getattr(tensor, names[0]) if len(names) == 1 else tensor
     is_same = inner is tensor or (inner.shape, inner.dtype) != (tensor.shape, tensor.dtype)
     return tensor if is_same else unwrapped(inner)
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for a tensor and its detach(), also on the meta device."""
+    tensor = unwrapped(tensor)
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride()
 
 
 def is_extra_state(name: object) -> bool:
