@@ -11,6 +11,8 @@
 namespace stridemesh::detail {
 namespace {
 
+constexpr std::int64_t kHugeFolioBytes = 2 << 20;
+
 thread_local FileMapping* innermost_mapping = nullptr;
 
 ForkSafe<> handler_mutex;
@@ -23,6 +25,9 @@ FileMapping::FileMapping(const File& file, std::int64_t offset, std::int64_t byt
     : bytes_(bytes) {
   void* const mapping = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file.descriptor(), offset);
   if (mapping == MAP_FAILED) return;
+  // What must come from the disk then comes in large folios, which are also quicker to map.
+  ::madvise(mapping, bytes, MADV_SEQUENTIAL);
+  if (bytes >= kHugeFolioBytes) ::madvise(mapping, bytes, MADV_HUGEPAGE);
   // One call maps every page. Kernels before 5.14 refuse the advice, and fault them in one by one.
   if (::madvise(mapping, bytes, MADV_POPULATE_READ) != 0 && errno != EINVAL) {
     ::munmap(mapping, bytes);

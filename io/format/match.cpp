@@ -12,6 +12,8 @@
 namespace stridemesh::detail {
 namespace {
 
+constexpr std::int64_t kUsualBlock = 128;
+
 /// The `weight_block_size` in the config.json of a Hugging Face model, if there is one.
 Dims configured_block(const Checkpoint& checkpoint, const TensorInfo& weight) try {
   Dims block;
@@ -28,11 +30,10 @@ Dims configured_block(const Checkpoint& checkpoint, const TensorInfo& weight) tr
 
 /// How many of `size` indices share each of `count` scales, or 0 if that is in doubt.
 std::int64_t block_size(std::int64_t size, std::int64_t count, std::int64_t configured) {
-  constexpr std::int64_t kUsual = 128;
   if (count == 1 || count == size) return std::max<std::int64_t>(size / std::max(count, 1L), 1);
   if (count == 0) return 0;
   if (configured > 0 && ceil_div(size, configured) == count) return configured;
-  if (size % count != 0) return ceil_div(size, kUsual) == count ? kUsual : 0;
+  if (size % count != 0) return ceil_div(size, kUsualBlock) == count ? kUsualBlock : 0;
   return std::has_single_bit(static_cast<std::uint64_t>(size / count)) ? size / count : 0;
 }
 
@@ -129,6 +130,10 @@ class Matcher {
       const int place = d - ndim + configured_->ndim();
       block.push_back(
           block_size(weight.shape[d], counts[d], place < 0 ? 0 : (*configured_)[place]));
+    }
+    // Blocks are square as a rule, so a dim that is in no doubt settles the other.
+    for (int d = 0; d < ndim && std::ranges::count(block, kUsualBlock) > 0; ++d) {
+      if (block[d] == 0) block[d] = block_size(weight.shape[d], counts[d], kUsualBlock);
     }
     if (counts.ndim() > ndim || block.product() == 0) {
       fail<ValueError>(checkpoint_.op(), describe(weight), " in ", shown_, " has shape ",

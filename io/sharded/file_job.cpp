@@ -43,9 +43,8 @@ void FileJob::check() {
 }
 
 void FileJob::advance(std::int64_t bytes) {
-  constexpr std::int64_t kBytesPerRankAndCheck = std::int64_t{1} << 30;
   unchecked_bytes_ += bytes;
-  if (unchecked_bytes_ / context_.world_size() >= kBytesPerRankAndCheck) check();
+  if (unchecked_bytes_ >= bytes_per_check()) check();
 }
 
 void FileJob::check_same(const std::filesystem::path& path, std::size_t digest,

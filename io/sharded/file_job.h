@@ -41,6 +41,7 @@ class FileJob {
   /// Collective. Counts bytes of whole tensors, and calls check() every so often: a failure then
   /// ends a long job early, and no rank runs so far ahead that it times out waiting.
   void advance(std::int64_t bytes);
+  std::int64_t bytes_per_check() const { return std::int64_t{context_.world_size()} << 30; }
 
   /// Collective. All throw unless all give the same `digest`, which is of `what`.
   void check_same(const std::filesystem::path& path, std::size_t digest, std::string_view what);

@@ -146,9 +146,24 @@ class Load {
     }
     CheckpointReader reader(checkpoint, own_tensors, {options_.verify, job_.block_bytes()},
                             {options_.progress, own_bytes, all_bytes});
-    for (std::size_t k = 0; k < match_.pairs.size(); ++k) {
-      job_.attempt([&] { read_pair(reader, k, stored[tensors[k]].checksum.value_or(0)); });
-      job_.advance(stored[tensors[k]].nbytes());
+    // The ranks of a host start at different places, so that they do not all wait for the same
+    // pages to come from the disk.
+    const Hosts& hosts = job_.context().state().hosts;
+    const std::vector<int>& neighbours = hosts.ranks_on(hosts.host_of(job_.rank()));
+    const std::int64_t turn = std::ranges::find(neighbours, job_.rank()) - neighbours.begin();
+    for (std::size_t begin = 0, end = 0; begin < tensors.size(); begin = end) {
+      std::vector<std::int64_t> starts{0};
+      while (end < tensors.size() && starts.back() < job_.bytes_per_check()) {
+        starts.push_back(starts.back() + stored[tensors[end++]].nbytes());
+      }
+      const std::size_t first =
+          std::ranges::lower_bound(starts, starts.back() / std::ssize(neighbours) * turn) -
+          starts.begin();
+      for (std::size_t step = 0; step < end - begin; ++step) {
+        const std::size_t k = begin + (first + step) % (end - begin);
+        job_.attempt([&] { read_pair(reader, k, stored[tensors[k]].checksum.value_or(0)); });
+      }
+      job_.advance(starts.back());
     }
     job_.attempt([&] { reader.finish(); });
     job_.check();

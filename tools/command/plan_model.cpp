@@ -123,12 +123,16 @@ struct SyncTraffic {
 };
 
 /// Disjoint boxes with the same elements. The boxes differ in `dim` alone.
-std::vector<Bounds> merged(std::vector<Bounds> boxes, int dim) {
-  std::ranges::sort(boxes, {}, [&](const Bounds& box) { return box[dim].begin; });
+std::vector<Bounds> merged(const std::vector<Bounds>& boxes, int dim) {
+  std::vector<Range> ranges(boxes.size());
+  std::ranges::transform(boxes, ranges.begin(), [&](const Bounds& box) { return box[dim]; });
+  std::ranges::sort(ranges, {}, &Range::begin);
   std::vector<Bounds> result;
-  for (const Bounds& box : boxes) {
-    if (result.empty() || result.back()[dim].end < box[dim].begin) result.push_back(box);
-    result.back()[dim].end = std::max(result.back()[dim].end, box[dim].end);
+  for (const Range& range : ranges) {
+    if (result.empty() || result.back()[dim].end < range.begin) {
+      result.emplace_back(boxes.front())[dim] = range;
+    }
+    result.back()[dim].end = std::max(result.back()[dim].end, range.end);
   }
   return result;
 }
@@ -153,8 +157,8 @@ void count_host(const SyncLayout& layout, const ModelWeight& weight, Range sende
     values.push_back(wanted);
     if (layout.has_scales(weight)) scales.push_back(scales_of(wanted));
   }
-  values = merged(std::move(values), std::max(weight.parallel_dim, 0));
-  scales = merged(std::move(scales), std::max(weight.parallel_dim, 0));
+  values = merged(values, std::max(weight.parallel_dim, 0));
+  scales = merged(scales, std::max(weight.parallel_dim, 0));
   for (std::int64_t from = senders.begin; from < senders.end; ++from) {
     const Bounds held = layout.box_of(weight, kSource, from);
     // A row of scales that several senders hold counts for the first.
