@@ -3,8 +3,8 @@
 #
 #   tests/slow.sh [--input FILE.npy] [STEP]...
 #
-# The steps are bare, bare-tests, mpich, openmpi5, slurm, torch, opinfo, nfs, faults, checkpoints
-# and vllm; the default is all. They work in build-slow/, or in STRIDEMESH_SLOW_DIR.
+# The steps are bare, bare-tests, mpich, openmpi5, slurm, torch, opinfo, nfs, faults, checkpoints,
+# sanitizers and vllm; the default is all. They work in build-slow/, or in STRIDEMESH_SLOW_DIR.
 set -euo pipefail
 # shellcheck source=launch/setup.sh
 source "$(dirname "$0")/../launch/setup.sh"
@@ -14,7 +14,7 @@ tree=$work/bare
 input=""
 view='[::-1, 3::2].T'
 oldest_torch=$(sed -n 's/^torch = \["torch>=\([0-9.]*\)"\]$/\1/p' "$root/pyproject.toml")
-steps=(bare bare-tests mpich openmpi5 slurm torch opinfo nfs faults checkpoints vllm)
+steps=(bare bare-tests mpich openmpi5 slurm torch opinfo nfs faults checkpoints sanitizers vllm)
 
 fail() {
   say "$*"
@@ -216,6 +216,13 @@ step_nfs() { "$root/tests/io/nfs.sh"; }
 step_faults() {
   STRIDEMESH_FAULTS=200 ctest --test-dir "$root/build" --output-on-failure --no-tests=error \
     --tests-regex '^python.weight_sync$' --timeout 3600
+}
+
+# Those that the preset leaves to the release build.
+step_sanitizers() {
+  "$root/.ci/run" sanitizers
+  ctest --test-dir "$root/build-sanitizers" --output-on-failure --no-tests=error \
+    --tests-regex 'custom.threads|package' --timeout 3600
 }
 
 # A venv that also sees the tests' packages.
