@@ -77,8 +77,8 @@ def test_an_export_outlives_the_work_on_the_consumers_stream(last_to_let_go):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 70), (259, 40)])
 def test_attention_gives_the_cpus_results(dtype, tolerance, queries, keys):
     shapes = [(2, 2, queries, 3), (2, 1, keys, 3), (2, 1, keys, 2), (2, 2, queries, 2)]
-    *inputs, dout = (sm.randn(shape, seed).to(dtype) for seed, shape in enumerate(shapes))
-    bias = sm.randn((2, 1, keys, queries), 9).transpose(2, 3)
+    *inputs, dout = (sm.randn(shape, seed=seed).to(dtype) for seed, shape in enumerate(shapes))
+    bias = sm.randn((2, 1, keys, queries), seed=9).transpose(2, 3)
 
     def results(device, mask, **options):
         leaves = [x.to(device).clone().requires_grad_() for x in inputs]
@@ -106,7 +106,7 @@ def test_attention_gives_the_cpus_results(dtype, tolerance, queries, keys):
     [("float64", 1e-14), ("float32", 1e-6), ("float16", 2e-3), ("bfloat16", 1e-2)],
 )
 def test_math_and_sorts_give_the_cpus_results(dtype, tolerance):
-    x = (sm.randn((35, 37), 1) * 2).to(dtype)
+    x = (sm.randn((35, 37), seed=1) * 2).to(dtype)
     x[0, :5] = [0.0, -0.0, np.inf, np.nan, 2.5]
     unary = """sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc expm1 log1p log2
         log10 floor ceil trunc round"""
