@@ -8,6 +8,7 @@
 
 #include <stridemesh/kernels/cpu/compute/kernels.h>
 #include <stridemesh/kernels/cpu/compute/loops.h>
+#include <stridemesh/kernels/cpu/compute/tasks.h>
 #include <stridemesh/kernels/cpu/elementwise.h>
 #include <stridemesh/kernels/cpu/tiling.h>
 #include <stridemesh/kernels/math_op.h>
@@ -99,7 +100,23 @@ bool needs_no_tiles(std::int64_t bytes) {
   return bytes <= limits.tile || (bytes < limits.stream && threads_for(bytes) == 1);
 }
 
-void run_rows(RowFunction row, DType wide, Tensors tensors, Attributes attributes) {
+/// For contiguous tensors of one dtype.
+void map_in_parts(const ElementRows& rows, Tensors tensors) {
+  constexpr std::int64_t kPart = 16 << 10;
+  const std::int64_t count = tensors[0].numel();
+  const std::int64_t size = element_size(tensors[0].dtype());
+  Pointers data{};
+  std::ranges::transform(tensors, data.begin(), &DenseTensor::raw_data);
+  for_each_task(ceil_div(count, kPart), threads_for(count * size), [&](std::int64_t part, int) {
+    Pointers at = data;
+    for (std::size_t k = 0; k < tensors.size(); ++k) at[k] += part * kPart * size;
+    rows(at, std::min(kPart, count - part * kPart));
+  });
+}
+
+/// The arithmetic of a slow row hides the wait for memory, so to stream it would only add a copy.
+void run_rows(RowFunction row, DType wide, Tensors tensors, Attributes attributes,
+              bool is_slow = false) {
   const ElementRows rows(row, wide, tensors, attributes);
   const std::int64_t count = tensors[0].numel();
   if (are_contiguous(tensors) && needs_no_tiles(count * element_size(tensors.back().dtype()))) {
@@ -110,6 +127,7 @@ void run_rows(RowFunction row, DType wide, Tensors tensors, Attributes attribute
     }
     return rows(at, count);
   }
+  if (is_slow && attributes.empty() && are_contiguous(tensors)) return map_in_parts(rows, tensors);
   if (attributes.empty()) return map_rows(plan_loops(tensors), std::cref(rows));
   boost::container::static_vector<DenseTensor, kMaxOperands> stored;
   for (const DenseTensor& x : tensors) {
@@ -143,7 +161,8 @@ void elementwise_kernel(ElementOp op, Tensors tensors, Attributes attributes) {
       return run_rows(row, wide, tensors.first(2), attributes.first(attributes.size() - 1));
     }
   }
-  run_rows(vector_loops().row(op, wide), wide, tensors, attributes);
+  run_rows(vector_loops().row(op, wide), wide, tensors, attributes,
+           op == ElementOp::gelu || op == ElementOp::gelu_grad);
 }
 
 }  // namespace stridemesh::detail::cpu

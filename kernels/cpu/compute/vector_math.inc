@@ -38,29 +38,28 @@ HWY_INLINE Vector power_of_two(IntVector exponent) {
   return hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::Add(exponent, all_ints(127))));
 }
 
-/// exp(x + tiny) = 2^exponent * (1 + rest).
+/// exp(x) = 2^exponent * (1 + rest).
 struct ExpParts {
   IntVector exponent;
   Vector rest;
 };
 
-HWY_INLINE ExpParts exp_parts(Vector x, Vector tiny = all(0)) {
+HWY_INLINE ExpParts exp_parts(Vector x) {
   // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
   const Vector shifter = all(0x1.8p23F);
   const Vector shifted = hn::MulAdd(x, all(1.44269504F), shifter);
   const Vector n = hn::Sub(shifted, shifter);
-  const Vector r =
-      hn::Add(hn::NegMulAdd(n, all(kLog2High), x), hn::NegMulAdd(n, all(kLog2Low), tiny));
+  const Vector r = hn::NegMulAdd(n, all(kLog2Low), hn::NegMulAdd(n, all(kLog2High), x));
   const Vector series = polynomial(r, 1.F / 2, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
   return {hn::Sub(hn::BitCast(Ints(), shifted), hn::BitCast(Ints(), shifter)),
           hn::MulAdd(hn::Mul(r, r), series, r)};
 }
 
-/// exp(x + tiny), for x up to 89.
-HWY_INLINE Vector bounded_exp(Vector x, Vector tiny = all(0)) {
+/// exp(x), for x up to 89.
+HWY_INLINE Vector bounded_exp(Vector x) {
   // What rounds to 0 is not computed: underflow is slow, and a masked softmax is full of it.
   const auto vanishes = hn::Lt(x, all(-104));
-  const ExpParts parts = exp_parts(hn::IfThenZeroElse(vanishes, x), tiny);
+  const ExpParts parts = exp_parts(hn::IfThenZeroElse(vanishes, x));
   // The scale comes in two halves, as the whole may not be a normal number.
   const IntVector half = hn::ShiftRight<1>(parts.exponent);
   const Vector scale = power_of_two(half);
@@ -106,24 +105,72 @@ HWY_INLINE Vector damped(Vector x, Vector weight) {
   return hn::Mul(hn::IfThenElse(hn::Eq(weight, all(0)), hn::CopySign(all(1), x), x), weight);
 }
 
+/// A polynomial over its last coefficient, by Horner's rule, so that it begins with an addition.
+template <const auto& kTerms, std::size_t kFirst = 0>
+HWY_INLINE Vector monic(Vector x) {
+  constexpr auto kTerm = static_cast<float>(kTerms[kFirst] / kTerms.back());
+  if constexpr (kFirst + 2 == kTerms.size()) {
+    return hn::Add(x, all(kTerm));
+  } else {
+    return hn::MulAdd(monic<kTerms, kFirst + 1>(x), x, all(kTerm));
+  }
+}
+
+/// The standard normal distribution at |x|. Its upper tail is kScale * bell * ratio, and its
+/// density kScale * bell * kDensity. The multipliers set the speed, so all constant factors are in
+/// kScale.
 struct Normal {
-  Vector bell;  ///< exp(-x^2 / 2).
-  Vector cdf;
+  /// Minimax fits with the constant term first: of exp(-r / 2) for |r| up to log(2), with a
+  /// relative error of 9.2e-8, and of tail(s) * exp(s^2 / 2) as a quotient, with one of 6.7e-9.
+  static constexpr std::array kSeries{1.0,
+                                      -0.999999706 / 2,
+                                      0.499991481 / 4,
+                                      -0.166676376 / 8,
+                                      0.0418981206 / 16,
+                                      -0.00829029324 / 32};
+  static constexpr std::array kAbove{0.5, 0.438577833, 0.183418201, 0.0406871925, 0.0041219929};
+  static constexpr std::array kBelow{1.0,         1.67504053, 1.20332123,
+                                     0.469946879, 0.10199391, 0.0103321897};
+  /// A factor of 2^40 keeps the bell a normal number.
+  static constexpr auto kScale =
+      static_cast<float>(0x1p-40 * kSeries.back() * kAbove.back() / kBelow.back());
+  static constexpr auto kDensity = static_cast<float>(0.3989422804 * kBelow.back() / kAbove.back());
+
+  Vector size;  ///< |x|, up to where the tail rounds to 0.
+  Vector bell;
+  Vector ratio;
 };
 
 HWY_INLINE Normal normal(Vector x) {
-  const Vector size = at_most(hn::Abs(x), 15);
-  const Vector half = hn::Mul(size, all(-0.5F));
-  const Vector exponent = hn::Mul(half, size);
-  // exp would magnify the rounding of its argument up to a hundred times.
-  const Vector bell = bounded_exp(exponent, hn::MulSub(half, size, exponent));
-  // A minimax fit of cdf(-size) / bell / t for sizes up to 15, with a relative error of 1.2e-8.
-  const Vector t = hn::Div(all(4), hn::Add(size, all(4)));
-  const Vector ratio =
-      polynomial(t, 0.0997449905F, 0.0995463356F, 0.0950896814F, 0.0739022866F, 0.0813686773F,
-                 0.0222106893F, 0.0173878632F, 0.0596905351F, -0.0661179945F, 0.017176941F);
-  const Vector tail = hn::Mul(hn::Mul(ratio, t), bell);
-  return {bell, hn::IfThenElse(hn::Lt(x, all(0)), tail, hn::Sub(all(1), tail))};
+  // A NaN may be dropped here.
+  const Vector size = hn::Min(hn::Abs(x), all(15));
+  // -size^2 / 2 = n log(2) - r / 2. The square in r is not rounded: exp would magnify that error.
+  const Vector shifter = all(0x1.8p23F + 40);
+  const Vector shifted = hn::MulAdd(hn::Mul(size, size), all(-0.72134752F), shifter);
+  const Vector n = hn::Sub(shifted, shifter);
+  const Vector r =
+      hn::MulAdd(n, all(2 * kLog2Low), hn::MulAdd(size, size, hn::Mul(n, all(2 * kLog2High))));
+  const IntVector bell = hn::Add(hn::BitCast(Ints(), monic<Normal::kSeries>(r)),
+                                 hn::ShiftLeft<23>(hn::BitCast(Ints(), shifted)));
+  return {size, hn::BitCast(Floats(), bell),
+          hn::Div(monic<Normal::kAbove>(size), monic<Normal::kBelow>(size))};
+}
+
+/// max(x, 0) - |x| * tail(|x|).
+HWY_INLINE Vector gelu(Vector x) {
+  const Normal at = normal(x);
+  return hn::NegMulAdd(hn::Mul(hn::Mul(at.size, at.bell), at.ratio), all(Normal::kScale),
+                       hn::IfThenElse(hn::Lt(x, all(0)), all(-0.0F), x));
+}
+
+/// tail(|x|) - |x| * density(x) for negative x, and otherwise 1 less that.
+HWY_INLINE Vector gelu_slope(Vector x) {
+  const Normal at = normal(x);
+  const Vector low =
+      hn::Mul(hn::Mul(hn::NegMulAdd(at.size, all(Normal::kDensity), at.ratio), at.bell),
+              all(Normal::kScale));
+  const Vector slope = hn::IfThenElse(hn::Lt(x, all(0)), low, hn::Sub(all(1), low));
+  return hn::IfThenElse(hn::Eq(x, x), slope, x);
 }
 
 /// A `*_grad` gives the slope, without the factor dout.
@@ -140,10 +187,9 @@ HWY_INLINE Vector function(Vector x) {
   } else if constexpr (kOp == ElementOp::silu) {
     return damped(x, sigmoid(x));
   } else if constexpr (kOp == ElementOp::gelu) {
-    return damped(x, normal(x).cdf);
+    return gelu(x);
   } else if constexpr (kOp == ElementOp::gelu_grad) {
-    const Normal at = normal(x);
-    return hn::MulAdd(damped(x, at.bell), all(0.39894228F), at.cdf);
+    return gelu_slope(x);
   } else {
     static_assert(kOp == ElementOp::silu_grad);
     const Vector small = bounded_exp(hn::Neg(hn::Abs(x)));
