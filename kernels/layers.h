@@ -89,14 +89,23 @@ struct LossGrad : Classes {
   const float* totals;  ///< Given with `tops`.
 };
 
+/// The rows of each head of each batch. Strides are in bytes.
+struct Heads {
+  FloatRows rows;
+  std::int64_t batch_stride, head_stride;
+
+  STRIDEMESH_HOST_DEVICE FloatRows of(std::int64_t batch, std::int64_t head) const {
+    return {rows.data + batch * batch_stride + head * head_stride, rows.stride, rows.dtype};
+  }
+};
+
 /// Turns the pair of elements i and i + half by the angle position * frequencies[i], which is a
-/// float32 product. x is (batches, heads, length, 2 * half), and `out` is contiguous.
+/// float32 product. x and out are (batches, heads, length, 2 * half).
 struct Rope {
   static constexpr int kMaxHalf = 256;
 
   std::int64_t batches, heads, length, half;
-  std::int64_t batch_stride, head_stride;  ///< Of x, in bytes.
-  FloatRows out, x;
+  Heads out, x;
   std::int64_t start;
   bool turns_back;
   const float* given_frequencies;  ///< If null, they are in `frequencies`.

@@ -9,4 +9,4 @@ set_source_files_properties(${cuda_tests} TARGET_DIRECTORY local_tests PROPERTIE
 
 add_subdirectory(compute)
 target_sources(local_tests PRIVATE cuda/compute_test.cpp cuda/large_test.cpp cuda/matmul_case.cpp
-                                   cuda/simulated_compute.cpp)
+                                   cuda/layers_test.cpp cuda/simulated_compute.cpp)

@@ -94,11 +94,12 @@ class Case:
                 self.expect(x.grad, y.grad, 8 * ERRORS[self.dtype][0] * saves_result)
 
 
-def everywhere(device, body, dtypes=tuple(ERRORS)):
+def everywhere(device, body):
     """Runs body(case) for each dtype: dense, on three ranks, and on a mesh of 2 x 2."""
 
     def on(mesh):
-        for seed, dtype in enumerate(dtypes):
+        # Layouts do not depend on the device, and the emulator is slow.
+        for seed, dtype in enumerate(ERRORS if device == "cpu" or mesh is None else ["bfloat16"]):
             body(Case(mesh, device, dtype, seed))
 
     on(None)

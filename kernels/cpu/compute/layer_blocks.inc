@@ -127,7 +127,9 @@ struct AllBFloat16 {
     hn::StoreInterleaved2(x.a, x.b, Floats(), to);
   }
   static HWY_INLINE Block load(const std::byte* from, DType /*dtype*/) {
-    const auto pairs = hn::BitCast(Words(), hn::LoadU(Halves(), as_halves(from)));
+    return unpack(hn::BitCast(Words(), hn::LoadU(Halves(), as_halves(from))));
+  }
+  static HWY_INLINE Block unpack(hn::Vec<Words> pairs) {
     return {hn::BitCast(Floats(), hn::ShiftLeft<16>(pairs)),
             hn::BitCast(Floats(), hn::And(pairs, hn::Set(Words(), 0xFFFF0000)))};
   }
@@ -185,6 +187,68 @@ struct AnyFloats : AllFloat32 {
   }
 };
 
+template <class Format>
+HWY_NOINLINE Block load_by_copy(const std::byte* from, std::int64_t count, DType dtype) {
+  std::array<std::byte, sizeof(Block)> padded{};
+  std::memcpy(padded.data(), from, count * Format::size(dtype));
+  return Format::load(padded.data(), dtype);
+}
+
+template <class Format>
+HWY_NOINLINE void store_by_copy(Block x, std::byte* to, std::int64_t count, DType dtype) {
+  std::array<std::byte, sizeof(Block)> padded;
+  Format::store(x, padded.data(), dtype, false);
+  std::memcpy(to, padded.data(), count * Format::size(dtype));
+}
+
+/// Only x86 has masked moves that leave the other lanes' memory alone. They move 32-bit words.
+template <class Format>
+constexpr bool kHasMasks = HWY_ARCH_X86 != 0 && !std::is_same_v<Format, AnyFloats>;
+
+HWY_INLINE hn::Mask<Words> first_words(std::int64_t count) {
+  const hn::RebindToSigned<Words> d;
+  return hn::RebindMask(Words(),
+                        hn::Lt(hn::Iota(d, 0), hn::Set(d, static_cast<std::int32_t>(count))));
+}
+
+/// Fewer than kBlock elements, and then zeros.
+template <class Format>
+HWY_INLINE Block load_short(const std::byte* from, std::int64_t count, DType dtype) {
+  const auto* const words = reinterpret_cast<const std::uint32_t*>(from);
+  if constexpr (!kHasMasks<Format>) {
+    return load_by_copy<Format>(from, count, dtype);
+  } else if constexpr (std::is_same_v<Format, AllFloat32>) {
+    return {hn::BitCast(Floats(), hn::MaskedLoad(first_words(count), Words(), words)),
+            hn::BitCast(Floats(),
+                        hn::MaskedLoad(first_words(count - kLanes), Words(), words + kLanes))};
+  } else {
+    std::uint16_t last = 0;
+    std::memcpy(&last, from + 2 * (count - 1), 2);
+    const auto pairs = hn::MaskedLoad(first_words(count / 2), Words(), words);
+    const auto lone = hn::AndNot(first_words(count / 2), first_words((count + 1) / 2));
+    return Format::unpack(hn::IfThenElse(lone, hn::Set(Words(), last), pairs));
+  }
+}
+
+template <class Format>
+HWY_INLINE void store_short(Block x, std::byte* to, std::int64_t count, DType dtype) {
+  auto* const words = reinterpret_cast<std::uint32_t*>(to);
+  if constexpr (!kHasMasks<Format>) {
+    store_by_copy<Format>(x, to, count, dtype);
+  } else if constexpr (std::is_same_v<Format, AllFloat32>) {
+    hn::BlendedStore(hn::BitCast(Words(), x.a), first_words(count), Words(), words);
+    if (count <= kLanes) return;
+    hn::BlendedStore(hn::BitCast(Words(), x.b), first_words(count - kLanes), Words(),
+                     words + kLanes);
+  } else {
+    std::array<std::byte, sizeof(Vector)> packed;
+    Format::store(x, packed.data(), dtype, false);
+    const auto pairs = hn::LoadU(Words(), reinterpret_cast<const std::uint32_t*>(packed.data()));
+    hn::BlendedStore(pairs, first_words(count / 2), Words(), words);
+    std::memcpy(to + 2 * (count - 1), &packed[2 * (count - 1)], 2);
+  }
+}
+
 /// The block at element i of a row, and the last one if it is short.
 struct Full {
   std::int64_t i;
@@ -210,11 +274,12 @@ HWY_INLINE Block within(Short at, Block x, float fill) {
   return if_less(Format::places(), static_cast<float>(at.count), x, fill);
 }
 
-/// The sums of what `body(at, sums)` adds to kCount blocks. Parts of a long row are joined in
-/// float64, so the error does not grow with its width.
+/// Sums of this many elements are joined in float64, so the error does not grow with a row's width.
+constexpr std::int64_t kPart = 1024;
+
+/// The sums of what `body(at, sums)` adds to kCount blocks.
 template <std::size_t kCount, class Body>
 HWY_INLINE std::array<float, kCount> sums_over(std::int64_t width, const Body& body) {
-  constexpr std::int64_t kPart = 1024;
   std::array<double, kCount> totals{};
   for (std::int64_t begin = 0; begin < width; begin += kPart) {
     Block sums[kCount] = {};  // NOLINT(modernize-avoid-c-arrays): std::array has no vector code.
@@ -224,6 +289,26 @@ HWY_INLINE std::array<float, kCount> sums_over(std::int64_t width, const Body& b
   std::array<float, kCount> rounded{};
   for (std::size_t k = 0; k < kCount; ++k) rounded[k] = static_cast<float>(totals[k]);
   return rounded;
+}
+
+/// The same for one sum of terms that take few steps, which would wait for its additions. So every
+/// other block has a sum of its own.
+template <class Add>
+HWY_INLINE float quick_sum_over(std::int64_t width, const Add& add) {
+  double total = 0;
+  for (std::int64_t begin = 0; begin < width; begin += kPart) {
+    const std::int64_t end = std::min(begin + kPart, width);
+    Block even;
+    Block odd;
+    std::int64_t i = begin;
+    for (; i + 2 * kBlock <= end; i += 2 * kBlock) {
+      even = add(Full{i}, even);
+      odd = add(Full{i + kBlock}, odd);
+    }
+    for_each_block(i, end, [&](auto at) { even = add(at, even); });
+    total += sum_of(even + odd);
+  }
+  return static_cast<float>(total);
 }
 
 template <class Format>
@@ -239,14 +324,16 @@ class Row {
   HWY_INLINE Block operator[](Full at) const { return Format::load(address(at.i), dtype_); }
   /// It is 0 past the row's end.
   HWY_INLINE Block operator[](Short at) const {
-    return load_short(address(at.i), at.count, dtype_);
+    return load_short<Format>(address(at.i), at.count, dtype_);
   }
   /// A row that streams is written from a multiple of kBlock on.
   HWY_INLINE void set(Full at, Block x) const { Format::store(x, address(at.i), dtype_, streams_); }
-  HWY_INLINE void set(Short at, Block x) const { store_short(x, address(at.i), at.count, dtype_); }
+  HWY_INLINE void set(Short at, Block x) const {
+    store_short<Format>(x, address(at.i), at.count, dtype_);
+  }
 
   HWY_INLINE float element(std::int64_t i) const {
-    return hn::GetLane(load_short(address(i), 1, dtype_).a);
+    return hn::GetLane(load_short<Format>(address(i), 1, dtype_).a);
   }
 
   /// Starts to load what lies `bytes` further on, so that memory works during the arithmetic.
@@ -259,17 +346,6 @@ class Row {
 
  private:
   HWY_INLINE std::byte* address(std::int64_t i) const { return data_ + i * Format::size(dtype_); }
-
-  static HWY_NOINLINE Block load_short(const std::byte* from, std::int64_t count, DType dtype) {
-    std::array<std::byte, sizeof(Block)> padded{};
-    std::memcpy(padded.data(), from, count * Format::size(dtype));
-    return Format::load(padded.data(), dtype);
-  }
-  static HWY_NOINLINE void store_short(Block x, std::byte* to, std::int64_t count, DType dtype) {
-    std::array<std::byte, sizeof(Block)> padded;
-    Format::store(x, padded.data(), dtype, false);
-    std::memcpy(to, padded.data(), count * Format::size(dtype));
-  }
 
   std::byte* data_;
   DType dtype_;

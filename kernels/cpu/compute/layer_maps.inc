@@ -4,7 +4,7 @@ HWY_BEFORE_NAMESPACE();
 namespace stridemesh::detail::cpu::HWY_NAMESPACE::blocks {
 
 /// How far ahead of a pass its inputs are prefetched.
-constexpr std::int64_t kAheadBytes = 2048;
+constexpr std::int64_t kAheadBytes = 1024;
 
 /// Calls body(row, begin, end) for the part of each row that is among the task's elements. Parts
 /// meet at multiples of kBlock.
@@ -46,7 +46,7 @@ HWY_FLATTEN void run(const layers::SwigluGrad job, const LayerTask task) {
     const Row<F> up(job.up, row);
     const Row<F> dout(job.dout, row);
     const Row<F> dgate(job.dgate, row, task.streams);
-    const Row<F> dup(job.dup, row, task.streams);
+    const Row<F> dup(job.dup, row);  // Two outputs that stream at once take twice as long.
     for_each_block(begin, end, [&](auto at) {
       gate.prefetch(at, kAheadBytes);
       up.prefetch(at, kAheadBytes);
@@ -110,17 +110,15 @@ HWY_FLATTEN void run(const layers::Rope& job, const LayerTask task) {
     rows.data += half * F::size(rows.dtype);
     return rows;
   };
-  const std::int64_t head_stride = job.head_stride;
+  const std::int64_t head_stride = job.x.head_stride;
   for (std::int64_t head = 0; head < job.heads; ++head) {
-    layers::FloatRows x = job.x;
-    layers::FloatRows out = job.out;
-    x.data += batch * job.batch_stride + head * head_stride + first * x.stride;
-    out.data += ((batch * job.heads + head) * job.length + first) * out.stride;
+    const layers::FloatRows x = job.x.of(batch, head);
+    const layers::FloatRows out = job.out.of(batch, head);
     for (std::int64_t position = 0; position < count; ++position) {
-      const Row<F> x1(x, position);
-      const Row<F> x2(second_halves(x), position);
-      const Row<F> out1(out, position, task.streams);
-      const Row<F> out2(second_halves(out), position, task.streams);
+      const Row<F> x1(x, first + position);
+      const Row<F> x2(second_halves(x), first + position);
+      const Row<F> out1(out, first + position, task.streams);
+      const Row<F> out2(second_halves(out), first + position, task.streams);
       for_each_block(0, half, [&](auto at) {
         x1.prefetch(at, head_stride);
         x2.prefetch(at, head_stride);

@@ -15,8 +15,8 @@ HWY_INLINE float top_of(const Row<F>& x, std::int64_t width) {
 
 template <class F>
 HWY_INLINE float mean_of(const Row<F>& x, std::int64_t width) {
-  const auto add = [&](auto at, Block* sums) { sums[0] = sums[0] + x[at]; };
-  return sums_over<1>(width, add)[0] / static_cast<float>(width);
+  const auto add = [&](auto at, Block sum) { return sum + x[at]; };
+  return quick_sum_over(width, add) / static_cast<float>(width);
 }
 
 /// The sum of scaled_exp(x - top). It keeps the terms if `powers` has memory.
@@ -55,9 +55,9 @@ HWY_FLATTEN void run(const layers::SoftmaxGrad job, const LayerTask task) {
     const Row<F> y(job.y, row);
     const Row<F> g(job.dout, row);
     const Row<F> dx(job.dx, row, task.streams);
-    const float total = sums_over<1>(job.width, [&](auto at, Block* sums) {
-      sums[0] = job.takes_log ? sums[0] + g[at] : add_product(sums[0], g[at], y[at]);
-    })[0];
+    const float total = quick_sum_over(job.width, [&](auto at, Block sum) {
+      return job.takes_log ? sum + g[at] : add_product(sum, g[at], y[at]);
+    });
     for_each_block(0, job.width, [&](auto at) {
       y.prefetch(at, job.y.stride);
       g.prefetch(at, job.dout.stride);
@@ -76,10 +76,10 @@ HWY_FLATTEN void run(const layers::Norm job, const LayerTask task) {
     const Row<F> out(job.out, row, task.streams);
     const float mean = job.centres ? mean_of(x, job.width) : 0;
     const auto centred = [&](auto at) { return job.centres ? x[at] - mean : x[at]; };
-    const float squares = sums_over<1>(job.width, [&](auto at, Block* sums) {
+    const float squares = quick_sum_over(job.width, [&](auto at, Block sum) {
       const Block d = within<F>(at, centred(at), 0);
-      sums[0] = add_product(sums[0], d, d);
-    })[0];
+      return add_product(sum, d, d);
+    });
     const float scale = 1 / std::sqrt(squares / static_cast<float>(job.width) + job.eps);
     for_each_block(0, job.width, [&](auto at) {
       x.prefetch(at, job.x.stride);

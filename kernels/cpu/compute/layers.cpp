@@ -122,7 +122,7 @@ struct LayerPlanner {
              {own.exp_avg_sq, 0, own.exp_avg_sq_dtype}}};
   }
   LayerPlan operator()(const layers::Rope& job) const {
-    LayerPlan plan(job.batches * job.heads * job.length * 2 * job.half, {job.out, job.x});
+    LayerPlan plan(job.batches * job.heads * job.length * 2 * job.half, {job.out.rows, job.x.rows});
     plan.units = job.batches * ceil_div(job.length, kRopePositions);
     plan.units_per_task = 1;
     plan.scratch_floats = kRopePositions * 2 * in_steps(job.half);

@@ -77,10 +77,8 @@ struct RopeStep {
     const RowSpan second(position, job.half + span.first, 2 * job.half);
     STRIDEMESH_ROLLED
     for (std::int64_t head = first_head; head < lesser(first_head + kHeads, job.heads); ++head) {
-      layers::FloatRows x = job.x;
-      layers::FloatRows out = job.out;
-      x.data += batch * job.batch_stride + head * job.head_stride;
-      out.data += (batch * job.heads + head) * job.length * out.stride;
+      const layers::FloatRows x = job.x.of(batch, head);
+      const layers::FloatRows out = job.out.of(batch, head);
       SpanValues a = load_span(x, first);
       SpanValues b = load_span(x, second);
       for_each_lane([&](int i) {

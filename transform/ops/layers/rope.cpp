@@ -10,6 +10,13 @@
 namespace stridemesh::detail {
 namespace {
 
+/// The inverse also takes (..., sequence, heads, head_dim).
+int sequence_dim(const OpArgs& args) {
+  constexpr std::size_t kHeadsFollow = 4;
+  return args.tensor(0).ndim() -
+         (args.values.size() > kHeadsFollow && args.flag(kHeadsFollow) ? 3 : 2);
+}
+
 OpRule rope_rule(const OpArgs& args) {
   const AnyTensor& x = args.tensor(0);
   check_floats(args.name, x);
@@ -29,7 +36,7 @@ OpRule rope_rule(const OpArgs& args) {
   OpRule rule{.outputs = {{x.shape(), x.dtype(), labels}},
               .labels = {labels},
               .unsharded = label_bits({moves ? x.ndim() - 1 : kMaxDims, kMaxDims}),
-              .uses_offsets = moves || x.type().is_sharded(x, x.ndim() - 2)};
+              .uses_offsets = moves || x.type().is_sharded(x, sequence_dim(args))};
   if (args.has("frequencies")) {
     const AnyTensor& frequencies = args.tensor("frequencies");
     check_kind(args.name, frequencies.dtype(), kFloats);
@@ -49,11 +56,21 @@ Real rope_frequency(double theta, std::int64_t i, std::int64_t half) {
   return 1 / static_cast<Real>(std::pow(double{static_cast<Real>(theta)}, double{exponent}));
 }
 
+/// A kernel's call, in which x and out are (..., sequence, head_dim).
+struct Rotation {
+  const KernelArgs& local;
+  DenseTensor out;
+  DenseTensor x;
+  std::int64_t start;
+  bool turns_back;
+};
+
 /// The cosines and the sines, as a host tensor (2, length, half).
 template <class Real>
-DenseTensor rope_table(const KernelArgs& local, std::int64_t start) {
-  const std::int64_t length = local.output().size(-2);
-  const std::int64_t half = local.output().size(-1) / 2;
+DenseTensor rope_table(const Rotation& call) {
+  const KernelArgs& local = call.local;
+  const std::int64_t length = call.x.size(-2);
+  const std::int64_t half = call.x.size(-1) / 2;
   std::vector<Real> frequencies;
   if (local.args.has("frequencies")) frequencies = to_vector<Real>(local.input("frequencies"));
   while (std::ssize(frequencies) < half) {
@@ -62,7 +79,7 @@ DenseTensor rope_table(const KernelArgs& local, std::int64_t start) {
   }
   DenseTensor table = empty({2, length, half}, dtype_of<Real>());
   Real* cos = table.data<Real>();
-  for (std::int64_t position = start; position < start + length; ++position) {
+  for (std::int64_t position = call.start; position < call.start + length; ++position) {
     for (const Real frequency : frequencies) {
       const Real angle = static_cast<Real>(position) * frequency;
       cos[length * half] = std::sin(angle);
@@ -72,14 +89,14 @@ DenseTensor rope_table(const KernelArgs& local, std::int64_t start) {
   return table;
 }
 
-void rope_composite(const KernelArgs& local, std::int64_t start, bool turns_back) {
-  const DenseTensor& out = local.output();
-  const DenseTensor x = widened_on(out.device(), local.input(0), local.input(0).dtype());
-  const DenseTensor table = to(x.dtype() == DType::float64 ? rope_table<double>(local, start)
-                                                           : rope_table<float>(local, start),
-                               out.device());
+void rope_composite(const Rotation& call) {
+  const DenseTensor& out = call.out;
+  const DenseTensor x = widened_on(out.device(), call.x, call.x.dtype());
+  const DenseTensor table =
+      to(x.dtype() == DType::float64 ? rope_table<double>(call) : rope_table<float>(call),
+         out.device());
   const DenseTensor cos = table[0];
-  const DenseTensor sin = turns_back ? -table[1] : table[1];
+  const DenseTensor sin = call.turns_back ? -table[1] : table[1];
   const std::int64_t half = x.size(-1) / 2;
   const DenseTensor a = narrow(x, -1, 0, half);
   const DenseTensor b = narrow(x, -1, half, half);
@@ -89,26 +106,30 @@ void rope_composite(const KernelArgs& local, std::int64_t start, bool turns_back
   copy_(narrow(out, -1, half, half), second);
 }
 
-void rope_fused(const KernelArgs& local, std::int64_t start, bool turns_back) {
-  const DenseTensor& out = local.output();
-  DenseTensor x = local.input(0);
-  x = prepare_data(x, {.contiguous = x.strides().back() != 1, .device = out.device()});
-  if (x.ndim() > 4) x = flatten(x, 0, -4);
-  while (x.ndim() < 4) x = unsqueeze(x, 0);
-  const std::int64_t size = element_size(x.dtype());
+void rope_fused(const Rotation& rotation) {
+  const KernelArgs& local = rotation.local;
+  const DenseTensor& out = rotation.out;
   FusedCall call(local);
-  layers::Rope job{.batches = x.size(0),
-                   .heads = x.size(1),
-                   .length = x.size(2),
-                   .half = x.size(3) / 2,
-                   .batch_stride = x.strides()[0] * size,
-                   .head_stride = x.strides()[1] * size,
-                   .out = call.rows(out, x.size(3)),
-                   .x = {call.keep(x), x.strides()[2] * size, x.dtype()},
-                   .start = start,
-                   .turns_back = turns_back,
+  const auto heads = [&](const DenseTensor& given) {
+    DenseTensor x =
+        prepare_data(given, {.contiguous = given.strides().back() != 1, .device = out.device()});
+    if (x.ndim() > 4) x = flatten(x, 0, -4);
+    const auto stride = [&](int dim) {
+      return x.ndim() + dim >= 0 ? x.strides()[x.ndim() + dim] * element_size(x.dtype()) : 0;
+    };
+    return layers::Heads{{call.keep(x), stride(-2), x.dtype()}, stride(-4), stride(-3)};
+  };
+  layers::Rope job{.batches = 0,
+                   .heads = out.ndim() > 2 ? out.size(-3) : 1,
+                   .length = out.size(-2),
+                   .half = out.size(-1) / 2,
+                   .out = heads(out),
+                   .x = heads(rotation.x),
+                   .start = rotation.start,
+                   .turns_back = rotation.turns_back,
                    .given_frequencies = call.list<float>(local, "frequencies"),
                    .frequencies = {}};
+  job.batches = out.numel() / (job.heads * job.length * 2 * job.half);
   if (job.given_frequencies == nullptr) {
     // A decoding step would spend more time on the powers than on its one position.
     thread_local std::pair<double, std::vector<float>> last;
@@ -128,26 +149,37 @@ OpKernel rope_kernel(bool turns_back) {
   return on_any_device([turns_back](const KernelArgs& local) {
     const DenseTensor& out = local.output();
     if (out.numel() == 0) return;
-    const std::int64_t start = local.args.integer("start") + local.output_offset()[out.ndim() - 2];
+    const int dim = sequence_dim(local.args);
+    const auto ordered = [&](const DenseTensor& x) {
+      return dim == x.ndim() - 2 ? x : transpose(x, dim, -2);
+    };
+    const Rotation rotation{local, ordered(out), ordered(local.input(0)),
+                            local.args.integer("start") + local.output_offset()[dim], turns_back};
     const bool fuses = local.args.outputs.empty() && can_fuse(out.device().type, {out.dtype()}) &&
                        out.size(-1) / 2 <= layers::Rope::kMaxHalf;
-    (fuses ? rope_fused : rope_composite)(local, start, turns_back);
+    fuses ? rope_fused(rotation) : rope_composite(rotation);
   });
-}
-
-std::vector<OpParam> rope_params() {
-  return {{"x"},
-          {"start", ArgType::integer, 0},
-          {"theta", ArgType::real, 10000.0},
-          {"frequencies", ArgType::tensor, kOptional}};
 }
 
 const OpDef& inverse_rope = define_builtin({
     .name = "_inverse_rope",
-    .params = rope_params(),
+    .params = {{"x"},
+               {"start", ArgType::integer},
+               {"theta", ArgType::real},
+               {"frequencies", ArgType::tensor, kOptional},
+               {"heads_follow", ArgType::flag}},
     .rule = rope_rule,
     .kernels = {rope_kernel(true)},
 });
+
+/// If x is a transposed view, so is its gradient, which then needs no copy on the way to x's base.
+GradientValue rope_gradient(const AnyTensor& dout, const GradientArgs& args) {
+  const Geometry& x = args.tensor(0).type().geometry(args.tensor(0));
+  const bool heads_follow = x.ndim() > 2 && x.strides[x.ndim() - 3] < x.strides[x.ndim() - 2];
+  const auto swapped = [&](const AnyTensor& y) { return heads_follow ? transpose(y, -3, -2) : y; };
+  return swapped(
+      run_as(args.name, inverse_rope, swapped(dout), args[1], args[2], args[3], heads_follow));
+}
 
 }  // namespace
 
@@ -156,14 +188,13 @@ const OpDef& kRopeOp = define_builtin({
     .doc = "Rotary position embedding of x (..., sequence, head_dim), in Hugging Face's "
            "rotate-half form.\nThe first position is `start`. The default frequencies are "
            "theta ** (-2 * i / head_dim).",
-    .params = rope_params(),
+    .params = {{"x"},
+               {"start", ArgType::integer, 0},
+               {"theta", ArgType::real, 10000.0},
+               {"frequencies", ArgType::tensor, kOptional}},
     .rule = rope_rule,
     .kernels = {rope_kernel(false)},
-    .gradients = {{"x",
-                   [](const AnyTensor& dout, const GradientArgs& args) {
-                     return run_as(args.name, inverse_rope, dout, args[1], args[2], args[3]);
-                   },
-                   Names{"frequencies"}}},
+    .gradients = {{"x", rope_gradient, Names{"frequencies"}}},
     .samples =
         [] {
           return OpSamples{{sample({2, 2, 3, 4})}, {sample({5, 6}), 7, 100.0}};
