@@ -26,6 +26,7 @@ ON_ONE_RANK = {
     "random": ("copies", "random_layouts"),
     "pack": ("copies", "pack"),
     "indexing": ("indexing", "run"),
+    "compute": ("compute", "run"),
     "cpp": ("op_costs", "in_cpp"),
     "cyclic": ("transfers", "cyclic"),
     "weight-sync": ("weight_sync", "run"),
@@ -60,7 +61,11 @@ def parse_arguments() -> argparse.Namespace:
         help="time the transfers' peers",
     )
     add("--quick", action="store_true", help="use tiny sizes, whose figures mean nothing")
-    add("--compile", action=argparse.BooleanOptionalAction, help="time torch.compile (on a GPU)")
+    add(
+        "--compile",
+        action=argparse.BooleanOptionalAction,
+        help="time torch.compile (on a GPU, and in compute)",
+    )
     add("--layouts", type=int, default=16, help="how many random layouts (16)")
     add("--seed", type=int, default=1, help="for the data and the random layouts (1)")
     add("--thread-time", action="store_true", help="count CPU time in one-rank groups")
@@ -114,7 +119,10 @@ class Run:
 
     def measure(self, group: str, *pair: object) -> Table:
         module, function = GROUPS[group]
-        table: Table = getattr(importlib.import_module(module), function)(self.settings, *pair)
+        settings = self.settings
+        if group == "compute" and self.options.compile is None:
+            settings = dataclasses.replace(settings, compile=not settings.quick)
+        table: Table = getattr(importlib.import_module(module), function)(settings, *pair)
         return table
 
     def publish(self, group: str, table: Table) -> None:
