@@ -48,14 +48,28 @@ void call_gemv(void* gemv, const Product& p) {
   const bool is_row = p.m == 1;
   const Matrix& matrix = is_row ? p.b : p.a;
   const bool has_dots = matrix.form.transposed == is_row;  // Its lines run along k.
-  const auto length = static_cast<Int>(p.m * p.n);
-  const auto k = static_cast<Int>(p.k);
+  const std::int64_t length = p.m * p.n;
+  const std::int64_t leading = matrix.form.leading;
+  const auto add_lines = [&](std::int64_t first, std::int64_t count, std::int64_t step) {
+    reinterpret_cast<Gemv>(gemv)(kRowMajor, has_dots ? kAsStored : kTransposed,
+                                 static_cast<Int>(count), static_cast<Int>(has_dots ? p.k : length),
+                                 static_cast<T>(p.scale), matrix.data + first * leading * sizeof(T),
+                                 static_cast<Int>(step * leading), (is_row ? p.a : p.b).data,
+                                 static_cast<Int>(is_row ? column_step(p.a) : row_step(p.b)), 1,
+                                 p.out.data + first * sizeof(T), static_cast<Int>(step));
+  };
   if (!p.adds) std::memset(p.out.data, 0, length * sizeof(T));
-  reinterpret_cast<Gemv>(gemv)(kRowMajor, has_dots ? kAsStored : kTransposed, has_dots ? length : k,
-                               has_dots ? k : length, static_cast<T>(p.scale), matrix.data,
-                               static_cast<Int>(matrix.form.leading), (is_row ? p.a : p.b).data,
-                               static_cast<Int>(is_row ? column_step(p.a) : row_step(p.b)), 1,
-                               p.out.data, 1);
+  const auto line_bytes = static_cast<std::int64_t>(p.k * sizeof(T));
+  const bool has_short_lines = has_dots && line_bytes >= 1 << 10 && line_bytes < 8 << 10;
+  if (!has_short_lines || length * line_bytes < 256 << 10 || length * leading > INT32_MAX) {
+    return add_lines(0, has_dots ? length : p.k, 1);
+  }
+  // gemv reads four lines at a time. Short neighbours defeat the processor's prefetcher, but lines
+  // a quarter of the matrix apart make four long streams, which come from memory half again as
+  // fast.
+  const std::int64_t quarter = length / 4;
+  for (std::int64_t first = 0; first < quarter; ++first) add_lines(first, 4, quarter);
+  if (length % 4 != 0) add_lines(4 * quarter, length % 4, 1);
 }
 
 template <class Int, class T>

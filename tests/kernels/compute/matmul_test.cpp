@@ -91,7 +91,8 @@ TEST_P(MatmulKernel, MultipliesByOneVector) {
   Random random(10);
   for (const DType dtype : {DType::bfloat16, DType::float32, DType::float64}) {
     for (int run = 0; run < 4; ++run) {
-      for (const Dims& sides : {Dims{1, 2100, 19}, Dims{1, 19, 2100}, Dims{2100, 1, 19}}) {
+      for (const Dims& sides :
+           {Dims{1, 2100, 19}, Dims{1, 19, 2100}, Dims{2100, 1, 19}, Dims{1, 259, 256}}) {
         EXPECT_TRUE(multiplies_right(random, device(), {}, sides[0], sides[1], sides[2], dtype));
       }
     }
