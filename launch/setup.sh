@@ -210,6 +210,14 @@ install_torch() {
   [[ $wanted == AUTO ]]
 }
 
+# For the tokenizer of examples/llama, and as its peer. It needs no PyTorch.
+install_transformers() {
+  "$venv/bin/python" -c 'import jinja2, transformers' >/dev/null 2>&1 && return
+  install_python_packages
+  say "installing transformers in ${venv#"$root/"}/"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check 'transformers>=5,<5.28' jinja2 >&2
+}
+
 # Prints the package with the headers of Boost. Debian 12's default is too old, but it has a newer one.
 boost_package() {
   local needs

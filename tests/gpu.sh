@@ -156,11 +156,11 @@ step_tests() {
 
 step_python() {
   # PyTorch's own CUDA cannot run on the emulator, so tests/gpu stands in for it there.
-  local tests=("$root/tests/python" -k 'cuda or gpu or nccl or stream')
+  local tests=("$root/tests/python" -k 'cuda or gpu or nccl or stream or llama')
   if $emulated; then
-    tests=("$root"/tests/{gpu/python_test.py,python/test_torch_layers.py} -k 'cuda or not torch_layers')
+    tests=("$root"/tests/{gpu/python_test.py,python/test_torch_{layers,llama}.py} -k 'cuda or not torch_layers')
   fi
-  make_targets python stridemesh_command stridemesh_python || return 0
+  make_targets python stridemesh_command stridemesh_python llama || return 0
   expect=$some_passed check python env PYTHONPATH="$folder/python:${PYTHONPATH:-}" \
     STRIDEMESH_BUILD_DIR="$folder" STRIDEMESH_COMMAND="$bin/stridemesh" \
     "$python" -B -m pytest --quiet -rs -p no:cacheprovider "${tests[@]}"

@@ -4,7 +4,7 @@
 #   tests/slow.sh [--input FILE.npy] [STEP]...
 #
 # The steps are bare, bare-tests, mpich, openmpi5, slurm, torch, opinfo, nfs, faults, checkpoints,
-# sanitizers and vllm; the default is all. They work in build-slow/, or in STRIDEMESH_SLOW_DIR.
+# sanitizers, vllm and llama; the default is all. They work in build-slow/, or in STRIDEMESH_SLOW_DIR.
 set -euo pipefail
 # shellcheck source=launch/setup.sh
 source "$(dirname "$0")/../launch/setup.sh"
@@ -14,7 +14,7 @@ tree=$work/bare
 input=""
 view='[::-1, 3::2].T'
 oldest_torch=$(sed -n 's/^torch = \["torch>=\([0-9.]*\)"\]$/\1/p' "$root/pyproject.toml")
-steps=(bare bare-tests mpich openmpi5 slurm torch opinfo nfs faults checkpoints sanitizers vllm)
+steps=(bare bare-tests mpich openmpi5 slurm torch opinfo nfs faults checkpoints sanitizers vllm llama)
 
 fail() {
   say "$*"
@@ -190,7 +190,7 @@ step_slurm() {
 }
 
 step_torch() {
-  build_with_tests stridemesh_command stridemesh_python
+  build_with_tests stridemesh_command stridemesh_python llama
   local venv=${STRIDEMESH_OLD_TORCH:-$work/torch} torch_version=$oldest_torch.0
   if [[ -z ${STRIDEMESH_OLD_TORCH:-} ]]; then
     install_python_packages
@@ -262,6 +262,23 @@ step_vllm() {
     install_vllm "$own"
   fi
   PYTHONPATH=$root/build/python "$own/bin/python" "$root/tests/python/vllm_check.py"
+}
+
+# PYTHON names an interpreter that has PyTorch and transformers; then nothing is installed.
+step_llama() {
+  local folder=${STRIDEMESH_BUILD_DIR:-$root/build}
+  if [[ -z ${PYTHON:-} ]]; then
+    need_build_tools "$folder"
+    need_test_tools
+    install_missing
+    install_python_packages
+    STRIDEMESH_TORCH=ON install_torch
+    install_transformers
+  fi
+  local python=${PYTHON:-$venv/bin/python}
+  configure "$folder" -DSTRIDEMESH_BUILD_PYTHON=ON -DPython_EXECUTABLE="$python"
+  build "$folder" --target stridemesh_command stridemesh_python llama
+  PYTHONPATH=$folder/python STRIDEMESH_BUILD_DIR=$folder "$python" -B "$root/tests/python/llama_check.py"
 }
 
 if [[ ${1:-} == --help ]]; then exec sed -n '2,7s/^# \?//p' "$0"; fi

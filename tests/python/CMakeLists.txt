@@ -6,6 +6,9 @@ target_link_libraries(test_plugin PRIVATE stridemesh)
 stridemesh_enable_warnings(test_plugin)
 stridemesh_favour_build_time(test_plugin)
 
+add_custom_target(tested_examples ALL)
+add_dependencies(tested_examples llama)
+
 add_test(NAME python COMMAND ${pytest} ${here} --ignore-glob=${here}/test_torch_*
                              --ignore=${here}/test_wheel.py --ignore=${here}/test_weight_sync.py)
 add_test(NAME python.wheel COMMAND ${pytest} ${here}/test_wheel.py)
