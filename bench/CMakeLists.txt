@@ -13,7 +13,7 @@ set_target_properties(limit PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_
                                        CXX_VISIBILITY_PRESET default)
 stridemesh_enable_warnings(limit)
 
-add_custom_target(bench DEPENDS limit op_costs stridemesh_command stridemesh_python)
+add_custom_target(bench DEPENDS limit llama op_costs stridemesh_command stridemesh_python)
 
 if(NOT STRIDEMESH_BUILD_TESTS) # They build it too.
   add_subdirectory(../examples/block_cyclic block_cyclic)

@@ -27,6 +27,8 @@ ON_ONE_RANK = {
     "pack": ("copies", "pack"),
     "indexing": ("indexing", "run"),
     "compute": ("compute", "run"),
+    "llama-kernels": ("llama", "kernels"),
+    "llama-decoding": ("llama", "decoding"),
     "cpp": ("op_costs", "in_cpp"),
     "cyclic": ("transfers", "cyclic"),
     "weight-sync": ("weight_sync", "run"),
@@ -35,6 +37,7 @@ UNDER_MPIRUN = {
     "python": ("op_costs", "in_python"),
     "reshard": ("reshard", "run"),
     "fingerprint": ("op_costs", "fingerprints"),
+    "llama-block": ("llama", "block"),
     **{part: ("transfers", part) for part in ("models", "transposes", "growth", "planning")},
 }
 UNDER_TORCHRUN = {
