@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <cstdio>
 #include <set>
 
 #include <stridemesh/dense/int_math.h>
@@ -14,16 +15,17 @@ namespace {
 
 constexpr std::int64_t kUsualBlock = 128;
 
-/// The `weight_block_size` in the config.json of a Hugging Face model, if there is one.
+/// The `weight_block_size` in the config.json of a Hugging Face model, if there is one. Python may
+/// have written Infinity into that file, so it is not parsed as JSON.
 Dims configured_block(const Checkpoint& checkpoint, const TensorInfo& weight) try {
-  Dims block;
   const File file(checkpoint.op(),
                   checkpoint.info().files[weight.file].parent_path() / "config.json");
-  read_json_object(file, "it", 0, file.size(), [&](JsonPath path, const JsonValue& value) {
-    const bool is_size = path.size() >= 2 && path[path.size() - 2] == "weight_block_size";
-    if (is_size && value.count > 0 && block.ndim() < 2) block.push_back(value.count);
-  });
-  return block;
+  const std::string text = file.read_text(0, std::min(file.size(), kLongestJson));
+  const std::size_t at = std::min(text.find("\"weight_block_size\""), text.size());
+  int rows = 0;
+  int columns = 0;
+  const int found = std::sscanf(&text[at], "\"weight_block_size\" : [ %9d , %9d", &rows, &columns);
+  return found == 2 ? Dims{rows, columns} : Dims();
 } catch (const IoError&) {
   return {};
 }

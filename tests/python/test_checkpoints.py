@@ -210,7 +210,7 @@ def test_float8_scales_are_applied(tmp_path, shape, block, counts, is_configured
     if is_configured:
         with pytest.raises(ValueError, match="size of a block in doubt"):
             sm.load_into(path, {"w": np.zeros(shape, np.float32)})
-        config = {"quantization_config": {"weight_block_size": block}}
+        config = {"limit": np.inf, "quantization_config": {"weight_block_size": block}}
         (tmp_path / "config.json").write_text(json.dumps(config))
 
     def body(ctx):
@@ -234,6 +234,9 @@ def test_a_save_casts_floats_but_not_scales(tmp_path):
 
 def test_an_unknown_dtype_blocks_only_its_tensor(tmp_path):
     path = tmp_path / "x.safetensors"
+    write_raw(path, [("rows", "F4", [8, 1], b"abcd")])
+    with pytest.raises(OSError, match="rows of whole bytes"):
+        sm.load(path)
     write_raw(path, [("odd", "F6_E2M3", [4], b"abc"), ("x", "U8", [2], b"de")])
     assert sm.load(path, names=["x"])["x"].numpy().tobytes() == b"de"
     assert list(sm.load_into(path, {"x": np.zeros(2, np.uint8)})) == [[], ["odd"]]
