@@ -66,4 +66,10 @@ endfunction()
 # For code whose speed does not matter: -O1 compiles much sooner than -O3.
 function(stridemesh_favour_build_time target)
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O1>)
+  stridemesh_allow_small_vector_moves(${target})
+endfunction()
+
+# g++ 12 can take a move of Boost's small_vector for a read past its end.
+function(stridemesh_allow_small_vector_moves target)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-stringop-overread>)
 endfunction()
