@@ -60,7 +60,8 @@ class Case:
         self.smt: Any = importlib.import_module("stridemesh.torch")
         self.dcp: Any = importlib.import_module("torch.distributed.checkpoint")
         self.safetensors: Any = importlib.import_module("safetensors.torch")
-        self.path, self.dcp_path = pair.folder / "model.safetensors", pair.folder / "dcp"
+        self.path = pair.folder / "model.safetensors"
+        self.dcp_path = pair.folder / f"dcp-{len(shapes)}"
         self.scratch = pair.folder / "scratch"
         self.names = (self.scratch / f"step-{k}" for k in itertools.count())
         self.in_flight: Work = lambda: None

@@ -10,6 +10,7 @@ MIB = 1 << 20
 BASELINE = "baseline"
 OURS = "stridemesh"
 PEERS = ("NumPy", "PyTorch", "torch.compile", "DTensor", "redistribute", "full_tensor", "JAX")
+PEERS += ("DCP", "safetensors")
 
 Work = Callable[[], object]
 Row = dict[str, str | float]

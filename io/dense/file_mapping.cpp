@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include <stridemesh/dense/fork.h>
+#include <stridemesh/dense/int_math.h>
 #include <stridemesh/io/dense/file_mapping.h>
 
 namespace stridemesh::detail {
@@ -21,19 +22,24 @@ struct sigaction previous_handler {};
 
 }  // namespace
 
-FileMapping::FileMapping(const File& file, std::int64_t offset, std::int64_t bytes)
-    : bytes_(bytes) {
-  void* const mapping = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file.descriptor(), offset);
+FileMapping::FileMapping(const File& file, std::int64_t offset, std::int64_t bytes) {
+  // A huge folio of the page cache takes one entry of the page table, if it is mapped whole.
+  const std::int64_t before = offset % kHugeFolioBytes;
+  bytes_ = ceil_div(before + bytes, kHugeFolioBytes) * kHugeFolioBytes;
+  void* const mapping =
+      ::mmap(nullptr, bytes_, PROT_READ, MAP_SHARED, file.descriptor(), offset - before);
   if (mapping == MAP_FAILED) return;
-  // What must come from the disk then comes in large folios, which are also quicker to map.
-  ::madvise(mapping, bytes, MADV_SEQUENTIAL);
-  if (bytes >= kHugeFolioBytes) ::madvise(mapping, bytes, MADV_HUGEPAGE);
+  std::byte* const wanted = static_cast<std::byte*>(mapping) + before;
+  // What must come from the disk then comes in such folios.
+  ::madvise(mapping, bytes_, MADV_SEQUENTIAL);
+  if (bytes >= kHugeFolioBytes) ::madvise(mapping, bytes_, MADV_HUGEPAGE);
   // One call maps every page. Kernels before 5.14 refuse the advice, and fault them in one by one.
-  if (::madvise(mapping, bytes, MADV_POPULATE_READ) != 0 && errno != EINVAL) {
-    ::munmap(mapping, bytes);
+  if (::madvise(wanted, bytes, MADV_POPULATE_READ) != 0 && errno != EINVAL) {
+    ::munmap(mapping, bytes_);
     return;
   }
-  data_ = static_cast<std::byte*>(mapping);
+  base_ = static_cast<std::byte*>(mapping);
+  data_ = wanted;
   outer_ = std::exchange(innermost_mapping, this);
 
   struct sigaction handler {};
@@ -48,7 +54,7 @@ FileMapping::FileMapping(const File& file, std::int64_t offset, std::int64_t byt
 FileMapping::~FileMapping() {
   if (data_ == nullptr) return;
   innermost_mapping = outer_;
-  ::munmap(data_, bytes_);
+  ::munmap(base_, bytes_);
   if (::sigismember(&blocked_before_, SIGBUS) == 1) {
     ::pthread_sigmask(SIG_SETMASK, &blocked_before_, nullptr);
   }
@@ -69,10 +75,10 @@ void FileMapping::on_bus_error(int number, siginfo_t* info, void* context) {
   const bool is_fault = info->si_code > 0;
   const auto* const address = static_cast<const std::byte*>(info->si_addr);
   for (FileMapping* own = innermost_mapping; is_fault && own != nullptr; own = own->outer_) {
-    if (address < own->data_ || address >= own->data_ + own->bytes_) continue;
+    if (address < own->base_ || address >= own->base_ + own->bytes_) continue;
     own->is_lost_ = 1;
     constexpr int kZeros = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
-    if (::mmap(own->data_, own->bytes_, PROT_READ, kZeros, -1, 0) != MAP_FAILED) return;
+    if (::mmap(own->base_, own->bytes_, PROT_READ, kZeros, -1, 0) != MAP_FAILED) return;
   }
   if (previous_handler.sa_handler == SIG_IGN && !is_fault) return;
   if (previous_handler.sa_handler == SIG_DFL || previous_handler.sa_handler == SIG_IGN) {

@@ -27,7 +27,8 @@ class FileMapping {
   static void on_bus_error(int number, siginfo_t* info, void* context);
 
   std::byte* data_ = nullptr;
-  std::int64_t bytes_;
+  std::byte* base_ = nullptr;  // The mapping is wider than what was asked for.
+  std::int64_t bytes_ = 0;
   FileMapping* outer_ = nullptr;
   sigset_t blocked_before_{};
   volatile std::sig_atomic_t is_lost_ = 0;

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <stridemesh/io/dense/file_runs.h>
 
 namespace stridemesh::detail {
@@ -31,6 +33,20 @@ FileRuns::FileRuns(const StoredBox& box, std::int64_t element_bytes, const Tenso
   current_ = {box.offset, stride};
   if (!levels_.empty()) locate();
   is_one_run_ = current_.length == own_bytes;
+}
+
+FileRuns::Rows FileRuns::take_rows(std::int64_t most) {
+  Rows rows{take(most), 1, 0};
+  if (levels_.size() < 2) return rows;
+  const Level& inner = levels_.back();
+  if (!inner.indices->is_interval() || rows.first.length != inner.first.size() * inner.stride) {
+    return rows;
+  }
+  Level& outer = levels_[levels_.size() - 2];
+  rows.count = std::min(outer.rest.size(), most / rows.first.length);
+  rows.stride = outer.stride;
+  outer.rest.begin += rows.count - 1;
+  return rows;
 }
 
 void FileRuns::advance() {

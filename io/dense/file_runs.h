@@ -41,6 +41,15 @@ class FileRuns {
     return taken;
   }
 
+  /// Runs of one length, `stride` apart.
+  struct Rows {
+    Run first;
+    std::int64_t count;
+    std::int64_t stride;
+  };
+  /// take() of as many runs as follow at equal distances, which spares the walk for each of them.
+  Rows take_rows(std::int64_t most);
+
   /// Whether the part lies in one piece.
   bool is_one_run() const { return is_one_run_; }
 

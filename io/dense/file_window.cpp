@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <stridemesh/io/dense/file_window.h>
-#include <stridemesh/kernels/cpu/simd.h>
 
 namespace stridemesh::detail {
 
@@ -14,7 +13,9 @@ FileWindow::~FileWindow() { cpu::simd().end_streaming(); }
 void FileWindow::copy(std::span<const std::byte> bytes, std::byte* target, bool may_stream) {
   constexpr std::int64_t kShortestStreamed = 256;
   const std::int64_t length = std::ssize(bytes);
-  if (!streams_ || !may_stream || length < kShortestStreamed) {
+  const bool fills_lines =
+      (reinterpret_cast<std::intptr_t>(target) | length) % cpu::kCacheLine == 0;
+  if (!streams_ || !may_stream || (length < kShortestStreamed && !fills_lines)) {
     std::memcpy(target, bytes.data(), length);
     return;
   }
@@ -27,7 +28,7 @@ void FileWindow::copy(std::span<const std::byte> bytes, std::byte* target, bool 
   while (lines_.size() < line_count) lines_.push_back(lines_.size() * cpu::kCacheLine);
   lines_.resize(line_count);
   cpu::Lookahead ahead(lines_, {fetched > 0 ? data_ + next : data_}, length);
-  cpu::simd().stream(target, bytes.data(), length, ahead);
+  stream_(target, bytes.data(), length, ahead);
 }
 
 void FileWindow::check() const {

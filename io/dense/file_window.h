@@ -9,7 +9,7 @@
 #include <stridemesh/io/dense/file_mapping.h>
 #include <stridemesh/io/dense/file_runs.h>
 #include <stridemesh/io/format/file.h>
-#include <stridemesh/kernels/cpu/lookahead.h>
+#include <stridemesh/kernels/cpu/simd.h>
 
 namespace stridemesh::detail {
 
@@ -48,6 +48,7 @@ class FileWindow {
   std::byte* data_ = nullptr;
   std::optional<FileMapping> mapping_;
   std::vector<std::byte> buffer_;
+  decltype(cpu::SimdRoutines::stream) stream_ = cpu::simd().stream;
   std::int64_t last_streamed_ = 0;
   cpu::LineList lines_;
 };

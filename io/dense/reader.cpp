@@ -112,8 +112,8 @@ std::uint64_t CheckpointReader::read_box(std::size_t tensor, const StoredBox& bo
     const bool is_final = out == block.raw_data();
     const bool may_stream = is_final && dtype != DType::bool_ && !box.big_endian;
     const std::int64_t bytes = block.numel() * size;
-    for (std::int64_t at = 0; at < bytes;) {
-      Run run = runs.take(bytes - at);
+    std::int64_t at = 0;
+    const auto read_run = [&](Run run) {
       const std::int64_t reach =
           run.length >= 2 * kLongRunBytes ? run.end() : std::max(end, run.end());
       while (run.length > 0) {
@@ -127,6 +127,12 @@ std::uint64_t CheckpointReader::read_box(std::size_t tensor, const StoredBox& bo
         }
         at += std::ssize(shown);
         run = {run.begin + std::ssize(shown), run.length - std::ssize(shown)};
+      }
+    };
+    while (at < bytes) {
+      const FileRuns::Rows rows = runs.take_rows(bytes - at);
+      for (std::int64_t row = 0; row < rows.count; ++row) {
+        read_run({rows.first.begin + row * rows.stride, rows.first.length});
       }
     }
     window.check();
