@@ -18,6 +18,7 @@ import numpy as np
 import stridemesh as sm
 
 from limit import Limit, over_limit
+from memory import torch
 from pair import Pair
 from timing import MIB, Row, Settings, Table, Timer, Work, check
 from transfer_models import Model, Shapes, bits, half, shapes_of
@@ -130,7 +131,9 @@ class Case:
             OURS: stall(lambda path: sm.save_async(path, self.sources), "wait"),
             BRIDGE: stall(lambda path: self.smt.save_async(path, self.torch_sources), "wait"),
         }
-        start = functools.partial(self.dcp.async_save, self.torch_sources)
+        # DCP's thread communicates while the timer does.
+        group = torch.distributed.new_group()
+        start = functools.partial(self.dcp.async_save, self.torch_sources, process_group=group)
         peers = {"DCP": stall(lambda path: start(checkpoint_id=path), "result")}
         timer = self.timer(self.clear_scratch)
         rivals = self.with_peers(own, peers)

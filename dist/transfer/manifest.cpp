@@ -37,7 +37,10 @@ class EntryCheck {
       refuse(entry, entry.why_not_writable);
     const Device device = entry.local.device();
     if (entry.snapshot) check_readable(op_, *entry.snapshot);
-    if (entry.local.numel() > 0 && !entry.local.has_storage()) refuse(entry, "has no storage");
+    const bool is_present = !entry.attr || entry.attr->is_present(context_.rank());
+    if (is_present && entry.local.numel() > 0 && !entry.local.has_storage()) {
+      refuse(entry, "has no storage");
+    }
     if (!device.is_cpu() && device != context_.state().own_device(device.type)) {
       refuse(entry, "is on ", device, ", but the rank's device is ",
              context_.state().own_device(device.type));

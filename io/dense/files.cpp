@@ -26,7 +26,8 @@ std::vector<detail::Wanted> wanted_by(const DenseTensorMap& targets) {
     const DenseTensor& x = entry.second;
     const auto& [name, first] = *by_address.emplace(x.raw_data(), &entry).first->second;
     const bool is_tied = x.numel() > 0 && detail::same_elements(x, first);
-    wanted.push_back({entry.first, x.dtype(), x.shape(), is_tied ? name : entry.first});
+    wanted.push_back({entry.first, x.dtype(), x.shape(),
+                      is_tied && name != entry.first ? name : std::string_view()});
   }
   return wanted;
 }
@@ -46,6 +47,7 @@ SkippedKeys read_all(const Checkpoint& checkpoint, const DenseTensorMap& targets
     tensors.push_back(pair.tensor);
     bytes += checkpoint.info().tensors[pair.tensor].nbytes();
   }
+  check_rivals(checkpoint, match, {});
   detail::CheckpointReader reader(checkpoint, tensors, {.verify = options.verify},
                                   {options.progress, bytes, bytes});
   for (const detail::Match::Pair& pair : match.pairs) {

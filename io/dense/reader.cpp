@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include <stridemesh/dense/text.h>
 #include <stridemesh/io/dense/reader.h>
 #include <stridemesh/io/format/checksum.h>
 #include <stridemesh/transform/blocks.h>
@@ -32,6 +33,31 @@ void make_native(DType dtype, bool is_big_endian, std::span<std::byte> bytes) {
   if (word == 2) swap_words<std::uint16_t>(bytes, [](auto w) { return __builtin_bswap16(w); });
   if (word == 4) swap_words<std::uint32_t>(bytes, [](auto w) { return __builtin_bswap32(w); });
   if (word == 8) swap_words<std::uint64_t>(bytes, [](auto w) { return __builtin_bswap64(w); });
+}
+
+/// Of a share of the rows, in the wider of the two dtypes.
+bool have_equal_rows(const Checkpoint& checkpoint, std::size_t a, std::size_t b, WorkShare share) {
+  const TensorInfo& first = checkpoint.info().tensors[a];
+  const TensorInfo& second = checkpoint.info().tensors[b];
+  if (first.nbytes() == 0) return true;
+  if (first.checksum && second.checksum && first.dtype == second.dtype) {
+    return first.checksum == second.checksum;
+  }
+  const DType dtype = first.nbytes() < second.nbytes() ? second.dtype : first.dtype;
+  const std::int64_t rows = first.shape.empty() ? 1 : first.shape[0];
+  const std::int64_t step = std::max<std::int64_t>(kLongRunBytes * 4 / (first.nbytes() / rows), 1);
+  const std::int64_t end = rows * (share.turn + 1) / share.count;
+  CheckpointReader reader(checkpoint, {}, {.verify = false}, {});
+  TensorPart part = whole_of(first.shape);
+  for (std::int64_t row = rows * share.turn / share.count; row < end; row += step) {
+    if (!part.empty()) part[0] = IndexSet(Range{row, std::min(row + step, end)});
+    const DenseTensor x = empty(shape_of(part), dtype);
+    const DenseTensor y = empty(shape_of(part), dtype);
+    reader.read(a, part, x);
+    reader.read(b, part, y);
+    if (std::memcmp(x.raw_data(), y.raw_data(), x.nbytes()) != 0) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -197,6 +223,16 @@ void CheckpointReader::check(std::size_t tensor, std::uint64_t checksum) const {
   if (!verifies(tensor) || checksum == tensors_[tensor].checksum) return;
   if (file_) file_->check_unchanged(file_->stamp());
   refuse_corrupt(checkpoint_, tensor);
+}
+
+void check_rivals(const Checkpoint& checkpoint, const Match& match, WorkShare share) {
+  for (const auto& [a, b] : match.rivals) {
+    if (have_equal_rows(checkpoint, a, b, share)) continue;
+    fail<ValueError>(checkpoint.op(), printable(checkpoint.path().native()),
+                     " has different values for ", in_quotes(checkpoint.info().tensors[a].name),
+                     " and ", in_quotes(checkpoint.info().tensors[b].name),
+                     ", but their targets are one tensor; untie them, or load only one");
+  }
 }
 
 void refuse_corrupt(const Checkpoint& checkpoint, std::size_t tensor) {

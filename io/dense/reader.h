@@ -67,6 +67,9 @@ class CheckpointReader {
   std::optional<FileWindow> window_;
 };
 
+/// Refuses stored tensors that differ although their targets are tied.
+void check_rivals(const Checkpoint& checkpoint, const Match& match, WorkShare share);
+
 [[noreturn]] void refuse_corrupt(const Checkpoint& checkpoint, std::size_t tensor);
 
 }  // namespace stridemesh::detail

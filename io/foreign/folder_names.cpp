@@ -67,6 +67,13 @@ std::string quoted_names(const std::vector<std::string>& names) {
             "it is an unfinished save of a distributed checkpoint: it has .distcp files, but no ",
             kDcpMetadataName));
   }
+  const auto inner = std::ranges::find_if(names, [&](const std::string& name) {
+    return is_taken(folder / name / kOnlyFileName) || is_taken(folder / name / kIndexName);
+  });
+  const std::string hint = inner == names.end()
+                               ? ""
+                               : concat("; it holds the checkpoint ", in_quotes(*inner),
+                                        ", and latest_checkpoint() finds the newest of a run");
   std::erase_if(names, [](const std::string& name) {
     constexpr auto kEndings =
         std::to_array<std::string_view>({".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz"});
@@ -76,7 +83,7 @@ std::string quoted_names(const std::vector<std::string>& names) {
   fail_file(op, folder,
             concat("the folder has neither ", kOnlyFileName, " nor ", kIndexName,
                    ", nor weights by another usual name",
-                   names.empty() ? "" : "; name one of its files: " + quoted_names(names)));
+                   names.empty() ? hint : "; name one of its files: " + quoted_names(names)));
 }
 
 }  // namespace

@@ -58,9 +58,15 @@ std::int64_t last_touched(const fs::path& claim) {
 
 /// The claim stays until its folder has gone, so that a later sweep finishes the job.
 void remove_claim(const fs::path& claim) {
-  std::error_code error;
-  fs::remove_all(folder_of(claim), error);
-  if (!error) ::unlink(claim.c_str());
+  // The other ranks of a save that has failed may still be leaving their reports.
+  constexpr int kMostTries = 100;
+  for (int tries = 0; tries < kMostTries; ++tries) {
+    std::error_code error;
+    fs::remove_all(folder_of(claim), error);
+    if (!error) ::unlink(claim.c_str());
+    if (error != std::errc::directory_not_empty && error != std::errc::no_such_file_or_directory)
+      return;
+  }
 }
 
 }  // namespace

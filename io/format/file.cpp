@@ -75,7 +75,9 @@ File::File(std::string_view op, const std::filesystem::path& path, Mode mode,
   }
   if (!descriptor_) {
     if (mode == Mode::write_shared && errno == ENOENT) {
-      fail("a rank does not see the new file; all ranks must save to one shared file system");
+      fail(
+          "the new file was removed, or a rank does not see it; all ranks must save to one shared "
+          "file system");
     }
     fail_system(op, shown_, mode == Mode::create ? "create the file" : "open the file");
   }

@@ -2,6 +2,7 @@
 #include <bit>
 #include <cstdio>
 #include <set>
+#include <unordered_map>
 
 #include <stridemesh/dense/int_math.h>
 #include <stridemesh/dense/text.h>
@@ -67,6 +68,7 @@ class Matcher {
     }
     check_casts(absent);
     drop_repeats();
+    list_rivals();
     list_unexpected_later();
     return std::move(match_);
   }
@@ -94,6 +96,15 @@ class Matcher {
 
   [[noreturn]] void refuse_missing(std::string_view name, std::size_t others) const {
     std::string hint = others > 0 ? concat(", nor ", others, " more of the targets") : "";
+    const auto ends_in = [](std::string_view a, std::string_view b) {
+      return a.size() > b.size() && a.ends_with(b) && a[a.size() - b.size() - 1] == '.';
+    };
+    for (const auto& stored : checkpoint_.contents()->by_name) {
+      if (is_wanted(stored.second) || !(ends_in(stored.first, name) || ends_in(name, stored.first)))
+        continue;
+      hint += concat("; it has ", in_quotes(stored.first), ", so the prefixes may differ");
+      break;
+    }
     if (checkpoint_.contents()->find(name_on_rank(name, 0))) hint = "; it was saved as PerRank";
     fail<ValueError>(checkpoint_.op(), shown_, " has no tensor ", in_quotes(name), hint);
   }
@@ -179,6 +190,16 @@ class Matcher {
     };
     std::vector<Match::Pair>& pairs = match_.pairs;
     pairs.erase(std::unique(pairs.begin(), pairs.end(), is_repeat), pairs.end());
+  }
+
+  void list_rivals() {
+    if (std::ranges::all_of(wanted_, &std::string_view::empty, &Wanted::tied_to)) return;
+    std::unordered_map<std::string_view, std::size_t> first_of;
+    for (const Match::Pair& pair : match_.pairs) {
+      const std::size_t first =
+          first_of.emplace(memory_of(wanted_[pair.wanted]), pair.tensor).first->second;
+      if (first != pair.tensor) match_.rivals.emplace_back(first, pair.tensor);
+    }
   }
 
   void list_unexpected_later() {

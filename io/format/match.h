@@ -36,6 +36,8 @@ struct Match {
   };
 
   std::vector<Pair> pairs;  ///< In stored order. Tied targets of one stored tensor have one.
+  /// Stored tensors whose targets are tied, so that they must be equal.
+  std::vector<std::pair<std::size_t, std::size_t>> rivals;
   std::vector<std::string> missing;
   std::function<std::vector<std::string>()> unexpected;
 };

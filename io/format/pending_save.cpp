@@ -74,7 +74,7 @@ fs::path checked_target(const SavePlan& plan, const fs::path& path) {
     fail_file(plan.op, plan.path, "it is a file, not a folder");
   }
   for (const SavePlan::Output& file : plan.files) check_replaceable(plan.op, file.path);
-  make_folders(plan, path.parent_path());
+  if (plan.format == Format::named) make_folders(plan, path.parent_path());
   // In a folder the links themselves are replaced: they may lead into a shared cache.
   return plan.is_folder ? path : file_to_replace(path);
 }

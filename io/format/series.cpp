@@ -7,6 +7,7 @@
 #include <stridemesh/io/format/checkpoint.h>
 #include <stridemesh/io/format/draft_folder.h>
 #include <stridemesh/io/format/folder.h>
+#include <stridemesh/io/format/folder_index.h>
 #include <stridemesh/io/format/series.h>
 
 namespace stridemesh {
@@ -49,6 +50,15 @@ std::shared_ptr<const Contents> contents_if_complete(std::string_view op,
   return nullptr;
 }
 
+/// No save of ours leaves such a checkpoint, so the user may not know that a resume passes it over.
+void tell_if_damaged(const fs::path& path) {
+  if (path.extension() == ".safetensors" || is_taken(path / kOnlyFileName) ||
+      is_taken(path / kIndexName)) {
+    std::fprintf(stderr, "stridemesh: latest_checkpoint skips %s, which is damaged or incomplete\n",
+                 printable(path.native()).c_str());
+  }
+}
+
 bool was_saved_by_us(const Contents& contents) {
   const std::vector<TensorInfo>& tensors = contents.info.tensors;
   return !contents.is_foreign &&
@@ -59,7 +69,9 @@ bool was_saved_by_us(const Contents& contents) {
 /// formats counts only where there is nothing else, and one with a number first.
 int standing_of(const fs::path& path, const Contents& contents) {
   std::error_code ignored;
-  if (!contents.is_foreign || fs::is_directory(path, ignored)) return 2;
+  if (!contents.is_foreign || fs::is_directory(path, ignored)) {
+    return contents.info.values.empty() ? 2 : 3;  // Weights alone cannot resume a run.
+  }
   return path.filename().native().find_first_of(kDigits) != std::string::npos ? 1 : 0;
 }
 
@@ -132,6 +144,7 @@ std::optional<fs::path> latest_checkpoint(const fs::path& folder) {
     std::ranges::sort(names, detail::has_higher_numbers);
     for (const std::string& name : names) {
       const auto contents = detail::contents_if_complete(kOp, folder / name);
+      if (!contents) detail::tell_if_damaged(folder / name);
       if (!contents || contents->stamps.empty()) continue;
       const std::pair own(detail::standing_of(folder / name, *contents),
                           contents->stamps.front().modified);

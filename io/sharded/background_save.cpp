@@ -20,6 +20,7 @@ struct SavesAtExit {
   ForkSafe<> mutex;
   std::vector<std::weak_ptr<BackgroundSave>> saves;
   bool is_registered = false;
+  std::atomic<int> failed_at_depth = -1;  ///< The fork_depth() of a failure that nobody has heard.
 
   static SavesAtExit& get() {
     return lasting([] { return SavesAtExit(); });
@@ -31,6 +32,8 @@ struct SavesAtExit {
     for (const std::weak_ptr<BackgroundSave>& weak : saves) {
       if (const std::shared_ptr<BackgroundSave> save = weak.lock()) save->finish_unheard();
     }
+    // A scheduler must not take the job for a success. glibc goes on with the other handlers.
+    if (get().failed_at_depth == fork_depth()) std::exit(EXIT_FAILURE);
   }
 };
 
@@ -126,6 +129,7 @@ void BackgroundSave::finish_unheard() {
   } catch (const std::exception& error) {
     error_ = std::current_exception();
     std::fprintf(stderr, "stridemesh: a save in the background has failed: %s\n", error.what());
+    SavesAtExit::get().failed_at_depth = fork_depth_;
   }
 }
 

@@ -39,7 +39,7 @@ class BackgroundSave {
   bool was_awaited() const { return was_awaited_; }
   /// Waits for the thread. In a forked child, which has none, it does nothing.
   void join() const;
-  /// join(), and prints an error that no wait() has thrown.
+  /// join(), and prints an error that no wait() has thrown, which fails the program's exit.
   void finish_unheard();
 
  private:

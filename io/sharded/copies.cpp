@@ -220,10 +220,11 @@ void check_same_sources(FileJob& job, const StateSide& sources) {
   });
   job.check();
   if (const std::optional<ZeroSums::Key> found = differences.find_nonzero(job)) {
-    fail<ValueError>(job.op(), in_quotes(tensors[found->first].name),
-                     " counts as replicated, but its values on ranks ", found->second >> 32,
-                     " and ", found->second & UINT32_MAX,
-                     " differ; to keep each rank's, pass it as PerRank");
+    fail<ValueError>(
+        job.op(), in_quotes(tensors[found->first].name),
+        " counts as replicated, but its values on ranks ", found->second >> 32, " and ",
+        found->second & UINT32_MAX,
+        " differ; to keep each rank's, pass it as PerRank or give each a name of its own");
   }
 }
 

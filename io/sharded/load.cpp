@@ -45,6 +45,12 @@ class Load {
     std::vector<std::size_t> tensors(match_.pairs.size());
     std::ranges::transform(match_.pairs, tensors.begin(), &Match::Pair::tensor);
     copies_ = check_same_files(job_, *checkpoint, tensors, options_.verify);
+    if (!match_.rivals.empty()) {
+      job_.attempt([&] {
+        check_rivals(*checkpoint, match_, {job_.rank(), job_.context().world_size()});
+      });
+      job_.check();
+    }
     share_missing_values();
     read_all(*checkpoint, tensors);
     record_histories();

@@ -191,7 +191,8 @@ TEST_F(Saving, RefusesWhatTheFormatCannotHold) {
         save(folder / "f", {{"x", x}}, {.max_file_bytes = 0});
       },
       fails_with<ValueError>("must be positive"));
-  EXPECT_THAT([&] { save_npy("/proc/gone/x", x); }, fails_with<IoError>("gone/x: cannot create"));
+  EXPECT_THAT([&] { save_npy(folder / "gone/x", x); },
+              fails_with<IoError>("gone/x: cannot create"));
   EXPECT_THAT([&] { save_npy(folder.path(), x); }, fails_with<IoError>("it is a folder"));
   EXPECT_TRUE(names_in(folder.path()).empty());
 }

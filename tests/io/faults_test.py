@@ -172,7 +172,7 @@ class SystemCalls(FileToolTest):
             np.testing.assert_array_equal(np.load(self.folder / "y.npy"), array)
             self.assertLess(len(result.stdout.splitlines()), 30, "for 65,536 rows")
             written = sum(map(int, re.findall(r"^pwrite (\d+)", result.stdout, re.MULTILINE)))
-            self.assertEqual(written, array.nbytes // 4)
+            self.assertEqual(written, array.nbytes // 4 + 1, "with the byte of its report")
 
     def calls_of_rank(self, rank: int, *options: object) -> list[str]:
         """Its writes and locks, when two ranks save rows that lie in the page of the header."""

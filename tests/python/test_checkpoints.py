@@ -149,6 +149,49 @@ def test_exit_waits_for_a_save_that_nobody_waits_for(tmp_path, ending):
     assert [path.name for path in tmp_path.iterdir()] == ["new"]
 
 
+def test_a_failure_that_nobody_hears_fails_the_program(tmp_path):
+    (tmp_path / "model.safetensors.index.json").mkdir()
+    program = BACKGROUND.replace('{"x": x}', '{"x": x, "y": -x}, max_file_bytes=1')
+    finished = call(*python(program), tmp_path)
+    assert finished.returncode == 1
+    assert "a save in the background has failed: [save_async]" in finished.stderr
+
+
+@pytest.mark.parametrize(
+    "save", [sm.save, lambda path, state: safetensors.numpy.save_file(state, path)]
+)
+def test_tied_targets_take_only_equal_values(tmp_path, save):
+    path, values = tmp_path / "x.safetensors", np.arange(15.0).reshape(5, 3)
+    save(path, {"a": values, "same": values.astype("f4"), "other": values + (values == 14)})
+
+    def check(x):
+        with pytest.raises(ValueError, match="different values for 'a' and 'other'"):
+            sm.load_into(path, {"a": x, "other": x})
+        layouts.check(x, 0 * values)
+        sm.load_into(path, {"a": x, "same": x})
+        layouts.check(x, values)
+        with pytest.raises(ValueError, match="it has 'a', so the prefixes may differ"):
+            sm.load_into(path, {"model.a": x})
+
+    check(sm.zeros((5, 3), dtype="torch.Float64"))
+    on_ranks(3, lambda ctx: check(sm.zeros((5, 3), sm.ProcessMesh(ctx, 3), "S1", "F64")))
+
+
+def test_weights_alone_do_not_outrank_a_state(tmp_path, capfd):
+    def save(ctx):
+        x = sm.ones((2,), sm.ProcessMesh(ctx, 1))
+        for step in (1, 2):
+            sm.save(f"{tmp_path}/step-{step}/", {"x": x, "rng": sm.PerRank(np.zeros(1))})
+        sm.save(f"{tmp_path}/best/", {"x": x})
+
+    on_ranks(1, save)
+    (tmp_path / "step-2/model.safetensors").write_bytes(b"")
+    assert sm.latest_checkpoint(tmp_path) == str(tmp_path / "step-1")
+    assert "step-2, which is damaged" in capfd.readouterr().err
+    with pytest.raises(OSError, match=r"latest_checkpoint\(\) finds"):
+        sm.load(tmp_path)
+
+
 def test_a_failure_in_the_background_reaches_every_rank_once(tmp_path):
     # The turn to change this folder cannot be taken, which shows only at the commit.
     (tmp_path / "model.safetensors.index.json").mkdir()
@@ -191,7 +234,8 @@ def test_the_latest_and_the_kept_checkpoints(tmp_path):
     [
         ((5, 7), (5, 7), (), False),
         ((5, 7), (1, 7), (5,), False),
-        ((300, 130), (128, 128), (3, 2), False),
+        ((301, 130), (128, 128), (3, 2), False),
+        ((300, 130), (128, 128), (3, 2), True),
         ((2, 8, 64), (1, 4, 32), (2, 2, 2), False),
         ((192, 10), (96, 3), (2, 4), True),
     ],

@@ -1,5 +1,6 @@
 """The dtypes that only move, against PyTorch and the safetensors package."""
 
+import json
 import pickle
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,12 @@ def test_dlpack_shares_them(name: str) -> None:
         x * 2
 
 
+def split(path: Path) -> tuple[Any, bytes]:
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:start]), content[start:]
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_files_equal_those_of_safetensors(name: str, tmp_path: Path) -> None:
     tensor = BYTES.view(getattr(torch, name))
@@ -53,7 +60,9 @@ def test_files_equal_those_of_safetensors(name: str, tmp_path: Path) -> None:
         assert f'"dtype":"F8_{name[7:].upper()}"'.encode() in ours.read_bytes()
     else:
         files.save_file({"w": tensor}, theirs)
-        assert ours.read_bytes() == theirs.read_bytes()
+        (header, data), expected = split(ours), split(theirs)
+        del header["w"]["stridemesh.checksum"]
+        assert (header, data) == expected
 
 
 def test_a_load_does_not_put_floats_into_narrow_weights(tmp_path: Path) -> None:

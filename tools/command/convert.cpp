@@ -26,20 +26,12 @@ std::int64_t parse_file_bytes(const std::string& text) {
   return static_cast<std::int64_t>(bytes);
 }
 
-DType parse_float_dtype(const std::string& text) {
-  const std::map<std::string_view, DType> short_names{{"bf16", DType::bfloat16},
-                                                      {"fp16", DType::float16},
-                                                      {"fp32", DType::float32},
-                                                      {"fp64", DType::float64}};
-  return short_names.contains(text) ? short_names.at(text) : parse_dtype(text);
-}
-
 }  // namespace
 
 int convert(const ConvertArguments& arguments) {
   ConvertOptions options{.prefix = arguments.prefix.value_or(""),
                          .verify = !arguments.skips_checks};
-  if (arguments.dtype) options.dtype = parse_float_dtype(*arguments.dtype);
+  if (arguments.dtype) options.dtype = parse_dtype(*arguments.dtype);
   if (arguments.max_file_bytes)
     options.max_file_bytes = parse_file_bytes(*arguments.max_file_bytes);
   {

@@ -90,6 +90,11 @@ def _as_folder(op: str, path: Any) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"[{op}] path must be a string or a path, not {type(path).__name__}")
     text = os.fsdecode(path)
+    if text.endswith((".pt", ".pth", ".bin")):
+        raise ValueError(
+            f"[{op}] '{text}' is named like a file of torch.save, but a checkpoint is safetensors; "
+            "name a folder, or a file that ends in .safetensors"
+        )
     return text if text.endswith(".safetensors") or os.path.isfile(text) else os.path.join(text, "")
 
 
