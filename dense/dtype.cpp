@@ -46,6 +46,7 @@ DType promote_types(DType a, DType b) {
 }
 
 DType parse_dtype(std::string_view name) {
+  if (const auto* row = detail::find_dtype(&detail::DTypeInfo::name, name)) return row->dtype;
   // Not "float", "i8" and their kin, which NumPy reads otherwise than PyTorch or safetensors.
   using enum DType;
   constexpr auto kShortNames =

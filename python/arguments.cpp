@@ -203,14 +203,17 @@ DType read(As<DType>, const Site& site, nb::handle object) {
   if (nb::isinstance<nb::str>(object)) {
     name = text_of(object);
   } else if (is_from_torch(object, "dtype")) {
-    name = repr_of(object).substr(std::string_view("torch.").size());
+    name = repr_of(object);
   } else if (object.is_type() || nb::isinstance(object, numpy_attr("dtype"))) {
     name = text_of(nb::getattr(numpy_attr("dtype")(object), "name"));
   } else {
     refuse(site, "a dtype", object);
   }
-  if (const auto* row = detail::find_dtype(&detail::DTypeInfo::name, name)) return row->dtype;
-  fail<TypeError>(site.op, "there is no dtype '", name, "'");
+  try {
+    return parse_dtype(name);
+  } catch (const TypeError&) {
+    fail<TypeError>(site.op, "there is no dtype '", name, "'");
+  }
 }
 
 Device read(As<Device>, const Site& site, nb::handle object) {

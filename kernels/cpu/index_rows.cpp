@@ -3,6 +3,7 @@
 #include <functional>
 
 #include <stridemesh/kernels/combine.h>
+#include <stridemesh/kernels/cpu/compute/tasks.h>
 #include <stridemesh/kernels/cpu/index_rows.h>
 #include <stridemesh/kernels/cpu/simd.h>
 #include <stridemesh/kernels/cpu/tiling.h>
@@ -27,25 +28,44 @@ struct Share {
   bool takes(std::int64_t key) const { return lanes == 1 || key % lanes == lane; }
 };
 
+/// Calls `work` for consecutive parts of a share, until an interrupt comes.
+void work_in_steps(const Share& share, std::int64_t steps, bool splits_items,
+                   Interruption& interruption, const std::function<void(const Share&)>& work) {
+  const bool by_outer = !splits_items || share.end_outer - share.first_outer >= steps;
+  Share part = share;
+  std::int64_t& first = by_outer ? part.first_outer : part.first_item;
+  std::int64_t& end = by_outer ? part.end_outer : part.end_item;
+  const std::int64_t last = end;
+  const std::int64_t step = ceil_div(end - first, steps);
+  for (; first < last; first = end) {
+    end = std::min(first + step, last);
+    work(part);
+    if (end < last && interruption.is_due()) return;
+  }
+}
+
+/// Unless it `splits_items`, `work` always gets all the items.
 void for_each_share(const IndexPlan& plan, Written written,
-                    const std::function<void(const Share&)>& work) {
+                    const std::function<void(const Share&)>& work, bool splits_items = true) {
+  constexpr std::int64_t kStepBytes = 32 << 20;
   const std::int64_t outer = plan.outer.count();
-  const int threads = threads_for(plan.bytes());
+  int threads = threads_for(plan.bytes());
   const bool by_outer = outer >= threads;
   const bool shares_lines = plan.inner.count() * plan.run_bytes < 2 * kCacheLine;
-  if (threads == 1 || (!by_outer && written == Written::table && shares_lines)) {
-    return work({0, outer, 0, plan.count});
-  }
-#pragma omp parallel for num_threads(threads)
-  for (int t = 0; t < threads; ++t) {
+  if (!by_outer && written == Written::table && shares_lines) threads = 1;
+  const std::int64_t steps = plan.bytes() / threads / kStepBytes + 1;
+  Interruption interruption;
+  for_each_task(threads, threads, interruption, [&](std::int64_t t, int /*thread*/) {
+    Share share{0, outer, 0, plan.count};
     if (by_outer) {
-      work({outer * t / threads, outer * (t + 1) / threads, 0, plan.count});
+      share = {outer * t / threads, outer * (t + 1) / threads, 0, plan.count};
     } else if (written == Written::rows) {
-      work({0, outer, plan.count * t / threads, plan.count * (t + 1) / threads});
+      share = {0, outer, plan.count * t / threads, plan.count * (t + 1) / threads};
     } else {
-      work({0, outer, 0, plan.count, t, threads});
+      share = {0, outer, 0, plan.count, static_cast<int>(t), threads};
     }
-  }
+    work_in_steps(share, steps, splits_items, interruption, work);
+  });
 }
 
 /// Calls `visit(offsets)` for each run of a row.
@@ -209,18 +229,21 @@ class NarrowAdder {
 void add_narrow_floats(const IndexPlan& plan, DType dtype) {
   const std::vector<std::int64_t> sorted = sort_keys(std::span(plan.keys, plan.count));
   const NarrowAdder adder(plan, dtype);
-  for_each_share(plan, Written::table, [&](const Share& share) {
-    for (std::int64_t o = share.first_outer; o < share.end_outer; ++o) {
-      const IndexOffsets outer = plan.outer.at(o);
-      for (auto first = sorted.begin(), end = first; first != sorted.end(); first = end) {
-        const std::int64_t key = plan.keys[*first];
-        while (end != sorted.end() && plan.keys[*end] == key) ++end;
-        if (!share.takes(key)) continue;
-        for_each_run(plan.inner, {outer.table + plan.by_key.at(key).table, outer.rows},
-                     [&](IndexOffsets run) { adder.add(run, std::span(first, end)); });
-      }
-    }
-  });
+  for_each_share(
+      plan, Written::table,
+      [&](const Share& share) {
+        for (std::int64_t o = share.first_outer; o < share.end_outer; ++o) {
+          const IndexOffsets outer = plan.outer.at(o);
+          for (auto first = sorted.begin(), end = first; first != sorted.end(); first = end) {
+            const std::int64_t key = plan.keys[*first];
+            while (end != sorted.end() && plan.keys[*end] == key) ++end;
+            if (!share.takes(key)) continue;
+            for_each_run(plan.inner, {outer.table + plan.by_key.at(key).table, outer.rows},
+                         [&](IndexOffsets run) { adder.add(run, std::span(first, end)); });
+          }
+        }
+      },
+      false);
 }
 
 }  // namespace

@@ -113,3 +113,15 @@ def test_writes(data: st.DataObject, world: int, shape: Shape, how: str) -> None
         check(x, expected)
 
     on_ranks(world, body)
+
+
+def test_kernels_that_work_in_steps_between_interrupts() -> None:
+    random = np.random.default_rng(0)
+    table = random.integers(0, 9, (50, 4096)).astype(np.float32)
+    ids = random.integers(0, 50, 5000)
+    rows = sm.from_dlpack(table)[ids]
+    assert np.array_equal(rows.numpy(), table[ids])
+    sums = sm.index_put_(sm.zeros(table.shape), [ids], rows, accumulate=True)
+    assert np.array_equal(sums.numpy(), table * np.bincount(ids, minlength=50)[:, None])
+    keys = random.integers(0, 1000, 4_200_000).astype(np.int16)
+    assert np.array_equal(sm.argsort(keys).numpy(), np.argsort(keys, kind="stable"))

@@ -18,6 +18,17 @@ std::int64_t ordered_key(double value) {
   return value < 0 ? -size : size;
 }
 
+using SortItem = std::pair<std::int64_t, std::int64_t>;
+
+/// A long row is halved at its median first, so that an interrupt need not wait for all of it.
+void sort_items(SortItem* items, std::int64_t count, Interruption& interruption) {
+  constexpr std::int64_t kLongestAtOnce = 4 << 20;
+  if (count <= kLongestAtOnce) return std::sort(items, items + count);
+  std::nth_element(items, items + count / 2, items + count);
+  if (!interruption.is_due()) sort_items(items, count / 2, interruption);
+  if (!interruption.is_due()) sort_items(items + count / 2, count - count / 2, interruption);
+}
+
 }  // namespace
 
 DenseTensor sorting_order_on_cpu(const DenseTensor& x, bool descending, std::int64_t count) {
@@ -28,10 +39,11 @@ DenseTensor sorting_order_on_cpu(const DenseTensor& x, bool descending, std::int
   // A sort takes as long as many passes over its memory.
   const auto threads =
       static_cast<int>(std::min<std::int64_t>(cpu::threads_for(16 * x.nbytes()), rows));
-  std::vector<std::pair<std::int64_t, std::int64_t>> room(threads * length);
+  std::vector<SortItem> room(threads * length);
   const std::byte* in = x.raw_data();
   auto* out = order.data<std::int64_t>();
-  cpu::for_each_task(rows, threads, [&](std::int64_t row, int thread) {
+  Interruption interruption;
+  cpu::for_each_task(rows, threads, interruption, [&](std::int64_t row, int thread) {
     auto* items = room.data() + thread * length;
     for (std::int64_t i = 0; i < length; ++i) {
       auto key = cpu::load<std::int64_t>(in + (row * length + i) * sizeof(double));
@@ -39,7 +51,7 @@ DenseTensor sorting_order_on_cpu(const DenseTensor& x, bool descending, std::int
       items[i] = {descending ? ~key : key, i};
     }
     if (count < length) std::nth_element(items, items + count, items + length);
-    std::sort(items, items + std::min(count, length));
+    sort_items(items, std::min(count, length), interruption);
     for (std::int64_t i = 0; i < length; ++i) out[row * length + i] = items[i].second;
   });
   return order;
