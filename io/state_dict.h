@@ -13,6 +13,7 @@
 #include <set>
 #include <string>
 
+#include <stridemesh/dense/error.h>
 #include <stridemesh/dist/transfer/transfer_side.h>
 #include <stridemesh/io/safetensors.h>
 
@@ -62,7 +63,7 @@ class StateDict {
   template <class Entry>
   void add(const std::string& prefix, const std::map<std::string, Entry>& entries) {
     for (const auto& [name, entry] : entries)
-      add(prefix.empty() ? name : prefix + '.' + name, entry);
+      add(detail::concat(prefix, prefix.empty() ? "" : ".", name), entry);
   }
 
   /// Refuses a name that was not added as a StateValue.
