@@ -203,7 +203,7 @@ DType read(As<DType>, const Site& site, nb::handle object) {
   if (nb::isinstance<nb::str>(object)) {
     name = text_of(object);
   } else if (is_from_torch(object, "dtype")) {
-    name = repr_of(object);
+    name = repr_of(object).substr(std::string_view("torch.").size());
   } else if (object.is_type() || nb::isinstance(object, numpy_attr("dtype"))) {
     name = text_of(nb::getattr(numpy_attr("dtype")(object), "name"));
   } else {
