@@ -72,8 +72,7 @@ void refuse(const Site& site, std::string_view wanted, nb::handle object) {
 }
 
 nb::tuple items_of(const Site& site, nb::handle object) {
-  const bool is_iterable = Py_TYPE(object.ptr())->tp_iter != nullptr;
-  if (!is_iterable || nb::isinstance<nb::str>(object) || nb::isinstance<DistTensor>(object)) {
+  if (!has_iter(object) || nb::isinstance<nb::str>(object) || nb::isinstance<DistTensor>(object)) {
     refuse(site, "a list or tuple", object);
   }
   return nb::steal<nb::tuple>(checked(PySequence_Tuple(object.ptr())).release());
@@ -87,7 +86,7 @@ bool is_integer_like(nb::handle object) {
 
 std::optional<Scalar> as_scalar(const Site& site, nb::handle object) {
   PyObject* raw = object.ptr();
-  if (PyFloat_Check(raw)) return PyFloat_AS_DOUBLE(raw);
+  if (PyFloat_Check(raw)) return float_value(object);
   if (PyBool_Check(raw)) return raw == Py_True;
   if (PyLong_Check(raw)) {
     int overflow = 0;
@@ -183,9 +182,7 @@ Scalar read(As<Scalar>, const Site& site, nb::handle object) {
 
 Dims read(As<Dims>, const Site& site, nb::handle object) {
   const bool is_tuple = PyTuple_Check(object.ptr());
-  if (!is_tuple && Py_TYPE(object.ptr())->tp_iter == nullptr) {
-    return {read(As<std::int64_t>(), site, object)};
-  }
+  if (!is_tuple && !has_iter(object)) return {read(As<std::int64_t>(), site, object)};
   const nb::tuple items = is_tuple ? nb::borrow<nb::tuple>(object) : items_of(site, object);
   detail::check_ndim(site.op, items.size());
   Dims dims;

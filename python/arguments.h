@@ -17,6 +17,8 @@
 #include <stridemesh/dense/dense_tensor.h>
 #include <stridemesh/dist/layout/placement.h>
 
+#include "stable_abi.h"
+
 namespace stridemesh::python {
 
 namespace nb = nanobind;

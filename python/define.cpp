@@ -10,6 +10,8 @@
 #include <span>
 #include <stdexcept>
 
+#include <nanobind/eval.h>
+
 #include "op_scope.h"
 
 namespace stridemesh::python {
@@ -18,13 +20,10 @@ namespace {
 /// Python compiles `text`, a definition from its bracket on, and so reads it.
 void read_signature(Definition& definition, std::string_view text) {
   nb::dict names;
+  names["__builtins__"] = nb::builtins();
   names["float32"] = DType::float32;
-  PyCompilerFlags flags{CO_FUTURE_ANNOTATIONS, PY_MINOR_VERSION};
-  const std::string source = concat("def f", text, ": pass");
-  if (!nb::steal(PyRun_StringFlags(source.c_str(), Py_file_input, names.ptr(), names.ptr(), &flags))
-           .is_valid()) {
-    throw nb::python_error();
-  }
+  const std::string source = concat("from __future__ import annotations\ndef f", text, ": pass");
+  nb::exec(nb::str(source.c_str()), names);
   const nb::object function = names["f"];
   const nb::dict annotations = function.attr("__annotations__");
   const nb::object code = function.attr("__code__");

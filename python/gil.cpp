@@ -7,6 +7,8 @@
 
 #include <stridemesh/dense/fork.h>
 
+#include "stable_abi.h"
+
 namespace stridemesh::python {
 namespace {
 
@@ -25,8 +27,8 @@ Deferred& deferred() {
 
 void defer_to_gil(std::function<void()> work) {
   if (Py_IsInitialized() == 0) return;
-  if (PyGILState_Check() != 0) {
-    const WithGil held;  // With subinterpreters, the check always says yes.
+  if (holds_gil()) {
+    const WithGil held;  // The check may say yes in error.
     const nanobind::error_scope pending;
     sleep_if_ended([&] { work(); });
     return;

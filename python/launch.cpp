@@ -131,8 +131,8 @@ nb::list run_ranks(int ranks, nb::handle function, Device device, Timeout timeou
     const WithGil held;
     const nb::object argument = to_python(context);
     threads.insert(PyThread_get_thread_ident());
-    PyObject* result =
-        sleep_if_ended([&] { return PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+    PyObject* result = sleep_if_ended(
+        [&] { return PyObject_CallFunctionObjArgs(function.ptr(), argument.ptr(), nullptr); });
     threads.erase(PyThread_get_thread_ident());
     if (result == nullptr) throw nb::python_error();
     results[nb::int_(context.rank())] = nb::steal(result);

@@ -58,9 +58,9 @@ std::optional<std::int64_t> slice_bound(const Site& site, PyObject* bound) {
 void add_entry(Key& key, const Site& site, nb::handle entry) {
   PyObject* raw = entry.ptr();
   if (PySlice_Check(raw)) {
-    const auto* range = reinterpret_cast<PySliceObject*>(raw);
-    key.entries.emplace_back(Slice(slice_bound(site, range->start), slice_bound(site, range->stop),
-                                   slice_bound(site, range->step).value_or(1)));
+    const auto [start, stop, step] = slice_parts(entry);
+    key.entries.emplace_back(Slice(slice_bound(site, start), slice_bound(site, stop),
+                                   slice_bound(site, step).value_or(1)));
   } else if (raw == Py_None) {
     key.entries.emplace_back(NewAxis());
   } else if (raw == Py_Ellipsis) {

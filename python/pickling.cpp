@@ -16,7 +16,7 @@ namespace {
 nb::object state_of(const DenseTensor& x) {
   const nb::object bytes = nb::steal(PyBytes_FromStringAndSize(nullptr, x.nbytes()));
   if (!bytes.is_valid()) throw nb::python_error();
-  const DenseTensor packed = from_blob(PyBytes_AS_STRING(bytes.ptr()), x.dtype(), x.shape());
+  const DenseTensor packed = from_blob(PyBytes_AsString(bytes.ptr()), x.dtype(), x.shape());
   {
     const WithoutGil released;
     copy_(packed, x);

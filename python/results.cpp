@@ -30,7 +30,7 @@ nb::object to_python(As<Dims>, const Dims& dims) {
   nb::object result = nb::steal(PyTuple_New(dims.ndim()));
   if (!result.is_valid()) throw nb::python_error();
   for (int d = 0; d < dims.ndim(); ++d) {
-    PyTuple_SET_ITEM(result.ptr(), d, nb::int_(dims[d]).release().ptr());
+    NB_TUPLE_SET_ITEM(result.ptr(), d, nb::int_(dims[d]).release().ptr());
   }
   return result;
 }

@@ -65,7 +65,8 @@ class TorchCalls {
   }
 
   static nanobind::object call(nanobind::handle object, nanobind::handle method) {
-    return or_null(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+    PyObject* const self = object.ptr();
+    return or_null(PyObject_VectorcallMethod(method.ptr(), &self, 1, nullptr));
   }
 
   nanobind::handle local_tensor_ = name("_local_tensor");

@@ -57,8 +57,8 @@ struct Survey {
     structure.numbers.reserve(8 * count);
     auto* const sharded = reinterpret_cast<PyTypeObject*>(dtensor_type.ptr());
     for (std::size_t i = 0; i < count; ++i) {
-      if (i + kAhead < count) TorchCalls::prefetch(PyList_GET_ITEM(all.ptr(), i + kAhead));
-      const nb::handle tensor = PyList_GET_ITEM(all.ptr(), i);
+      if (i + kAhead < count) TorchCalls::prefetch(NB_LIST_GET_ITEM(all.ptr(), i + kAhead));
+      const nb::handle tensor = NB_LIST_GET_ITEM(all.ptr(), i);
       const bool is_sharded = PyObject_TypeCheck(tensor.ptr(), sharded);
       if (is_sharded) structure.specs.append(torch.spec(tensor));
       locals.push_back(is_sharded ? torch.shard(tensor) : nb::borrow(tensor));
@@ -182,7 +182,7 @@ class SurveyBinding {
 /// Whether `tables[i][keys[i]] is values[i]` for each i. The lists are equally long.
 bool holds_all(const nb::list& tables, const nb::list& keys, const nb::list& values) {
   const auto at = [](const nb::list& list, std::size_t i) {
-    return PyList_GET_ITEM(list.ptr(), i);
+    return NB_LIST_GET_ITEM(list.ptr(), i);
   };
   const std::size_t count = std::min({tables.size(), keys.size(), values.size()});
   for (std::size_t i = 0; i < count; ++i) {
@@ -190,12 +190,7 @@ bool holds_all(const nb::list& tables, const nb::list& keys, const nb::list& val
     if (const std::size_t later = i + 4 * Survey::kAhead; later < count) {
       __builtin_prefetch(at(tables, later));
       __builtin_prefetch(at(keys, later));
-      if (PyObject* next = at(tables, i + 2 * Survey::kAhead); PyDict_CheckExact(next)) {
-        const auto* entries =
-            reinterpret_cast<const std::byte*>(reinterpret_cast<PyDictObject*>(next)->ma_keys);
-        __builtin_prefetch(entries);
-        __builtin_prefetch(entries + 64);
-      }
+      prefetch_dict_entries(at(tables, i + 2 * Survey::kAhead));
     }
     PyObject* const table = at(tables, i);
     if (PyDict_CheckExact(table) && PyDict_GetItem(table, at(keys, i)) == at(values, i)) continue;

@@ -10,8 +10,7 @@ namespace {
 template <class T>
 T view_as_asked(const T& x, nb::handle shape) {
   PyObject* raw = shape.ptr();
-  const bool is_shape =
-      PyIndex_Check(raw) != 0 || (Py_TYPE(raw)->tp_iter != nullptr && !PyUnicode_Check(raw));
+  const bool is_shape = PyIndex_Check(raw) != 0 || (has_iter(shape) && !PyUnicode_Check(raw));
   const auto view_as = [&](const auto& wanted) {
     const WithoutGil released;  // A snapshot waits for other ranks.
     return view(x, wanted);
