@@ -47,7 +47,8 @@ void bind_copies(const Scopes& in) {
   in.methods.def<Tensor, nb::handle>("__deepcopy__(self, memo)", "", copied);
   ops.def_with_gil<Tensor, nb::handle, std::optional<DType>>(
       "to(x, device: _Device | _DType | None=None, dtype=None)",
-      "x with another dtype, device or both; no copy if nothing changes. A dtype may come first.",
+      concat(find_op("to").doc, "\nIt also takes a device, or both. A dtype may come first.")
+          .c_str(),
       [](const auto& x, nb::handle device, std::optional<DType> dtype) {
         return converted(x, device, dtype);
       });

@@ -192,6 +192,9 @@ void bind_ops(const Scopes& in) {
   for (const OpDef* op : builtin_ops()) {
     if (!nb::hasattr(in.module, op->name.c_str())) bind_op(in, *op);
   }
+  in.ops.def<Tensor, Dims, Dims, std::optional<Int>>(
+      "as_strided(x, size, stride, storage_offset=None)", "The same under PyTorch's keywords.",
+      [](const auto&... args) { return as_strided(args...); });
   in.ops.def_with_gil<Tensor, bool>(
       "nonzero(x, as_tuple) -> Any", "With `as_tuple`, a vector of indices for each dim.",
       [](const auto& x, bool as_tuple) {

@@ -75,10 +75,6 @@ void bind_views(const Scopes& in) {
       "Raises where one rank has no such view. Where only the mesh has none, it is a read-only "
       "copy.",
       [](const auto& x, nb::handle shape) { return view_as_asked(x, shape); });
-  ops.def<Tensor>("as_real(x)", "A view of complex elements as a last dim of size 2.",
-                  [](const auto& x) { return as_real(x); });
-  ops.def<Tensor>("as_complex(x)", "A view of a last dim of size 2 as complex elements.",
-                  [](const auto& x) { return as_complex(x); });
   for (const bool is_real : {true, false}) {
     const char* name = is_real ? "real" : "imag";
     const char* doc = is_real ? "A view of the real parts." : "A view of the imaginary parts.";
@@ -89,13 +85,6 @@ void bind_views(const Scopes& in) {
     in.functions.def_with_gil<Tensor>(concat(name, "(x)"), doc, part);
     in.methods.data_property<Tensor>(name, doc, part);
   }
-  ops.def<Tensor, Dims, Dims, std::optional<Int>>(
-      "as_strided(x, shape, strides, offset=None)",
-      "Any view of the storage, or of a sharded one a copy. Strides and the offset count elements.",
-      [](const auto&... args) { return as_strided(args...); });
-  ops.def<Tensor, Dims, Dims, std::optional<Int>>(
-      "as_strided(x, size, stride, storage_offset=None)", "The same under PyTorch's keywords.",
-      [](const auto&... args) { return as_strided(args...); });
 }
 
 }  // namespace stridemesh::python

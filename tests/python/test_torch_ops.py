@@ -32,6 +32,8 @@ TORCH_FORMS = {
     "index_get": lambda x, indices: x[indices],
     "index_add_": lambda x, dim, ids, source, alpha: x.index_add_(dim, ids, source, alpha=alpha),
     "where": torch.where,
+    "as_real": torch.view_as_real,
+    "as_complex": torch.view_as_complex,
     "scaled_dot_product_attention": lambda *given: functional.scaled_dot_product_attention(
         *given[:6], **dict(zip(["scale", "enable_gqa"], given[6:], strict=False))
     ),

@@ -47,6 +47,21 @@ OpRule joined_rule(const OpArgs& args, const std::vector<AnyTensor>& tensors) {
     .traits = {.is_method = true, .only_moves_data = true},
 });
 
+[[maybe_unused]] const OpDef& to_op = define_builtin({
+    .name = "to",
+    .doc = "x with another dtype; no copy if nothing changes.",
+    .params = {{"x"}, {"dtype", ArgType::dtype}},
+    .composite = [](const OpArgs& args) -> OpResults {
+      return {to(args.tensor(0), static_cast<DType>(args.integer(1)))};
+    },
+    .samples =
+        [] {
+          return OpSamples{{sample({3, 5}), DType::complex128},
+                           {id_sample({3, 5}, 9), DType::float64}};
+        },
+    .traits = {.is_method = true, .only_moves_data = true},
+});
+
 }  // namespace
 
 const OpDef& kCopyOp = define_builtin({

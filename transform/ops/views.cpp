@@ -14,8 +14,9 @@ struct ViewDef {
   const char* doc;
   std::vector<OpParam> params;
   OpResults (*run)(const AnyTensor& x, const OpArgs& args);
-  std::vector<OpArg> example;  ///< For a tensor of shape (4, 1, 6).
+  std::vector<OpArg> example;  ///< The arguments after x.
   ViewKind kind = ViewKind::instant;
+  DenseTensor (*example_input)() = [] { return sample({4, 1, 6}); };
 };
 
 bool define_views(const std::vector<ViewDef>& views) {
@@ -27,9 +28,9 @@ bool define_views(const std::vector<ViewDef>& views) {
         .params = own.params,
         .composite = [run = own.run](const OpArgs& args) { return run(args.tensor(0), args); },
         .samples =
-            [example = own.example] {
+            [example = own.example, input = own.example_input] {
               OpSamples samples{example};
-              samples[0].insert(samples[0].begin(), sample({4, 1, 6}));
+              samples[0].insert(samples[0].begin(), input());
               return samples;
             },
         .traits = {.is_method = true,
@@ -140,6 +141,36 @@ constexpr ArgType kInt = ArgType::integer;
      [](X x, Args a) { return one(flatten(x, a.integer(1), a.integer(2))); },
      {},
      ViewKind::may_wait},
+    {"as_real",
+     "A view of complex elements as a last dim of size 2.",
+     {},
+     [](X x, Args) { return one(as_real(x)); },
+     {},
+     ViewKind::may_wait,
+     [] {
+       return as_complex(sample({4, 3, 2}));
+     }},
+    {"as_complex",
+     "A view of a last dim of size 2 as complex elements.",
+     {},
+     [](X x, Args) { return one(as_complex(x)); },
+     {},
+     ViewKind::may_wait,
+     [] {
+       return sample({5, 2});
+     }},
+    {"as_strided",
+     "Any view of the storage, or of a sharded one a copy. Strides and the offset count elements.",
+     {{"shape", ArgType::dims}, {"strides", ArgType::dims}, {"offset", kInt, kOptional}},
+     [](X x, Args a) {
+       const auto offset = a.has(3) ? std::optional(a.integer(3)) : std::nullopt;
+       return one(as_strided(x, a.dims(1), a.dims(2), offset));
+     },
+     {Dims{3, 4}, Dims{2, 3}, 1},
+     ViewKind::may_wait,
+     [] {
+       return sample({4, 5});
+     }},
 });
 
 }  // namespace

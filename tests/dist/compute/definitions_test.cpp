@@ -15,13 +15,19 @@ DenseTensor on_host(const AnyTensor& x) {
   return to(x.is_distributed() ? gather(x.as<DistTensor>()) : x.as<DenseTensor>(), Device::cpu());
 }
 
-/// Runs the op on copies of what it writes, which may then be leaves.
+/// Runs the op on copies of what it writes, which may then be leaves, and of a tensor whose strides
+/// decide the result. A complex result comes as pairs of real numbers.
 OpResults results_of(const OpDef& op, std::vector<OpArg> values) {
+  const bool reads_strides = op.name == "as_complex" || op.name == "as_strided";
   for (std::size_t place = 0; place < values.size(); ++place) {
-    if (op.params[place].access == Access::in) continue;
+    if (op.params[place].access == Access::in && !reads_strides) continue;
     values[place].for_each_tensor([](AnyTensor& x) { x = clone(x); });
   }
-  return detail::dispatch_checked(op, values);
+  OpResults results = detail::dispatch_checked(op, values);
+  for (AnyTensor& x : results) {
+    if (is_complex(x.dtype())) x = as_real(x);
+  }
+  return results;
 }
 
 /// One number that depends on every element of the results, each with a weight of its own.
