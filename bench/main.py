@@ -17,8 +17,6 @@ import report
 from memory import set_threads, torch
 from timing import Settings, Table
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
-
 # Each group's module and function.
 ON_ONE_RANK = {
     "read": ("copies", "read"),
@@ -72,7 +70,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--layouts", type=int, default=16, help="how many random layouts (16)")
     add("--seed", type=int, default=1, help="for the data and the random layouts (1)")
     add("--thread-time", action="store_true", help="count CPU time in one-rank groups")
-    add("--update-docs", action="store_true", help="put the tables and the chart in docs/")
+    add("--update-docs", action="store_true", help="put the results in docs/performance.md")
+    add("--cpu-name", help="what the results call this CPU (by default, its model name)")
     add("--build", type=Path, required=True, help=argparse.SUPPRESS)
     add("--shared-folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -91,9 +90,9 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def describe_machine(device: str) -> str:
+def describe_machine(device: str, cpu_name: str | None) -> str:
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cpu = f"{os.cpu_count()} cores of an {models[0] if models else 'unknown CPU'}"
+    cpu = f"{os.cpu_count()} cores of an {cpu_name or (models[0] if models else 'unknown CPU')}"
     peers = (
         f"NumPy {np.__version__} and {f'PyTorch {torch.__version__}' if torch else 'no PyTorch'}"
     )
@@ -118,6 +117,7 @@ class Run:
             options.build / "bin",
             options.peers,
         )
+        self.machine = describe_machine(options.device, options.cpu_name)
         self.folder = options.build / "results" / (options.device + "-quick" * options.quick)
 
     def measure(self, group: str, *pair: object) -> Table:
@@ -129,27 +129,20 @@ class Run:
         return table
 
     def publish(self, group: str, table: Table) -> None:
-        device = self.settings.device
-        machine = describe_machine(device) + ", in CPU time" * self.settings.thread_time
-        text = report.markdown(table) or "What this group needs is not installed.\n"
+        machine = self.machine + ", in CPU time" * self.settings.thread_time
+        text = "\n".join(report.grid(rows) for rows in (table.rows, table.goals) if rows)
+        text = text or "What this group needs is not installed.\n"
         print(f"## {group}\n\n{text}", flush=True)
         record = {"machine": machine, "seed": self.settings.seed, **dataclasses.asdict(table)}
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / f"{group}.json").write_text(json.dumps(record, indent=1) + "\n")
         (self.folder / f"{group}.md").write_text(text)
-        if self.options.update_docs:
-            report.fill_in(
-                DOCS / "performance.md", f"{device} machine", f"Measured on {machine}.\n"
-            )
-            report.fill_in(DOCS / "performance.md", f"{device} {group}", report.grid(table.rows))
-        if group == "read":
-            where = "one CPU thread" if device == "cpu" else "a GPU"
-            chart = report.chart(table, f"Speed of strided copies on {where}, relative to memcpy")
-            for folder in [self.folder, *[DOCS] * self.options.update_docs]:
-                (folder / f"copy-{device}.svg").write_text(chart)
+        if self.options.update_docs and table.rows:
+            report.record(self.settings.device, group, machine, table.rows)
+            report.update_page()
 
     def lead(self) -> int:
-        print(f"Measuring on {describe_machine(self.settings.device)}.\n", flush=True)
+        print(f"Measuring on {self.machine}.\n", flush=True)
         for group in filter(self.options.only.__contains__, ON_ONE_RANK):
             self.publish(group, self.measure(group))
         python = [sys.executable, "-B", "-m"]

@@ -26,9 +26,9 @@ The line `...` stands for the block. Without it, all of the hidden code comes fi
                    `...` matches any text. If the comment has hidden code, that Python program
                    prints them instead.
 
-    python   A block that imports stridemesh is a whole program. Any other is given `np`, `sm` and
-             `ctx`, and with torchrun=N also `torch`, `dist`, `smt`, a process group and the
-             module `samples`.
+    python   A block with `import stridemesh as sm` is a whole program. Any other is given `np`,
+             `sm` and `ctx`, and with torchrun=N also `torch`, `dist`, `smt`, a process group and
+             the module `samples`.
     cpp      A block with main() or TEST() is a whole program. Any other is given `sm` and `ctx`.
     cmake    It is configured against the installed package.
     sh       It sees the installed command, the checkout's folders, `build/` and `my.npy`.

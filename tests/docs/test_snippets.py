@@ -131,7 +131,7 @@ def folder(tmp_path: Path) -> Path:
 
 
 def python_source(snippet: Snippet) -> str:
-    if "import stridemesh" in snippet.text:
+    if "import stridemesh as sm\n" in snippet.text:
         return snippet.text
     return (TORCH_PRELUDE if "torchrun" in snippet.options else PRELUDE) + snippet.text
 
