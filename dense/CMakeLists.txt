@@ -15,9 +15,11 @@ stridemesh_add_layer(
   interrupt.cpp
   load_library.cpp
   lod.cpp
+  parse.cpp
   scalar.cpp
   storage.cpp
   text.cpp
+  text_table.cpp
   trace.cpp
   trace_file.cpp
   views.cpp)

@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <cctype>
-#include <vector>
 
 #include <stridemesh/dense/dtype.h>
 #include <stridemesh/dense/error.h>
@@ -43,33 +41,6 @@ DType promote_types(DType a, DType b) {
   if (a == DType::float16 && b == DType::bfloat16) return DType::float32;
   if (a == DType::float64 && b == DType::complex64) return DType::complex128;
   return b;
-}
-
-DType parse_dtype(std::string_view name) {
-  if (const auto* row = detail::find_dtype(&detail::DTypeInfo::name, name)) return row->dtype;
-  // Not "float", "i8" and their kin, which NumPy reads otherwise than PyTorch or safetensors.
-  using enum DType;
-  constexpr auto kShortNames =
-      std::to_array<std::pair<std::string_view, DType>>({{"bf16", bfloat16},
-                                                         {"f16", float16},
-                                                         {"fp16", float16},
-                                                         {"half", float16},
-                                                         {"f32", float32},
-                                                         {"fp32", float32},
-                                                         {"f64", float64},
-                                                         {"fp64", float64},
-                                                         {"double", float64}});
-  std::string plain(name.substr(name.starts_with("torch.") ? 6 : 0));
-  for (char& letter : plain)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  if (const auto* row = detail::find_dtype(&detail::DTypeInfo::name, plain)) return row->dtype;
-  for (const auto& [short_name, dtype] : kShortNames) {
-    if (plain == short_name) return dtype;
-  }
-  std::vector<std::string_view> names;
-  names.reserve(detail::kDTypeTable.size());
-  for (const detail::DTypeInfo& row : detail::kDTypeTable) names.push_back(row.name);
-  detail::fail<TypeError>("dtype", "unknown dtype '", name, "'; use one of ", detail::join(names));
 }
 
 }  // namespace stridemesh

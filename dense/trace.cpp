@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dense/profiler.h>
 #include <stridemesh/dense/text.h>
 #include <stridemesh/dense/trace.h>
@@ -17,9 +18,13 @@
 namespace stridemesh::detail {
 namespace {
 
+/// The variable is a switch or a path.
 const char* trace_path() {
-  const char* path = std::getenv("STRIDEMESH_TRACE");
-  return path != nullptr && *path != '\0' ? path : nullptr;
+  const char* value = std::getenv("STRIDEMESH_TRACE");
+  if (value == nullptr) return nullptr;
+  const std::optional<bool> is_on = match_switch(value);
+  if (!is_on) return value;
+  return *is_on ? "stridemesh-trace.json" : nullptr;
 }
 
 int rank_from_launcher() {

@@ -71,5 +71,5 @@ def main(device: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", type=str.lower, choices=["cpu", "cuda"], default="cpu")
     main(parser.parse_args().device)

@@ -3,6 +3,7 @@
 
 #include <stridemesh/dense/element.h>
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/kernels/reduce_op.h>
 
 namespace stridemesh {
@@ -30,8 +31,10 @@ Scalar extreme_of(DType dtype, bool largest) {
 std::string to_string(ReduceOp op) { return std::string(kNames.at(static_cast<int>(op))); }
 
 ReduceOp parse_reduce_op(std::string_view name) {
+  const std::string plain = detail::folded(name);
+  if (plain == "product") return ReduceOp::prod;  // DTensor's name.
   for (std::size_t i = 0; i < kNames.size(); ++i) {
-    if (kNames[i] == name) return static_cast<ReduceOp>(i);
+    if (kNames[i] == plain) return static_cast<ReduceOp>(i);
   }
   detail::fail<ValueError>("Partial", "unknown reduce op '", name, "'; use one of ",
                            detail::join(kNames));

@@ -33,6 +33,7 @@ nanobind_add_module(
   operands.cpp
   ops.cpp
   pickling.cpp
+  pictures.cpp
   quantize.cpp
   results.cpp
   sparse.cpp

@@ -2,7 +2,7 @@
 
 #include <complex>
 
-#include <stridemesh/dense/scanner.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dist/tensor/dist_tensor.h>
 
 #include "arrays.h"
@@ -45,6 +45,11 @@ bool is_from_torch(nb::handle object, const char* type) {
 
 bool is_device_like(nb::handle object) {
   return nb::isinstance<nb::str>(object) || is_from_torch(object, "device");
+}
+
+/// Without importing DTensor, which takes seconds.
+bool is_torch_placement(nb::handle object) {
+  return nb::hasattr(object, "is_shard") && nb::hasattr(object, "is_replicate");
 }
 
 /// What "cuda" means to PyTorch, if the program uses its GPUs.
@@ -104,21 +109,18 @@ std::optional<Scalar> as_scalar(const Site& site, nb::handle object) {
 
 std::optional<DeviceName> as_device(nb::handle object) {
   if (!is_device_like(object)) return std::nullopt;
-  const std::string text = text_of(nb::str(object));
-  if (text == "cpu" || text == "cpu:0") return DeviceName{DeviceType::cpu, std::nullopt};
-  if (text == "cuda") return DeviceName{DeviceType::cuda, std::nullopt, current_gpu()};
-  constexpr std::string_view kPrefix = "cuda:";
-  if (!text.starts_with(kPrefix)) return std::nullopt;
-  const std::optional<int> index = detail::parse_number<int>(text.substr(kPrefix.size()));
-  if (!index || *index < 0) return std::nullopt;
-  return DeviceName{DeviceType::cuda, index};
+  const std::optional<detail::TypedDevice> device = detail::match_device(text_of(nb::str(object)));
+  if (!device) return std::nullopt;
+  const bool is_current = device->type == DeviceType::cuda && !device->index;
+  return DeviceName{device->type, device->index, is_current ? current_gpu() : 0};
 }
 
 int read_choice(const Site& site, nb::handle object, const std::vector<std::string_view>& choices) {
   const std::string text = read(As<std::string>(), site, object);
+  const std::string plain = detail::folded(text);
   int place = 0;
   for (const std::string_view choice : choices) {
-    if (choice == text) return place;
+    if (choice == text || choice == plain) return place;
     ++place;
   }
   fail<ValueError>(site.op, site.name, " must be '", detail::join(choices, "' or '"), "', not '",
@@ -183,6 +185,7 @@ Scalar read(As<Scalar>, const Site& site, nb::handle object) {
 Dims read(As<Dims>, const Site& site, nb::handle object) {
   const bool is_tuple = PyTuple_Check(object.ptr());
   if (!is_tuple && !has_iter(object)) return {read(As<std::int64_t>(), site, object)};
+  if (nb::isinstance<nb::str>(object)) return parse_dims(text_of(object), {site.op, site.name});
   const nb::tuple items = is_tuple ? nb::borrow<nb::tuple>(object) : items_of(site, object);
   detail::check_ndim(site.op, items.size());
   Dims dims;
@@ -206,17 +209,30 @@ DType read(As<DType>, const Site& site, nb::handle object) {
   } else {
     refuse(site, "a dtype", object);
   }
-  try {
-    return parse_dtype(name);
-  } catch (const TypeError&) {
-    fail<TypeError>(site.op, "there is no dtype '", name, "'");
-  }
+  return parse_dtype(name, {site.op});
 }
 
 Device read(As<Device>, const Site& site, nb::handle object) {
   if (const std::optional<DeviceName> name = as_device(object)) return name->device();
   if (!is_device_like(object)) refuse(site, "a string", object);
-  fail<ValueError>(site.op, site.name, " must be 'cpu', 'cuda' or 'cuda:N', not ", repr_of(object));
+  return parse_device(text_of(nb::str(object)), {site.op, site.name});  // It throws.
+}
+
+Duration read(As<Duration>, const Site& site, nb::handle object) {
+  if (nb::isinstance<nb::str>(object)) return parse_duration(text_of(object), {site.op, site.name});
+  if (nb::hasattr(object, "total_seconds")) {
+    return Duration(read(As<double>(), site, object.attr("total_seconds")()));
+  }
+  if (!as_scalar(site, object)) refuse(site, "seconds, a timedelta or a string like '30s'", object);
+  return Duration(read(As<double>(), site, object));
+}
+
+ByteCount read(As<ByteCount>, const Site& site, nb::handle object) {
+  // The text of a float such as 5e9 is read exactly, and that of 1.5 is refused.
+  if (nb::isinstance<nb::str>(object) || PyFloat_Check(object.ptr())) {
+    return {parse_bytes(text_of(nb::str(object)), {site.op, site.name})};
+  }
+  return {read(As<std::int64_t>(), site, object)};
 }
 
 MemoryLayout read(As<MemoryLayout>, const Site& site, nb::handle object) {
@@ -227,11 +243,20 @@ Placement read(As<Placement>, const Site& site, nb::handle object) {
   if (const auto* shard = instance_of<Shard>(object)) return *shard;
   if (const auto* partial = instance_of<Partial>(object)) return *partial;
   if (nb::isinstance<Replicate>(object)) return Replicate();
-  refuse(site, "a list of stridemesh's Shard, Replicate or Partial", object);
+  if (!nb::isinstance<nb::str>(object) && !is_torch_placement(object)) {
+    refuse(site, "a list of Shard, Replicate or Partial", object);
+  }
+  const std::string text = nb::isinstance<nb::str>(object) ? text_of(object) : repr_of(object);
+  const Placements placements = parse_placements(text);
+  if (placements.size() > 1) {
+    detail::refuse_text({site.op}, text, "one placement", "give each mesh axis an item of its own");
+  }
+  return placements.front();
 }
 
 Placements read(As<Placements>, const Site& site, nb::handle object) {
   if (nb::isinstance<nb::str>(object)) return parse_placements(text_of(object));
+  if (Py_TYPE(object.ptr())->tp_iter == nullptr) return {read(As<Placement>(), site, object)};
   Placements placements;
   for (const nb::handle item : items_of(site, object)) {
     placements.push_back(read(As<Placement>(), site, item));

@@ -3,6 +3,7 @@
 // From Python objects to the values that ops take. For each type, accepted() gives its annotation,
 // and read() converts an object or throws an error that names the op, the parameter and the type.
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -60,7 +61,18 @@ struct DeviceName {
 };
 std::optional<DeviceName> as_device(nb::handle object);
 
-/// The place of a string among `choices`.
+/// Seconds, a timedelta, or a text such as "30s".
+using Duration = std::chrono::duration<double>;
+
+/// An integer, or a text such as "64M".
+struct ByteCount {
+  std::int64_t bytes;
+};
+inline std::optional<std::int64_t> bytes_of(std::optional<ByteCount> count) {
+  return count ? std::optional(count->bytes) : std::nullopt;
+}
+
+/// The place of a string among `choices`, whatever its case.
 int read_choice(const Site& site, nb::handle object, const std::vector<std::string_view>& choices);
 
 bool read(As<bool>, const Site& site, nb::handle object);
@@ -74,6 +86,8 @@ Scalar read(As<Scalar>, const Site& site, nb::handle object);
 Dims read(As<Dims>, const Site& site, nb::handle object);
 DType read(As<DType>, const Site& site, nb::handle object);
 Device read(As<Device>, const Site& site, nb::handle object);
+Duration read(As<Duration>, const Site& site, nb::handle object);
+ByteCount read(As<ByteCount>, const Site& site, nb::handle object);
 MemoryLayout read(As<MemoryLayout>, const Site& site, nb::handle object);
 Placement read(As<Placement>, const Site& site, nb::handle object);
 Placements read(As<Placements>, const Site& site, nb::handle object);
@@ -90,6 +104,8 @@ inline std::string accepted(As<Scalar>) { return "_Number"; }
 inline std::string accepted(As<Dims>) { return "_Dims"; }
 inline std::string accepted(As<DType>) { return "_DType"; }
 inline std::string accepted(As<Device>) { return "_Device"; }
+inline std::string accepted(As<Duration>) { return "_Duration"; }
+inline std::string accepted(As<ByteCount>) { return "SupportsIndex | str"; }
 inline std::string accepted(As<MemoryLayout>) { return "Literal['nchw', 'nhwc']"; }
 inline std::string accepted(As<Placements>) { return "_Placements"; }
 inline std::string accepted(As<nb::handle>) { return "object"; }

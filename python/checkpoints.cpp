@@ -52,7 +52,9 @@ nb::object save_state(const Context& context, nb::handle path, nb::handle read, 
     target = convert<Path>(op, "path", path);
     std::optional<Int> keep_last;
     read_option(op, given, "metadata", options.metadata);
-    read_option(op, given, "max_file_bytes", options.max_file_bytes);
+    std::optional<ByteCount> max_file_bytes;
+    read_option(op, given, "max_file_bytes", max_file_bytes);
+    options.max_file_bytes = bytes_of(max_file_bytes);
     read_option(op, given, "dtype", options.dtype);
     read_option(op, given, "keep_last", keep_last);
     options.keep_last = as_count(keep_last);

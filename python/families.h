@@ -43,6 +43,7 @@ void bind_weight_sync(const Scopes& in);
 void bind_checkpoints(const Scopes& in);
 void bind_files(const Scopes& in);
 void bind_pickling(const Scopes& in);
+void bind_pictures(const Scopes& in);
 
 /// Python has one class for dense and sharded rows.
 struct SparseRows {

@@ -106,14 +106,14 @@ class FlatState {
 };
 
 void save_tensors(const Path& path, nb::handle named, const std::optional<Metadata>& metadata,
-                  std::optional<Int> max_file_bytes, nb::handle progress,
+                  std::optional<ByteCount> max_file_bytes, nb::handle progress,
                   std::optional<DType> dtype, std::optional<Int> keep_last) {
   const FlatState<Tensor> tensors("save", "tensors", named);
   FileCall call("save", progress);
   const WithoutGil released;
   call.run([&](const Progress& listener) {
-    const SaveOptions options{metadata.value_or(Metadata()), max_file_bytes, listener, dtype,
-                              as_count(keep_last)};
+    const SaveOptions options{metadata.value_or(Metadata()), bytes_of(max_file_bytes), listener,
+                              dtype, as_count(keep_last)};
     const Context* const context = tensors.context();
     if (context == nullptr) return save(path, tensors.dense(), options);
     detail::save_each_name("save", *context, path, detail::Format::named, tensors.state(), options);
@@ -122,16 +122,16 @@ void save_tensors(const Path& path, nb::handle named, const std::optional<Metada
 
 SaveHandle save_in_background(const Path& path, nb::handle named,
                               const std::optional<Metadata>& metadata,
-                              std::optional<Int> max_file_bytes, std::optional<DType> dtype,
+                              std::optional<ByteCount> max_file_bytes, std::optional<DType> dtype,
                               std::optional<Int> keep_last) {
   const FlatState<Tensor> tensors("save_async", "tensors", named);
   const Context* const context = tensors.context();
   if (context == nullptr) fail<TypeError>("save_async", "it needs at least one DistTensor");
   return awaited_at_exit([&] {
     const WithoutGil released;
-    return save_async(
-        *context, path, tensors.state(),
-        {metadata.value_or(Metadata()), max_file_bytes, nullptr, dtype, as_count(keep_last)});
+    return save_async(*context, path, tensors.state(),
+                      {metadata.value_or(Metadata()), bytes_of(max_file_bytes), nullptr, dtype,
+                       as_count(keep_last)});
   }());
 }
 
@@ -249,8 +249,8 @@ void bind_files(const Scopes& in) {
       "With `skip_per_rank`, so are PerRank targets that another number of ranks saved.",
       load_into_tensors);
   using MaybeInt = std::optional<Int>;
-  files.def_with_gil<Path, nb::handle, std::optional<Metadata>, MaybeInt, nb::handle,
-                     std::optional<DType>, MaybeInt>(
+  files.def_with_gil<Path, nb::handle, std::optional<Metadata>, std::optional<ByteCount>,
+                     nb::handle, std::optional<DType>, MaybeInt>(
       "save(path, tensors: _State, metadata=None, max_file_bytes=None, progress: _Progress=None, "
       "dtype=None, keep_last=None)",
       "Saves a dict as safetensors, atomically. The result is a folder if `path` is one, ends in\n"
@@ -258,8 +258,8 @@ void bind_files(const Scopes& in) {
       "and the plain tensors beside them must be equal on all, or PerRank. Floats are stored as\n"
       "`dtype`. `keep_last` removes all but so many of step-100, step-200 and so on.",
       save_tensors);
-  files.def_with_gil<Path, nb::handle, std::optional<Metadata>, MaybeInt, std::optional<DType>,
-                     MaybeInt>(
+  files.def_with_gil<Path, nb::handle, std::optional<Metadata>, std::optional<ByteCount>,
+                     std::optional<DType>, MaybeInt>(
       "save_async(path, tensors: _State, metadata=None, max_file_bytes=None, dtype=None, "
       "keep_last=None)",
       "save() that returns once it has copied the shards, which may then change. A tied weight is\n"

@@ -17,8 +17,8 @@
 namespace stridemesh::python {
 namespace {
 
-using Timeout = std::optional<double>;
-using Bytes = std::optional<Int>;
+using Timeout = std::optional<Duration>;
+using Bytes = std::optional<ByteCount>;
 using Switch = std::optional<bool>;
 
 /// The threads that run Python for this thread's run_threads().
@@ -43,8 +43,8 @@ ContextOptions context_options(Timeout timeout, Bytes staging_bytes, Switch fing
   ContextOptions options;
   if (direct_copies) options.direct_copies = *direct_copies;
   if (fingerprints) options.fingerprints = *fingerprints;
-  if (timeout) options.timeout = std::chrono::duration<double>(*timeout);
-  if (staging_bytes) options.staging_bytes = *staging_bytes;
+  if (timeout) options.timeout = *timeout;
+  if (staging_bytes) options.staging_bytes = staging_bytes->bytes;
   return options;
 }
 
@@ -77,8 +77,8 @@ void read_device(const Site& site, nb::handle device, InitOptions& options) {
     options.device = name->type == DeviceType::cpu ? DeviceChoice::cpu : DeviceChoice::cuda;
     options.device_index = name->index;
   } else {
-    read_choice(site, device, {"auto", "cpu", "cuda", "cuda:N"});
-    if (!device.equal(nb::str("auto"))) fail<ValueError>(site.op, "the N of 'cuda:N' is a number");
+    const int choice = read_choice(site, device, {"auto", "cpu", "cuda", "cuda:N"});
+    if (choice != 0) fail<ValueError>(site.op, "the N of 'cuda:N' is a number");
   }
 }
 
@@ -152,21 +152,21 @@ nb::list run_ranks(int ranks, nb::handle function, Device device, Timeout timeou
 
 void bind_launch(const Scopes& in) {
   detail::set_interrupt_check(check_signals);
-  in.functions
-      .def_with_gil<nb::handle, nb::handle, nb::handle, Timeout, Bytes, Switch, bool, Switch>(
-          "init(device: str='auto', comm='auto', mpi_comm=None, timeout=None, staging_bytes=None, "
-          "fingerprints=None, alone=False, direct_copies=None)",
-          "Joins the mpirun job. All ranks call it together. With no launcher, in the child of a\n"
-          "rank, or with `alone`, it is one rank alone.\n\n"
-          "`device` is 'cpu', 'cuda', 'cuda:N' or 'auto'; `comm` is 'mpi', 'nccl' or 'auto'. An "
-          "mpi4py\n"
-          "communicator, as `mpi_comm` or `comm`, gives a context over its ranks.\n\n"
-          "`timeout` is the seconds that a rank waits for its peers, `staging_bytes` bounds the "
-          "memory\n"
-          "for packed messages, and `fingerprints` checks that ranks run the same op before data "
-          "moves.\n"
-          "With `direct_copies`, the default, the ranks of a host copy through shared memory.",
-          start);
+  in.functions.def_with_gil<nb::handle, nb::handle, nb::handle, Timeout, Bytes, Switch, bool,
+                            Switch>(
+      "init(device: _Device='auto', comm='auto', mpi_comm=None, timeout=None, staging_bytes=None, "
+      "fingerprints=None, alone=False, direct_copies=None)",
+      "Joins the mpirun job. All ranks call it together. With no launcher, in the child of a\n"
+      "rank, or with `alone`, it is one rank alone.\n\n"
+      "`device` is 'cpu', 'cuda', 'cuda:N' or 'auto'; `comm` is 'mpi', 'nccl' or 'auto'. An "
+      "mpi4py\n"
+      "communicator, as `mpi_comm` or `comm`, gives a context over its ranks.\n\n"
+      "`timeout` is the seconds that a rank waits for its peers, `staging_bytes` bounds the "
+      "memory\n"
+      "for packed messages, and `fingerprints` checks that ranks run the same op before data "
+      "moves.\n"
+      "With `direct_copies`, the default, the ranks of a host copy through shared memory.",
+      start);
   in.functions.def_with_gil<int, nb::handle, Device, Timeout, Bytes, Switch,
                             std::optional<std::vector<std::string>>, Switch>(
       "run_threads(ranks, fn: Callable[[Context], _Result], device='cpu', timeout=None, "

@@ -1,5 +1,6 @@
 // Meshes, placements, DistAttr and LayoutSpec.
 
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dist/execute/context.h>
 #include <stridemesh/dist/layout/layout_spec.h>
 
@@ -71,7 +72,7 @@ void bind_placements(const Scopes& in) {
   partial.def(
       "__init__",
       [](Partial* self, nb::handle op) {
-        new (self) Partial(convert<std::string>("Partial", "op", op));
+        new (self) Partial(detail::folded(convert<std::string>("Partial", "op", op)));
       },
       nb::sig("def __init__(self, op: str = 'sum') -> None"), "op"_a.none() = "sum");
   Scope{partial}.property<Partial>("op", "", [](const Partial& p) { return p.name(); });

@@ -1,5 +1,4 @@
-#include <cstdlib>
-
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/version.h>
 
 #include "dlpack.h"
@@ -31,7 +30,7 @@ void bind_dtypes(nb::module_& module) {
 
 void bind_module(nb::module_& module) {
   // A daemon thread or a traceback may hold tensors until the process ends, which is no fault.
-  nb::set_leak_warnings(std::getenv("STRIDEMESH_LEAK_WARNINGS") != nullptr);
+  nb::set_leak_warnings(detail::environment_switch("STRIDEMESH_LEAK_WARNINGS"));
   module.attr("__version__") = STRIDEMESH_VERSION;
 
   nb::class_<DenseTensor> dense(
@@ -52,7 +51,7 @@ void bind_module(nb::module_& module) {
         bind_copies,   bind_moves,     bind_transfers, bind_creation,    bind_indexing,
         bind_sparse,   bind_grads,     bind_layers,    bind_ops,         bind_user_ops,
         bind_autograd, bind_transform, bind_quantize,  bind_weight_sync, bind_checkpoints,
-        bind_files,    bind_pickling}) {
+        bind_files,    bind_pickling,  bind_pictures}) {
     bind(in);
   }
   bind_torch_support(module);

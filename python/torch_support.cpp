@@ -31,7 +31,7 @@ using detail::Distribution;
 using detail::Split;
 
 Context start_on_link(nb::handle connect, std::optional<int> gpu, nb::handle comm,
-                      std::optional<double> timeout, std::optional<Int> staging_bytes,
+                      std::optional<Duration> timeout, std::optional<Int> staging_bytes,
                       std::optional<bool> direct_copies) {
   // The link takes the place of MPI.
   const auto choice =
@@ -39,7 +39,7 @@ Context start_on_link(nb::handle connect, std::optional<int> gpu, nb::handle com
   const bool wants_gpu = gpu || choice == CommChoice::nccl;
   InitOptions options{.device = wants_gpu ? DeviceChoice::automatic : DeviceChoice::cpu,
                       .comm = choice};
-  if (timeout) options.context.timeout = detail::Seconds(*timeout);
+  if (timeout) options.context.timeout = *timeout;
   if (staging_bytes) options.context.staging_bytes = *staging_bytes;
   if (direct_copies) options.context.direct_copies = *direct_copies;
   const detail::Seconds limit = detail::startup_timeout(options);
@@ -148,10 +148,18 @@ void bind_torch_support(nb::module_& module) {
   bind_torch_autograd(bridge);
   bind_torch_survey(bridge);
   const Scope own{bridge};
-  own.def_with_gil<nb::handle, std::optional<int>, nb::handle, std::optional<double>,
+  own.def_with_gil<nb::handle, std::optional<int>, nb::handle, std::optional<Duration>,
                    std::optional<Int>, std::optional<bool>>(
       "start(connect, gpu, comm, timeout, staging_bytes, direct_copies)",
       "A context on the link `connect(timeout)`.", start_on_link);
+  own.def_with_gil<nb::handle, nb::handle>(
+      "read_limits(timeout, staging_bytes)", "As seconds and bytes.",
+      [](nb::handle timeout, nb::handle staging_bytes) {
+        const auto limit = convert<std::optional<Duration>>("context", "timeout", timeout);
+        return std::pair(
+            limit ? std::optional(limit->count()) : std::nullopt,
+            bytes_of(convert<std::optional<ByteCount>>("context", "staging_bytes", staging_bytes)));
+      });
   own.def_with_gil<Context, std::string, nb::handle>("all_gather(ctx, op, own)", "Of bytes.",
                                                      all_gather_objects);
   own.def_with_gil<Context, std::string, int, nb::handle>("broadcast(ctx, op, root, own)",

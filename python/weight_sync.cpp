@@ -21,11 +21,7 @@ namespace {
 
 using namespace nb::literals;
 
-using MaybeSeconds = std::optional<std::chrono::duration<double>>;
-
-MaybeSeconds as_seconds(std::optional<double> seconds) {
-  return seconds ? MaybeSeconds(*seconds) : std::nullopt;
-}
+using MaybeSeconds = std::optional<Duration>;
 
 std::string ticket_from(std::string_view op, nb::handle ticket) {
   return ticket.is_none() ? "" : convert<std::filesystem::path>(op, "ticket", ticket).native();
@@ -117,7 +113,7 @@ class PythonSubscriber {
     MaybeSeconds limit;
     agree_with_gil(kOp, context_, [&] {
       least = convert<std::optional<Int>>(kOp, "version", version);
-      limit = as_seconds(convert<std::optional<double>>(kOp, "timeout", timeout));
+      limit = convert<MaybeSeconds>(kOp, "timeout", timeout);
       if (!targets.is_none()) subscriber_.set_targets(chooser_of(kOp, targets));
     });
     const auto check = [&] {
@@ -238,7 +234,7 @@ void bind_publisher(nb::module_& module) {
               ticket_from(kOp, ticket),
               convert<std::optional<std::string>>(kOp, "address", address).value_or(""),
               convert<bool>(kOp, "live", live),
-              *as_seconds(convert<double>(kOp, "deadline", deadline)),
+              convert<Duration>(kOp, "deadline", deadline),
               convert<int>(kOp, "snapshots", snapshots),
               convert<QuantizeRules>(kOp, "quantize", quantize),
               convert<bool>(kOp, "checksums", checksums),
@@ -246,20 +242,21 @@ void bind_publisher(nb::module_& module) {
               convert<bool>(kOp, "ucx", ucx),
               convert<std::optional<bool>>(kOp, "nccl", nccl),
               convert<bool>(kOp, "cuda_ipc", cuda_ipc),
-              as_seconds(convert<std::optional<double>>(kOp, "timeout", timeout))};
+              convert<MaybeSeconds>(kOp, "timeout", timeout)};
         };
         OpScope::run(true, [&] {
           new (self) Self(convert<Context>(kOp, "ctx", context), sources, read_options);
           return nb::none();
         });
       },
-      nb::sig("def __init__(self, ctx: Context, sources: _Side, "
-              "ticket: str | PathLike[str] | None = None, *, address: str | None = None, "
-              "live: bool = False, deadline: float = 60.0, snapshots: int = 2, "
-              "quantize: Mapping[str, TensorFP8 | ChannelFP8 | BlockFP8 | _DType] | None = None, "
-              "checksums: bool = False, deltas: bool = False, ucx: bool = False, "
-              "nccl: bool | None = None, cuda_ipc: bool = False, timeout: float | None = None) -> "
-              "None"),
+      nb::sig(
+          "def __init__(self, ctx: Context, sources: _Side, "
+          "ticket: str | PathLike[str] | None = None, *, address: str | None = None, "
+          "live: bool = False, deadline: _Duration = 60.0, snapshots: int = 2, "
+          "quantize: Mapping[str, TensorFP8 | ChannelFP8 | BlockFP8 | _DType] | None = None, "
+          "checksums: bool = False, deltas: bool = False, ucx: bool = False, "
+          "nccl: bool | None = None, cuda_ipc: bool = False, timeout: _Duration | None = None) -> "
+          "None"),
       "ctx"_a.none(), "sources"_a.none(), "ticket"_a.none() = nb::none(), nb::kw_only(),
       "address"_a.none() = nb::none(), "live"_a.none() = false, "deadline"_a.none() = 60.0,
       "snapshots"_a.none() = 2, "quantize"_a.none() = nb::none(), "checksums"_a.none() = false,
@@ -281,22 +278,21 @@ void bind_publisher(nb::module_& module) {
       [](Self& self, nb::handle version, nb::handle sources) {
         return self.publish(version, sources);
       });
-  own.def_with_gil<Self, int, std::optional<double>>(
+  own.def_with_gil<Self, int, MaybeSeconds>(
       "wait_for_engines(self, count=1, timeout=None)",
       "Returns how many engines are connected, once there are `count` or `timeout` has passed.",
-      [](Self& self, int count, std::optional<double> timeout) {
+      [](Self& self, int count, MaybeSeconds timeout) {
         return self.without_gil("wait_for_engines", [&](Publisher& out) {
-          return out.wait_for_engines(count, as_seconds(timeout));
+          return out.wait_for_engines(count, timeout);
         });
       });
-  own.def_with_gil<Self, std::optional<double>>(
+  own.def_with_gil<Self, MaybeSeconds>(
       "wait_for_pulls(self, timeout=None)",
       "Returns how many connected engines lack the last version, once there are none or `timeout`\n"
       "has passed. A trainer calls it before it ends.",
-      [](Self& self, std::optional<double> timeout) {
-        return self.without_gil("wait_for_pulls", [&](Publisher& out) {
-          return out.wait_for_pulls(as_seconds(timeout));
-        });
+      [](Self& self, MaybeSeconds timeout) {
+        return self.without_gil("wait_for_pulls",
+                                [&](Publisher& out) { return out.wait_for_pulls(timeout); });
       });
   own.property<Self>("ticket", "The ticket's text, which has the secret.",
                      [](const Self& self) { return self.publisher().ticket(); });
@@ -335,12 +331,11 @@ void bind_subscriber(nb::module_& module) {
          nb::handle timeout, nb::handle checksums, nb::handle ucx) {
         constexpr std::string_view kOp = "Subscriber";
         const auto read_options = [&] {
-          return std::pair(
-              ticket_from(kOp, ticket),
-              SubscriberOptions{convert<bool>(kOp, "strict", strict),
-                                as_seconds(convert<std::optional<double>>(kOp, "timeout", timeout)),
-                                convert<bool>(kOp, "checksums", checksums),
-                                convert<bool>(kOp, "ucx", ucx)});
+          return std::pair(ticket_from(kOp, ticket),
+                           SubscriberOptions{convert<bool>(kOp, "strict", strict),
+                                             convert<MaybeSeconds>(kOp, "timeout", timeout),
+                                             convert<bool>(kOp, "checksums", checksums),
+                                             convert<bool>(kOp, "ucx", ucx)});
         };
         OpScope::run(true, [&] {
           new (self) Self(convert<Context>(kOp, "ctx", context), targets, read_options);
@@ -348,7 +343,7 @@ void bind_subscriber(nb::module_& module) {
         });
       },
       nb::sig("def __init__(self, ctx: Context, ticket: str | PathLike[str], targets: _Targets, *, "
-              "strict: bool = True, timeout: float | None = None, checksums: bool = False, "
+              "strict: bool = True, timeout: _Duration | None = None, checksums: bool = False, "
               "ucx: bool = False) -> None"),
       "ctx"_a.none(), "ticket"_a.none(), "targets"_a.none(), nb::kw_only(),
       "strict"_a.none() = true, "timeout"_a.none() = nb::none(), "checksums"_a.none() = false,
@@ -360,7 +355,7 @@ void bind_subscriber(nb::module_& module) {
 
   const Scope own{type};
   own.def_with_gil<Self, nb::handle, nb::handle, nb::handle>(
-      "pull(self, version: SupportsIndex | None=None, timeout: float | None=None, "
+      "pull(self, version: SupportsIndex | None=None, timeout: _Duration | None=None, "
       "targets: _Targets=None)",
       "Brings the targets to the version that was published last, and returns its number.\n\n"
       "It waits up to `timeout` seconds for one that is at least `version`, and connects again if\n"

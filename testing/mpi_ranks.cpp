@@ -13,6 +13,7 @@
 #include <gtest/gtest.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/sync/control.h>
 #include <stridemesh/dist/transport/host_staged.h>
@@ -159,14 +160,19 @@ void on_processes(int ranks, const std::function<void(const Context&)>& body,
 
 bool parse_flags(std::span<char*> flags, const std::function<Device()>& custom_device) {
   if (detail::in_mpi_job()) job.comm = CommChoice::mpi;
-  for (const std::string_view flag : flags) {
+  constexpr std::string_view kDeviceFlag = "--device=";
+  for (const char* typed : flags) {
+    const std::string flag = detail::folded(typed);
+    const auto device = flag.starts_with(kDeviceFlag)
+                            ? detail::match_device(flag.substr(kDeviceFlag.size()))
+                            : std::nullopt;
     if (flag == "--comm=mpi") {
       job.comm = CommChoice::mpi;
     } else if (flag == "--comm=nccl") {
       job.comm = CommChoice::nccl;
       job.device = Device::cuda();
-    } else if (flag == "--device=cpu" || flag == "--device=cuda") {
-      job.device = flag == "--device=cpu" ? Device::cpu() : Device::cuda();
+    } else if (device && device->index.value_or(0) == 0) {
+      job.device = {device->type, 0};
     } else if (flag == "--device=custom" && custom_device) {
       job.device = custom_device();
     } else {

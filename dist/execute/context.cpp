@@ -1,7 +1,5 @@
-#include <cstdlib>
-
 #include <stridemesh/dense/error.h>
-#include <stridemesh/dense/scanner.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dense/trace.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/layout/process_mesh.h>
@@ -9,35 +7,27 @@
 
 namespace stridemesh {
 namespace detail {
-namespace {
-
-template <class Number>
-Number positive_from_environment(const char* name, Number fallback) {
-  const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') return fallback;
-  const std::optional<Number> number = parse_number<Number>(value);
-  if (number && *number > 0) return *number;
-  fail<ValueError>("init", name, " must be a positive number, but it is '", value, "'");
-}
-
-}  // namespace
 
 std::chrono::duration<double> default_timeout() {
-  return std::chrono::duration<double>(positive_from_environment("STRIDEMESH_TIMEOUT", 600.0));
+  constexpr const char* kVariable = "STRIDEMESH_TIMEOUT";
+  const std::optional<std::string_view> text = environment_text(kVariable);
+  if (!text) return std::chrono::minutes(10);
+  const auto timeout = parse_duration(*text, {"init", kVariable});
+  if (timeout.count() == 0)
+    refuse_text({"init", kVariable}, *text, "a timeout", "it must be positive");
+  return timeout;
 }
 
 std::int64_t default_staging_bytes() {
-  return positive_from_environment("STRIDEMESH_STAGING_BYTES", ContextOptions::kAutomatic);
+  constexpr const char* kVariable = "STRIDEMESH_STAGING_BYTES";
+  const std::optional<std::string_view> text = environment_text(kVariable);
+  if (!text) return ContextOptions::kAutomatic;
+  const std::int64_t bytes = parse_bytes(*text, {"init", kVariable});
+  if (bytes == 0) refuse_text({"init", kVariable}, *text, "a size", "it must be positive");
+  return bytes;
 }
 
-bool is_switched_on(const char* variable) {
-  const char* value = std::getenv(variable);
-  const std::string_view text = value == nullptr ? "" : value;
-  if (!text.empty() && text != "0" && text != "1") {
-    fail<ValueError>("init", variable, " must be 0 or 1, but it is '", text, "'");
-  }
-  return text != "0";
-}
+bool is_switched_on(const char* variable) { return environment_switch(variable, true); }
 
 Context make_context(std::unique_ptr<Communicator> communicator, Device device,
                      ContextOptions options) {

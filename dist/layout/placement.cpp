@@ -1,52 +1,116 @@
 #include <charconv>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dense/scanner.h>
+#include <stridemesh/dense/text.h>
 #include <stridemesh/dist/layout/placement.h>
 
 namespace stridemesh {
 namespace {
 
+/// Reads the short form, and what Python prints for our placements and for DTensor's.
 class PlacementParser : detail::Scanner {
  public:
-  using Scanner::Scanner;
+  PlacementParser(std::string_view plain, std::string_view typed) : Scanner(plain), typed_(typed) {}
 
   Placements parse() {
-    Placements placements{placement()};
-    while (accept(",")) placements.push_back(placement());
-    if (!rest_.empty()) refuse();
+    Placements placements;
+    const auto add = [&] { placements.push_back(placement()); };
+    if (!accept_list(add)) {
+      add();
+      while (accept(",")) add();
+    }
+    if (!rest_.empty()) refuse("expected a comma");
     return placements;
   }
 
  private:
-  [[noreturn]] void refuse() const {
-    detail::fail<ValueError>("placements", "cannot read '", text_,
-                             "'; give one of S<dim>, S<dim>[sizes], S<dim>b<block>, R, P or P<op> ",
-                             "per mesh axis");
+  [[noreturn]] void refuse(std::string_view cause) const {
+    const std::string place = rest_.empty() ? "the end" : detail::in_quotes(rest_);
+    detail::refuse_text(
+        {"placements"}, typed_, "placements",
+        detail::concat(cause, " at ", place, "; give one of S<dim>, S<dim>[sizes], ",
+                       "S<dim>b<block>, R, P or P<op> per mesh axis"));
+  }
+
+  void expect(std::string_view token) {
+    if (!accept(token)) refuse(detail::concat("expected '", token, "'"));
+  }
+
+  /// One item or more in brackets, with commas between them and perhaps one after them.
+  template <class Item>
+  bool accept_list(const Item& item) {
+    const std::string_view close = accept("(") ? ")" : accept("[") ? "]" : accept("{") ? "}" : "";
+    if (close.empty()) return false;
+    item();
+    while (accept(",") && !at(close)) item();
+    expect(close);
+    return true;
+  }
+
+  bool accept_keyword(std::string_view name) {
+    if (!accept(name)) return false;
+    expect("=");
+    return true;
   }
 
   std::int64_t integer() {
     std::int64_t value = 0;
-    if (accept_integer(value) != std::errc()) refuse();
+    if (accept_integer(value) != std::errc()) refuse("expected a number");
     return value;
   }
 
   Placement placement() {
-    if (accept("R")) return Replicate();
-    if (accept("P")) {
-      const std::string_view name = rest_.substr(0, rest_.find_first_of(", "));
-      rest_.remove_prefix(name.size());
-      return name.empty() ? Partial() : Partial(name);
+    if (!accept("sm.")) accept("stridemesh.");
+    if (at("_stridedshard") || at("_s("))
+      refuse("there is no placement for DTensor's strided shard");
+    if (accept("replicated") || accept("replicate") || accept("r")) {
+      if (accept("(")) expect(")");
+      return Replicate();
     }
-    if (!accept("S")) refuse();
-    const std::int64_t dim = integer();
-    if (accept("b")) return Shard::cyclic(dim, integer());
-    if (!accept("[")) return Shard(dim);
-    std::vector<std::int64_t> sizes{integer()};
-    while (accept(",")) sizes.push_back(integer());
-    if (!accept("]")) refuse();
-    return Shard(dim, std::move(sizes));
+    if (accept("partial") || accept("p")) return partial();
+    if (!accept("shard") && !accept("s")) refuse("expected a placement");
+    return shard();
   }
+
+  Partial partial() {
+    const bool is_call = accept("(");
+    if (is_call && !accept_keyword("reduce_op")) accept_keyword("op");
+    const std::string_view quote = accept("'") ? "'" : accept("\"") ? "\"" : "";
+    const std::string_view name = rest_.substr(0, rest_.find_first_of(",()[]{}'\" "));
+    rest_.remove_prefix(name.size());
+    if (!quote.empty()) expect(quote);
+    if (is_call) expect(")");
+    return name.empty() ? Partial() : Partial(name);
+  }
+
+  Shard shard() {
+    const bool is_call = accept("(");
+    if (is_call) accept_keyword("dim");
+    Shard result(integer());
+    const auto accept_sizes = [&] {
+      std::vector<std::int64_t> sizes;
+      if (accept_list([&] { sizes.push_back(integer()); })) result.sizes = std::move(sizes);
+    };
+    if (is_call && accept(",")) {
+      if (accept_keyword("block")) {
+        result.block = integer();
+      } else {
+        accept_keyword("sizes");
+        accept_sizes();
+      }
+    } else if (!is_call && accept("b")) {
+      result.block = integer();
+    } else if (!is_call && at("[")) {
+      accept_sizes();
+    }
+    if (is_call) expect(")");
+    detail::check_block("Shard", result);
+    return result;
+  }
+
+  std::string_view typed_;
 };
 
 }  // namespace
@@ -84,6 +148,8 @@ std::string to_string(const Placement& placement) {
 
 std::string to_string(const Placements& placements) { return detail::join(placements, ","); }
 
-Placements parse_placements(std::string_view text) { return PlacementParser(text).parse(); }
+Placements parse_placements(std::string_view text) {
+  return PlacementParser(detail::folded(text), text).parse();
+}
 
 }  // namespace stridemesh

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dense/scanner.h>
 #include <stridemesh/dist/transport/mpi_launcher.h>
 
@@ -72,13 +73,7 @@ std::optional<Launcher> find_launcher() {
   return Launcher{Launcher::Kind::torchrun, *workers, number_in("LOCAL_RANK")};
 }
 
-bool environment_says_alone() {
-  const std::string_view text = variable("STRIDEMESH_ALONE");
-  if (!text.empty() && text != "0" && text != "1") {
-    fail<ValueError>("init", "STRIDEMESH_ALONE must be 0 or 1, but it is '", text, "'");
-  }
-  return text == "1";
-}
+bool environment_says_alone() { return environment_switch("STRIDEMESH_ALONE"); }
 
 void take_place_in_job() {
   if (place_is_taken()) return;

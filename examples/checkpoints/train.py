@@ -120,7 +120,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", type=Path, help="a Hugging Face folder, or the weights of a Tiny")
     parser.add_argument("folder", type=Path, help="for the checkpoints")
-    parser.add_argument("--ranks", type=int, default=4, help="if torchrun has not started it")
+    parser.add_argument(
+        "--ranks", "-n", "-np", type=int, default=4, help="if torchrun has not started it"
+    )
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--length", type=int, default=8, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, default=1e-4)

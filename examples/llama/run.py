@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, TextStreamer
 
 parser = argparse.ArgumentParser("examples/llama/run.sh")
 parser.add_argument("programs", type=Path, help=argparse.SUPPRESS)
-parser.add_argument("-n", default="1", metavar="RANKS")
+parser.add_argument("-n", "-np", "--ranks", dest="n", default="1", metavar="RANKS")
 parser.add_argument("action", choices=["generate", "train"])
 parser.add_argument("model", help="a folder, or a name on the Hugging Face Hub")
 parser.add_argument("text", help="the prompt, or the file to train on")

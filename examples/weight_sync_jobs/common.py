@@ -31,7 +31,9 @@ def parse(description: str) -> argparse.Namespace:
     parser.add_argument("folder", type=Path, help="for the ticket and the servers' answers")
     parser.add_argument("--name", default="trainer")
     parser.add_argument("--model", type=Path, help="a Llama's folder; by default a tiny random one")
-    parser.add_argument("--ranks", type=int, default=2, help="if torchrun has not started it")
+    parser.add_argument(
+        "--ranks", "-n", "-np", type=int, default=2, help="if torchrun has not started it"
+    )
     parser.add_argument("--steps", type=int, default=3)
     return parser.parse_args()
 

@@ -32,7 +32,7 @@ class UpdateInfo(WeightTransferUpdateInfo):
     """As for Subscriber.pull()."""
 
     version: int | None = None
-    timeout: float | None = None
+    timeout: float | str | None = None
 
 
 class Engine(WeightTransferEngine[InitInfo, UpdateInfo]):

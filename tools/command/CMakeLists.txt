@@ -10,7 +10,6 @@ add_library(
   job.cpp
   model.cpp
   mpi_exec.cpp
-  picture.cpp
   plan.cpp
   plan_model.cpp
   progress_line.cpp
@@ -18,6 +17,7 @@ add_library(
   reference_views.cpp
   run.cpp
   run_check.cpp
+  run_files.cpp
   start.cpp
   text.cpp
   verify.cpp

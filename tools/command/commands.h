@@ -22,6 +22,7 @@ inline constexpr int kBadInput = 2;  ///< The usage or the input is wrong.
 struct RunOptions {
   StartOptions start;
   std::optional<std::string> input;
+  std::optional<std::string> tensor;
   std::optional<std::string> output;
   JobText job;
   bool json = false;

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dense/scanner.h>
 #include <stridemesh/tools/command/job.h>
 #include <stridemesh/tools/command/text.h>
@@ -13,31 +14,35 @@ namespace {
 using detail::fail;
 
 Dims parse_sizes(std::string_view flag, std::string_view text, std::int64_t least) {
-  const std::vector<std::string_view> parts = split_text(text, 'x');
-  detail::check_ndim(flag, parts.size());
-  Dims sizes;
-  for (const std::string_view part : parts) {
-    const std::optional<std::int64_t> size = detail::parse_number(part);
-    if (!size || *size < least) {
-      fail<ValueError>(flag, "expected sizes of at least ", least, ", such as 2x3, but got '", text,
-                       "'");
-    }
-    sizes.push_back(*size);
+  const Dims sizes = parse_dims(text, {flag});
+  for (const std::int64_t size : sizes) {
+    if (size >= least) continue;
+    detail::refuse_text({flag}, text, "a shape", detail::concat("sizes are at least ", least));
   }
   detail::check_shape(flag, sizes);
   return sizes;
 }
 
+/// "4:8" leaves its end out, as in Python. "4-7" includes it, as in Slurm and taskset.
 std::vector<int> parse_ranks(std::string_view flag, std::string_view text) {
+  const std::string plain = detail::folded(text);
+  std::string_view list = plain;
+  if ((list.starts_with('[') && list.ends_with(']')) ||
+      (list.starts_with('(') && list.ends_with(')'))) {
+    list = list.substr(1, list.size() - 2);
+  }
+  const auto number = [](std::string_view digits) -> std::int64_t {
+    return detail::parse_number<int>(detail::folded(digits)).value_or(-1);
+  };
   std::vector<int> ranks;
-  for (const std::string_view part : split_text(text, ',')) {
-    const std::size_t colon = part.find(':');
-    const std::int64_t begin = detail::parse_number(part.substr(0, colon)).value_or(-1);
-    const std::int64_t end = colon == std::string_view::npos
-                                 ? std::min<std::int64_t>(begin, kMostRanks) + 1
-                                 : detail::parse_number(part.substr(colon + 1)).value_or(-1);
+  for (const std::string_view part : split_text(list, ',')) {
+    const std::size_t mark = part.find_first_of(":-");
+    const std::int64_t begin = number(part.substr(0, mark));
+    const std::int64_t end = mark == std::string_view::npos
+                                 ? begin + 1
+                                 : number(part.substr(mark + 1)) + (part[mark] == '-' ? 1 : 0);
     if (begin < 0 || end <= begin || end > kMostRanks) {
-      fail<ValueError>(flag, "expected ranks such as 3,1 or 4:8, but got '", text, "'");
+      detail::refuse_text({flag}, text, "ranks", "give a list such as 3,1 or a range such as 4:8");
     }
     for (std::int64_t rank = begin; rank < end; ++rank) ranks.push_back(static_cast<int>(rank));
   }
@@ -110,7 +115,7 @@ Placements Layout::placements(int ndim) const {
 Job parse_job(const JobText& text, std::optional<int> world_size) {
   Job job;
   job.shape = parse_sizes("--shape", text.shape.value_or("1000x750"), 0);
-  job.dtype = parse_dtype(text.dtype.value_or("float32"));
+  job.dtype = parse_dtype(text.dtype.value_or("float32"), {"--dtype"});
   job.view = parse_view_chain(text.view.value_or(""));
 
   Layout everyone;

@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dense/scanner.h>
 #include <stridemesh/dist/transport/mpi_world.h>
 #include <stridemesh/tools/command/commands.h>
@@ -14,12 +15,8 @@ namespace {
 
 CLI::Validator is_count() { return CLI::Range(1, kMostRanks).description(""); }
 
-template <class Choice>
-void add_choice(CLI::App& app, const std::string& flag, Choice& choice,
-                const std::map<std::string, Choice>& names, const std::string& help) {
-  const auto choose = [&choice, names](const std::string& name) { choice = names.at(name); };
-  app.add_option_function<std::string>(flag, choose, help)->check(CLI::IsMember(names));
-}
+/// respell_ranks_flag() turns mpirun's -np into --np, as CLI11 has no long option with one dash.
+constexpr const char* kRanksFlags = "-n,--np,--ranks";
 
 /// CLI11 would read "" as a value that was not given, and "[a,b]" as two values.
 CLI::Option* add_text(CLI::App& app, const std::string& flag, std::optional<std::string>& text,
@@ -45,27 +42,45 @@ void add_job_options(CLI::App& app, JobText& job) {
 }
 
 void add_start_options(CLI::App& app, StartOptions& options) {
-  app.add_option("-n", options.ranks, "Start this many ranks (default: join the current job)")
+  app.add_option(kRanksFlags, options.ranks,
+                 "Start this many ranks (default: join the current job)")
       ->check(is_count());
-  add_choice(
-      app, "--device", options.device,
-      {{"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}},
-      "Where the shards lie");
-  add_choice(
-      app, "--comm", options.comm,
-      {{"auto", CommChoice::automatic}, {"mpi", CommChoice::mpi}, {"nccl", CommChoice::nccl}},
-      "How they travel");
+  const auto choose_device = [&options](const std::string& text) {
+    const std::optional<detail::TypedDevice> device = detail::match_device(text);
+    if (!device && detail::folded(text) != "auto") {
+      detail::refuse_text({"--device"}, text, "a device", "give auto, cpu, cuda or cuda:N");
+    }
+    if (!device) return;
+    options.device = device->type == DeviceType::cpu ? DeviceChoice::cpu : DeviceChoice::cuda;
+    options.device_index = device->index;
+  };
+  app.add_option_function<std::string>("--device", choose_device, "Where the shards lie")
+      ->type_name("auto|cpu|cuda|cuda:N");
+  const auto choose_comm = [&options](const std::string& text) {
+    const std::map<std::string, CommChoice> names{
+        {"auto", CommChoice::automatic}, {"mpi", CommChoice::mpi}, {"nccl", CommChoice::nccl}};
+    const auto found = names.find(detail::folded(text));
+    if (found == names.end()) {
+      detail::refuse_text({"--comm"}, text, "a communicator", "give auto, mpi or nccl");
+    }
+    options.comm = found->second;
+  };
+  app.add_option_function<std::string>("--comm", choose_comm, "How they travel")
+      ->type_name("auto|mpi|nccl");
 }
 
 CLI::App* add_run(CLI::App& app, RunOptions& options) {
   CLI::App* run =
       app.add_subcommand("run", "Shard, view, reshard and gather an array, and check it");
   add_start_options(*run, options.start);
-  CLI::Option* input =
-      add_text(*run, "--input", options.input, "FILE.npy", "The array (default: one is generated)");
+  CLI::Option* input = add_text(*run, "--input", options.input, "FILE",
+                                "An .npy file or a checkpoint (default: an array is generated)");
+  add_text(*run, "--tensor", options.tensor, "NAME",
+           "The tensor's name in the checkpoint and in the output");
   add_job_options(*run, options.job);
   input->excludes("--shape")->excludes("--dtype");
-  add_text(*run, "--output", options.output, "FILE.npy", "Save the result, once it is verified");
+  add_text(*run, "--output", options.output, "FILE",
+           "Save the verified result as .npy or .safetensors");
   run->add_flag("--json", options.json, "Print for machines");
   return run;
 }
@@ -150,11 +165,24 @@ std::vector<std::string> take_program(std::vector<std::string>& arguments) {
   if (arguments.empty() || arguments.front() != "launch") return {};
   auto end = arguments.begin() + 1;
   while (end != arguments.end() && end->starts_with('-') && *end != "--") {
-    end += *end == "-n" && end + 1 != arguments.end() ? 2 : 1;
+    const bool takes_value = *end == "-n" || *end == "-np" || *end == "--np" || *end == "--ranks";
+    end += takes_value && end + 1 != arguments.end() ? 2 : 1;
   }
   std::vector program(end != arguments.end() && *end == "--" ? end + 1 : end, arguments.end());
   arguments.erase(end, arguments.end());
   return program;
+}
+
+/// Turns "-np 2", "-np2", "-np=2" and "-n=2" into what CLI11 reads.
+void respell_ranks_flag(std::vector<std::string>& arguments) {
+  if (arguments.empty() || arguments.front() == "inspect" || arguments.front() == "convert") return;
+  for (std::string& word : arguments) {
+    if (word == "-np") {
+      word = "--np";
+    } else if (word.starts_with("-np") || word.starts_with("-n=")) {
+      word = detail::concat("--np=", word.substr(word.starts_with("-np=") ? 4 : 3));
+    }
+  }
 }
 
 int dispatch(std::vector<std::string> arguments) {
@@ -175,11 +203,12 @@ int dispatch(std::vector<std::string> arguments) {
   const CLI::App* convert_command = add_convert(app, convert_arguments);
   int launch_ranks = 0;
   CLI::App* launch_command = app.add_subcommand("launch", "Start a program on several ranks");
-  launch_command->add_option("-n", launch_ranks, "How many")->required()->check(is_count());
+  launch_command->add_option(kRanksFlags, launch_ranks, "How many")->required()->check(is_count());
   launch_command->footer(
       "The program and its arguments follow: launch -n 4 [--] PROGRAM [ARGS...]");
 
   const std::vector<std::string> program = take_program(arguments);
+  respell_ranks_flag(arguments);
   try {
     app.parse(std::vector(arguments.rbegin(), arguments.rend()));
   } catch (const CLI::Success& request) {

@@ -5,6 +5,7 @@
 #include <boost/json/value.hpp>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/io/format/file.h>
 #include <stridemesh/tools/command/model.h>
 
@@ -22,7 +23,7 @@ constexpr std::string_view kKimiK2 = R"({
 })";
 
 std::string config_text(const std::string& source) {
-  if (source == "kimi-k2") return std::string(kKimiK2);
+  if (detail::folded(source) == "kimi-k2") return std::string(kKimiK2);
   std::filesystem::path path = source;
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored)) path /= "config.json";

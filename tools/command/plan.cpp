@@ -6,10 +6,10 @@
 #include <boost/json/value.hpp>
 
 #include <stridemesh/dist/execute/dry_run.h>
+#include <stridemesh/dist/layout/picture.h>
 #include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/dist/ops/reshard.h>
 #include <stridemesh/tools/command/commands.h>
-#include <stridemesh/tools/command/picture.h>
 #include <stridemesh/tools/command/text.h>
 
 namespace stridemesh::command {
@@ -85,8 +85,11 @@ std::string as_text(const std::vector<Stage>& stages, const Traffic& total, bool
   std::string text;
   for (const Stage& stage : stages) {
     const DistTensor& x = stage.tensor;
-    text +=
-        concat(stage.name, ": ", x.dtype(), " ", x.dist_attr(), "\n", draw_owners(x.dist_attr()));
+    text += concat(stage.name, ": ", x.dtype(), " ", x.dist_attr(), "\n");
+    const Picture picture = draw(x.dist_attr());
+    for (const std::string_view line : split_text(picture.text, '\n')) {
+      if (!line.empty()) text += concat("    ", line, "\n");
+    }
     for (const Traffic& move : stage.moves) {
       if (move.bytes == 0) continue;
       text += concat("  ", move.op, " moves ", amount(move.bytes, move.messages), ", by ",

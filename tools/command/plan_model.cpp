@@ -11,6 +11,7 @@
 #include <boost/json/value.hpp>
 #include <malloc.h>
 
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dist/execute/context_state.h>
 #include <stridemesh/dist/execute/dry_run.h>
 #include <stridemesh/dist/transfer/binding.h>
@@ -57,7 +58,7 @@ class SyncLayout {
       : ranks{options.trainer_ranks, options.engine_ranks},
         ranks_per_host(options.ranks_per_host.value_or(8)),
         tp(options.tp.value_or(std::gcd(options.engine_ranks, ranks_per_host))),
-        dtype_(parse_dtype(options.job.dtype.value_or("float8_e4m3fn"))) {
+        dtype_(parse_dtype(options.job.dtype.value_or("float8_e4m3fn"), {"--dtype"})) {
     if (ranks[kTarget] % tp != 0) {
       detail::fail<ValueError>("--tp", tp, " does not divide the engine's ", ranks[kTarget],
                                " ranks");

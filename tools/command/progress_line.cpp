@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/tools/command/progress_line.h>
 #include <stridemesh/tools/command/text.h>
 
@@ -14,19 +15,22 @@ constexpr const char* kVariable = "STRIDEMESH_PROGRESS";
 constexpr std::string_view kWipeLine = "\r\x1b[K";
 constexpr std::int64_t kSmallestShown = 16 << 20;
 
-/// "1" for a line that is redrawn, "log" for a file or a pipe, and anything else for silence.
+/// "1" for a line that is redrawn, "log" for a file or a pipe, and "0" for silence.
 std::string progress_style() {
   const char* value = std::getenv(kVariable);
-  return value != nullptr ? value : (isatty(STDERR_FILENO) != 0 ? "1" : "log");
+  if (value == nullptr) return isatty(STDERR_FILENO) != 0 ? "1" : "log";
+  if (detail::folded(value) == "log") return "log";
+  return parse_switch(value, {"init", kVariable}) ? "1" : "0";
 }
 
 }  // namespace
 
 void pass_terminal_to_ranks() { setenv(kVariable, progress_style().c_str(), /*replace=*/1); }
 
+// Every rank reads the variable, so that all refuse a bad value.
 ProgressLine::ProgressLine(std::string verb, bool speaks)
     : verb_(std::move(verb)),
-      enabled_(speaks && progress_style() == "1"),
+      enabled_(progress_style() == "1" && speaks),
       logs_(speaks && progress_style() == "log") {}
 
 ProgressLine::~ProgressLine() {

@@ -16,13 +16,12 @@
 #include <stridemesh/dist/ops/reshard.h>
 #include <stridemesh/dist/sync/control.h>
 #include <stridemesh/dist/transport/deadline.h>
-#include <stridemesh/io/format/npy_header.h>
-#include <stridemesh/io/npy.h>
 #include <stridemesh/kernels/cpu/simd.h>
 #include <stridemesh/kernels/element_op.h>
 #include <stridemesh/tools/command/commands.h>
 #include <stridemesh/tools/command/progress_line.h>
 #include <stridemesh/tools/command/run_check.h>
+#include <stridemesh/tools/command/run_files.h>
 #include <stridemesh/tools/command/text.h>
 #include <stridemesh/transform/call_kernel.h>
 #include <stridemesh/transform/copy.h>
@@ -124,7 +123,7 @@ class Run {
         detail::broadcast_bytes(comm(), "run", speaker, verdict.verified() ? "1" : "0") == "1";
     if (verified && options_.output) {
       ProgressLine line("saving", context_.rank() == speaker);
-      save_npy(*options_.output, result, line.callback());
+      save_output(*options_.output, tensor_name(), result, line.callback());
     }
     if (context_.rank() == speaker) {
       std::cout << (options_.json ? as_json(outcome, verdict) : as_text(x, outcome, verdict))
@@ -141,19 +140,23 @@ class Run {
     const ProcessMesh mesh = job_.source.mesh(context_);
     detail::agree(comm(), "run", [&] {
       if (options_.input) {
-        job_.shape = detail::read_npy_header(detail::File("--input", *options_.input)).shape;
+        job_.shape = input_.emplace(*options_.input, options_.tensor).shape();
       } else {
         generated_ = generate_bytes(job_);
       }
     });
     const Placements placements = job_.source.placements(job_.shape.ndim());
     ProgressLine line("loading", mesh.position() == 0);
-    if (options_.input) return load_npy(*options_.input, mesh, placements, line.callback());
+    if (input_) return input_->load(mesh, placements, line.callback());
     return distribute(from_blob(generated_.data(), job_.dtype, job_.shape), mesh, placements);
   }
 
+  std::string tensor_name() const {
+    return input_ && input_->name() ? *input_->name() : options_.tensor.value_or("tensor");
+  }
+
   Reference reference() const {
-    if (options_.input) return Reference::from_npy(*options_.input);
+    if (input_) return input_->reference();
     return Reference::from_row_major({job_.shape.begin(), job_.shape.end()}, job_.dtype,
                                      generated_);
   }
@@ -250,6 +253,7 @@ class Run {
   JobText text_;
   Context context_;
   Job job_;
+  std::optional<InputFile> input_;
   std::string generated_;
 };
 

@@ -21,7 +21,8 @@ bool StartOptions::needs_launch() const {
 }
 
 Context join_job(std::string_view command, const StartOptions& options) {
-  const detail::Startup startup = detail::start({options.device, options.comm});
+  const detail::Startup startup = detail::start(
+      {.device = options.device, .comm = options.comm, .device_index = options.device_index});
   const Context& context = startup.context;
   if (options.ranks && *options.ranks != context.world_size()) {
     detail::fail<ValueError>(command, "-n is ", *options.ranks,

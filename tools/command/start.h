@@ -14,6 +14,7 @@ struct StartOptions {
   std::optional<int> ranks;
   DeviceChoice device = DeviceChoice::automatic;
   CommChoice comm = CommChoice::automatic;
+  std::optional<int> device_index = {};
 
   /// Whether this process must start the ranks, and is not one of them.
   bool needs_launch() const;

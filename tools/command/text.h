@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include <stridemesh/dense/text_table.h>
+
 namespace stridemesh {
 class DistAttr;
 }
@@ -22,9 +24,7 @@ std::string format_bytes(std::int64_t bytes);
 /// The indices that `rank` holds, such as "[0:4, 2:3]", or "nothing".
 std::string format_held(const DistAttr& attr, int rank);
 
-using Table = std::vector<std::vector<std::string>>;
-
-/// Aligned columns, each line indented.
-std::string format_table(const Table& rows, std::string_view indent = "");
+using Table = detail::TextTable;
+using detail::format_table;  // NOLINT(misc-unused-using-decls)
 
 }  // namespace stridemesh::command

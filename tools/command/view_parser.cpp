@@ -2,6 +2,7 @@
 #include <cctype>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dense/scanner.h>
 #include <stridemesh/tools/command/view_chain.h>
 
@@ -134,12 +135,9 @@ class Parser : detail::Scanner {
 
   void argument(const std::string& method, const std::vector<Parameter>& parameters,
                 std::size_t& position, ViewStep& step) {
-    std::string name = word();
-    if (!name.empty() && !accept("=")) {
-      if (step.op != ViewOp::view) refuse("expected '='");
-      step.dtype = parse_dtype(name);
-      return;
-    }
+    if (step.op == ViewOp::view && accept_dtype(step)) return;
+    const std::string name = word();
+    if (!name.empty() && !accept("=")) refuse("expected '='");
     const auto parameter =
         name.empty() ? parameters.begin() + static_cast<std::ptrdiff_t>(position)
                      : std::ranges::find_if(
@@ -156,6 +154,20 @@ class Parser : detail::Scanner {
     const char next = peek();
     given.is_list = parameter->kind >= Parameter::list && (accept("(") || accept("["));
     given.is_list ? until(next == '(' ? ")" : "]", take_number) : take_number();
+  }
+
+  /// Such as `int16`, `torch.int16` or `dtype="int16"`.
+  bool accept_dtype(ViewStep& step) {
+    if (accept("dtype=")) {
+      peek();
+    } else if (at_number() || at("(") || at("[") || at("shape")) {
+      return false;
+    }
+    std::string name(rest_.substr(0, rest_.find_first_of(",)")));
+    rest_.remove_prefix(name.size());
+    std::erase_if(name, [](char c) { return c == '"' || c == '\''; });
+    step.dtype = parse_dtype(name, {"--view"});
+    return true;
   }
 
   void fill_defaults(const std::string& method, const std::vector<Parameter>& parameters,

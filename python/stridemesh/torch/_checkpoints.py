@@ -131,10 +131,10 @@ def save(
     state: Any,
     *,
     keep_last: int | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     rename: Rename | Mapping[str, str] | None = None,
     metadata: Mapping[str, str] | None = None,
-    max_file_bytes: int | None = None,
+    max_file_bytes: int | str | None = None,
     progress: Progress | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> None:
@@ -157,10 +157,10 @@ def save_async(
     state: Any,
     *,
     keep_last: int | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     rename: Rename | Mapping[str, str] | None = None,
     metadata: Mapping[str, str] | None = None,
-    max_file_bytes: int | None = None,
+    max_file_bytes: int | str | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> SaveHandle:
     """save() in the background. It returns once it has copied the shards, which may then change.

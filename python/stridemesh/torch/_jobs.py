@@ -2,6 +2,7 @@
 
 import atexit
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
@@ -116,8 +117,8 @@ def context(
     process_group: dist.ProcessGroup | None = None,
     *,
     comm: Literal["auto", "gloo", "nccl"] | None = None,
-    timeout: float | None = None,
-    staging_bytes: int | None = None,
+    timeout: float | str | timedelta | None = None,
+    staging_bytes: int | str | None = None,
     direct_copies: bool | None = None,
     renew: bool = False,
 ) -> Context:
@@ -130,14 +131,16 @@ def context(
     memory goes between the ranks of a host through shared memory.
     """
     group = _resolve("context", process_group)
+    seconds, staging = _bridge.read_limits(timeout, staging_bytes)
+    transport = None if comm is None else str(comm).strip().lower()
     if renew or group not in _jobs:
-        return _start(group, comm or "auto", timeout, staging_bytes, direct_copies).context
+        return _start(group, transport or "auto", seconds, staging, direct_copies).context
     job = _jobs[group]
     ctx = job.context
     if (
-        comm not in (None, job.comm)
-        or timeout not in (None, ctx.timeout)
-        or staging_bytes not in (None, ctx.staging_bytes)
+        transport not in (None, job.comm)
+        or seconds not in (None, ctx.timeout)
+        or staging not in (None, ctx.staging_bytes)
         or direct_copies not in (None, ctx.direct_copies)
     ):
         raise ValueError(

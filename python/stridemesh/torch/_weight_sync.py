@@ -3,6 +3,7 @@
 import fnmatch
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from os import PathLike
 from typing import Any, SupportsIndex
 
@@ -209,7 +210,7 @@ class Subscriber(_core.Subscriber):
     def pull(
         self,
         version: SupportsIndex | None = None,
-        timeout: float | None = None,
+        timeout: float | str | timedelta | None = None,
         targets: Any = None,
         *,
         again: bool = False,
