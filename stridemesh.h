@@ -5,9 +5,11 @@
 #include <stridemesh/dense/allocator.h>
 #include <stridemesh/dense/dense_tensor.h>
 #include <stridemesh/dense/lod.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dense/views.h>
 #include <stridemesh/dist/execute/context.h>
 #include <stridemesh/dist/layout/layout_spec.h>
+#include <stridemesh/dist/layout/picture.h>
 #include <stridemesh/dist/ops/call_kernel.h>
 #include <stridemesh/dist/ops/cat.h>
 #include <stridemesh/dist/ops/copy.h>

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <future>
 
+#include <stridemesh/dense/parse.h>
+
 #include "fixtures.h"
 
 namespace stridemesh::test {
@@ -203,7 +205,7 @@ TEST(ReshardAsync, RunsWhileTheCallerDoesOtherWork) {
 
 /// Takes some GiB and seconds, so it runs only when asked for.
 TEST(Slow, OffsetsCountsAndMessagesPassTwoToThe31) {
-  if (std::getenv("STRIDEMESH_SLOW_TESTS") == nullptr)
+  if (!detail::environment_switch("STRIDEMESH_SLOW_TESTS"))
     GTEST_SKIP() << "set STRIDEMESH_SLOW_TESTS=1";
   on_ranks(2, [](const Context& ctx) {
     constexpr std::int64_t kSize = (std::int64_t{1} << 31) + 16;

@@ -184,6 +184,16 @@ class PlanTest(CommandTest):
                 for key in ["shape", "bytes_moved"]:
                     self.assertEqual(plan[key], run[key])
 
+    def test_options_as_people_type_them(self) -> None:
+        plain = "--shape 8x8 --dtype bfloat16 --mesh 2x2 --placements S0,R --view '.view(int16)'"
+        typed = "--shape 8,8 --dtype BF16 --mesh 2X2 --placements s0,r --view '.view(torch.short)'"
+        plain += " --to R,S1 --to-ranks 4:8"
+        typed += " --to '(Replicate(), Shard(dim=1))' --to-ranks '[4, 5-7]'"
+        self.assertEqual(
+            self.succeed(COMMAND, "plan", *shlex.split(typed)),
+            self.succeed(COMMAND, "plan", *shlex.split(plain)),
+        )
+
     def test_16384_ranks(self) -> None:
         layouts = "--mesh 128x128 --placements S0,S1 --to S1,S0"
         plan = self.report(f"plan --shape 8192x8192 --dtype bfloat16 {layouts}")
@@ -212,6 +222,11 @@ class LaunchTest(CommandTest):
         self.assertEqual(printed, ["a b|-n|--|"] * 3)
         self.assertEqual(self.call(*launch, "--", "sh", "-c", "exit 7").returncode, 7)
 
+    def test_mpiruns_flag_for_the_ranks(self) -> None:
+        self.assertEqual(self.succeed(COMMAND, "launch", "-np", 2, "echo", "-np"), "-np\n" * 2)
+        for flag in ["-np2", "-np=2", "-n=2", "--np 2", "-n 4 -np 2"]:
+            self.assertEqual(self.report(f"verify --threads --cases 1 {flag}")["world_size"], 2)
+
 
 class BadInputTest(CommandTest):
     def refused(self, line: str, cause: str, **environment: str) -> None:
@@ -238,6 +253,7 @@ class BadInputTest(CommandTest):
         self.refused(f"{run} --device cuda", "cuda needs a GPU", CUDA_VISIBLE_DEVICES="")
         self.refused(f"{run} --device cpu --comm nccl", "nccl needs the device cuda")
         self.refused(run, "STRIDEMESH_TIMEOUT", STRIDEMESH_TIMEOUT="soon")
+        self.refused(run, "STRIDEMESH_PROGRESS='loud'", STRIDEMESH_PROGRESS="loud")
         self.refused("run -n 4 --output absent/out.npy", "absent")
 
     def test_one_message_from_a_job_that_is_joined(self) -> None:

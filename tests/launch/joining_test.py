@@ -49,9 +49,9 @@ class JoiningTest(ScenarioTest):
             self.assertEqual(self.size_of("size", STRIDEMESH_ALONE="1", **environment), "0 of 1\n")
         self.assertEqual(self.passes("alone", 2), "0 of 1\n" * 2)
         self.assertEqual(self.passes("size", 2, STRIDEMESH_ALONE="1"), "0 of 1\n" * 2)
-        finished = self.call(COMMAND, "verify", STRIDEMESH_ALONE="yes")
+        finished = self.call(COMMAND, "verify", STRIDEMESH_ALONE="maybe")
         self.assertEqual(finished.returncode, 2)
-        self.assertIn("STRIDEMESH_ALONE must be 0 or 1, but it is 'yes'", finished.stderr)
+        self.assertIn("STRIDEMESH_ALONE='maybe' as a switch", finished.stderr)
 
     def test_one_process_is_one_rank(self) -> None:
         for environment in [

@@ -48,7 +48,7 @@ class MpiJobTest(ScenarioTest):
         names = {event.get("name") for event in self.trace()}
         self.assertIn("send", names)
         self.assertNotIn("fingerprint", names)
-        self.fails("traced", "must be 0 or 1, but it is 'no'", STRIDEMESH_FINGERPRINTS="no")
+        self.fails("traced", "'maybe' as a switch", STRIDEMESH_FINGERPRINTS="maybe")
 
     def test_a_rank_exits_with_an_error(self) -> None:
         self.fails("exits", "rank 1, which has already finished with status 7", ranks=4)
@@ -130,7 +130,10 @@ class MpiJobTest(ScenarioTest):
     def test_long_messages_go_in_chunks(self) -> None:
         self.passes("chunks", 2)
 
-    @unittest.skipUnless(os.environ.get("STRIDEMESH_SLOW_TESTS"), "needs STRIDEMESH_SLOW_TESTS=1")
+    @unittest.skipUnless(
+        os.environ.get("STRIDEMESH_SLOW_TESTS", "").lower() in ("1", "on", "true", "yes", "y"),
+        "needs STRIDEMESH_SLOW_TESTS=1",
+    )
     def test_a_message_passes_2_gib(self) -> None:
         for direct_copies in "01":
             self.passes("huge", 2, STRIDEMESH_DIRECT_COPIES=direct_copies)

@@ -214,7 +214,7 @@ def test_convert_refuses_bad_options(tmp_path: Path) -> None:
     for words, cause in {
         "out.npz": "must be a folder or end in .safetensors",
         "out --dtype int8": "dtype must be float16",
-        "out --max-file-bytes 2G": "such as 2GB",
+        "out --max-file-bytes lots": "such as 2GB",
         "out.safetensors --max-file-bytes 2GB": "needs a folder",
         "out --prefix model.": "begins with 'model.'",
     }.items():

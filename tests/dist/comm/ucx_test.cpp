@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dist/sync/control.h>
 #include <stridemesh/dist/transport/thread_communicator.h>
 #include <stridemesh/dist/transport/ucx_communicator.h>
@@ -194,7 +195,7 @@ TEST_F(Ucx, OutlivesAForkedChildThatDropsIt) {
 }
 
 TEST_F(Ucx, CarriesMoreThanTwoGibibytes) {
-  if (std::getenv("STRIDEMESH_SLOW_TESTS") == nullptr) GTEST_SKIP() << "it needs 5 GiB";
+  if (!detail::environment_switch("STRIDEMESH_SLOW_TESTS")) GTEST_SKIP() << "it needs 5 GiB";
   on_ucx_ranks(2, [](Comm& comm) {
     Buffer bytes((std::size_t{1} << 31) + 5);
     const std::array places{std::size_t{0}, bytes.size() / 2, bytes.size() - 1};

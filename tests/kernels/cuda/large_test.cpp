@@ -7,6 +7,7 @@
 
 #include <gmock/gmock.h>
 
+#include <stridemesh/dense/parse.h>
 #include <stridemesh/dense/views.h>
 #include <stridemesh/kernels/registry.h>
 #include <stridemesh/transform/copy.h>
@@ -27,7 +28,8 @@ class LargeTensors : public OnEachDevice {
 STRIDEMESH_ON_EACH_DEVICE(LargeTensors);
 
 TEST_P(LargeTensors, ComputePast2To31Elements) {
-  const bool is_large = GetParam() == DeviceType::cuda && std::getenv("STRIDEMESH_SLOW_TESTS");
+  const bool is_large =
+      GetParam() == DeviceType::cuda && detail::environment_switch("STRIDEMESH_SLOW_TESTS");
   // Elsewhere a small tensor checks the test itself.
   const std::int64_t side = is_large ? 46400 : 300;
   const std::int64_t count = side * side;
