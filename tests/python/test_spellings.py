@@ -161,3 +161,13 @@ def test_run_reads_and_writes_safetensors(tmp_path: Path) -> None:
     for more, cause in [([], "pick one with --tensor"), (["--tensor", "c"], "'c'")]:
         finished = call(COMMAND, "run", "--input", "in.safetensors", *more, cwd=tmp_path)
         assert finished.returncode == 2 and cause in finished.stderr
+
+
+def test_the_waits_of_a_weight_sync() -> None:
+    ctx = context()
+    out = sm.Publisher(ctx, {"w": sm.ones(2)}, deadline="1min", timeout=timedelta(minutes=1))
+    assert out.wait_for_engines(1, timeout="1ms") == 0
+    target = sm.zeros(2)
+    weights = sm.Subscriber(ctx=context(), ticket=out.ticket, targets={"w": target}, timeout="30s")
+    out.publish(version=1)
+    assert weights.pull(timeout="30s") == 1 and target.tolist() == [1, 1]
