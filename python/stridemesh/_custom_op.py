@@ -131,7 +131,7 @@ class CustomOp:
         return self._op(*tensors, *others, _checksum(self._name, others), out=out)
 
     def gradient(self, function: Function) -> Function:
-        """Decorates function(dout, *arguments), which returns one gradient for each tensor.
+        """Decorates `function(dout, *arguments)`, which returns one gradient for each tensor.
 
         It works on the tensors as they were passed, and not on shards. With several results,
         `dout` is a tuple. A gradient may be None where none is ever needed.
