@@ -8,7 +8,7 @@ import re
 from pages import Snippet
 
 INCLUDE = re.compile(r"^#include .*", re.MULTILINE)
-HEADERS = ["<iostream>", "<map>", "<stdexcept>", "<string>", "<stridemesh/stridemesh.h>"]
+HEADERS = ["<cmath>", "<cstring>", "<iostream>", "<map>", "<stridemesh/stridemesh.h>"]
 
 PRELUDE = """
 namespace sm = stridemesh;
