@@ -35,7 +35,9 @@ def _definition(snippet: Snippet) -> str:
     is_whole = is_gtest(snippet) or "int main(" in snippet.text
     outside, inside = "", ""
     for part in snippet.parts:
-        shown = f'{part.before}#line {part.line} "{snippet.page}"\n{part.code}'
+        # Errors in hidden code get the line of the block too.
+        place = f'#line {part.line} "{snippet.page}"\n'
+        shown = place + part.before + place + part.code
         if is_whole:
             outside += shown + part.after
         elif part.is_global:

@@ -29,6 +29,7 @@ sys.path.insert(0, str(BUILD_DIR / "python"))
 os.environ["PYTHONPATH"] = str(BUILD_DIR / "python")
 os.environ["PATH"] = f"{COMMAND.parent}:{Path(sys.executable).parent}:{os.environ['PATH']}"
 os.environ |= {"OMP_NUM_THREADS": "1", "STRIDEMESH_TIMEOUT": "60", "PYTHONDONTWRITEBYTECODE": "1"}
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 SNIPPETS = [snippet for page in PAGES for snippet in read_snippets(page)]
 NEEDS_TORCH = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
@@ -179,6 +180,7 @@ def test_shell(snippet: Snippet, folder: Path, request: pytest.FixtureRequest) -
             file.chmod(0o755)
         else:
             file.write_text(python_source(other))
+    os.environ["PET_MASTER_PORT"] = torch_job.free_port()  # For torchrun.
     check(snippet, *call(folder, "bash", "-e", "-o", "pipefail", "-c", snippet.text))
 
 

@@ -33,11 +33,14 @@ def _run_rank(script: Path, environment: dict[str, str]) -> None:
         dist.barrier()
 
 
+def free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
 def run(script: Path, ranks: int, seconds: float) -> tuple[int, str]:
     """Returns the first status other than 0, and what all ranks printed."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     running = {}
     for rank in map(str, range(ranks)):
