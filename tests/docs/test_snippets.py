@@ -115,7 +115,8 @@ def files_used_by(shell: Snippet) -> list[Snippet]:
 @pytest.fixture(scope="session")
 def compiled(request: pytest.FixtureRequest, configure: list[object]) -> Path:
     """The program that holds the C++ snippets of the tests that were selected."""
-    chosen = [item.callspec.params.get("snippet") for item in request.session.items]
+    tests = [item for item in request.session.items if hasattr(item, "callspec")]
+    chosen = [test.callspec.params.get("snippet") for test in tests]
     chosen += [file for snippet in chosen if snippet for file in files_used_by(snippet)]
     snippets = [s for s in SNIPPETS if s.language == "cpp" and s in chosen]
     write_if_changed(WORK_DIR / "snippets.cpp", cpp_program.source(snippets))
