@@ -20,6 +20,7 @@ if(PROJECT_IS_TOP_LEVEL)
 endif()
 
 include(cmake/dependencies.cmake)
+include(cmake/mpi.cmake)
 include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 
@@ -31,6 +32,13 @@ stridemesh_add_shared_library(stridemesh stridemesh_objects)
 add_library(stridemesh::stridemesh ALIAS stridemesh)
 # A program that calls CUDA links a runtime of its own.
 target_link_options(stridemesh PRIVATE LINKER:--exclude-libs,libcudart_static.a)
+if(STRIDEMESH_LINKS_MPI)
+  target_link_libraries(stridemesh PUBLIC MPI::MPI_CXX)
+else()
+  foreach(headers IN LISTS STRIDEMESH_MPI_HEADERS)
+    stridemesh_add_mpi_module(stridemesh ${headers})
+  endforeach()
+endif()
 
 # The tests start their ranks with the command.
 if(STRIDEMESH_BUILD_COMMAND OR STRIDEMESH_BUILD_TESTS)

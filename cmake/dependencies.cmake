@@ -8,13 +8,9 @@ find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(hwy REQUIRED CONFIG)
 find_package(ZLIB REQUIRED)
-find_package(MPI REQUIRED COMPONENTS CXX)
 # It is not linked: the first matmul loads it.
 find_library(STRIDEMESH_OPENBLAS_LIBRARY
   NAMES libopenblas.so.0 libopenblas${CMAKE_SHARED_LIBRARY_SUFFIX} NAMES_PER_DIR REQUIRED
   DOC "OpenBLAS, as a shared library")
 # Nor is this: the first job that crosses hosts without MPI loads it.
 find_package(UCX 1.13)
-
-# Leaves out the C++ bindings, which MPI 3 has dropped.
-set(STRIDEMESH_MPI_DEFINITIONS OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)

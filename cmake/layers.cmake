@@ -17,7 +17,10 @@ target_link_libraries(stridemesh_headers INTERFACE Boost::headers)
 
 # Every object of the library, with what it links. An archive would drop the ones that only register
 # an op. The emulator has its own kernels in place of nvcc's, so it takes the host's objects alone.
+# The layers' objects are those without the code that reaches MPI.
+add_library(stridemesh_layer_objects INTERFACE)
 add_library(stridemesh_host_objects INTERFACE)
+target_link_libraries(stridemesh_host_objects INTERFACE stridemesh_layer_objects)
 add_library(stridemesh_objects INTERFACE)
 target_link_libraries(stridemesh_objects INTERFACE stridemesh_host_objects)
 
@@ -31,23 +34,28 @@ function(stridemesh_enable_warnings target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
 
-# stridemesh_add_layer(<layer> <source>...) defines the object library stridemesh_<layer>.
-function(stridemesh_add_layer layer)
-  set(target stridemesh_${layer})
+# stridemesh_add_objects(<target> <collection> <source>...) defines an object library, and adds it
+# to one of the collections above.
+function(stridemesh_add_objects target collection)
   add_library(${target} OBJECT ${ARGN})
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_link_libraries(${target} PUBLIC stridemesh_headers)
-  target_sources(stridemesh_host_objects INTERFACE $<TARGET_OBJECTS:${target}>)
-  target_link_libraries(stridemesh_host_objects INTERFACE ${target})
+  target_sources(${collection} INTERFACE $<TARGET_OBJECTS:${target}>)
+  target_link_libraries(${collection} INTERFACE ${target})
   # Without it g++ inlines no public function in position-independent code.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-semantic-interposition>)
   stridemesh_enable_warnings(${target})
 endfunction()
 
+# stridemesh_add_layer(<layer> <source>...) defines the object library stridemesh_<layer>.
+function(stridemesh_add_layer layer)
+  stridemesh_add_objects(stridemesh_${layer} stridemesh_layer_objects ${ARGN})
+endfunction()
+
 # stridemesh_add_shared_library(<target> <objects>...) links a libstridemesh.so.
 function(stridemesh_add_shared_library target)
   add_library(${target} SHARED)
-  target_link_libraries(${target} PRIVATE ${ARGN} PUBLIC Boost::headers MPI::MPI_CXX)
+  target_link_libraries(${target} PRIVATE ${ARGN} PUBLIC Boost::headers)
   target_compile_features(${target} PUBLIC cxx_std_20)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${STRIDEMESH_INCLUDE_DIR}>)
   set(symbols ${PROJECT_SOURCE_DIR}/cmake/symbols.map)
@@ -60,7 +68,12 @@ function(stridemesh_add_shared_library target)
                SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
                LINKER_LANGUAGE CXX
                LINK_DEPENDS ${symbols}
-               INSTALL_RPATH_USE_LINK_PATH ON) # NCCL, say, may lie outside the system's folders.
+               INSTALL_RPATH_USE_LINK_PATH ON) # MPI, say, may lie outside the system's folders.
+  if(STRIDEMESH_HAS_NCCL) # It is not linked, but loaded by its name.
+    cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
+    set_property(TARGET ${target} APPEND PROPERTY BUILD_RPATH ${nccl_folder})
+    set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH ${nccl_folder})
+  endif()
 endfunction()
 
 # For code whose speed does not matter: -O1 compiles much sooner than -O3.

@@ -28,4 +28,11 @@ void* load_library(const char* file, std::span<const char* const> settings) {
   return handle;
 }
 
+std::filesystem::path own_library_folder() {
+  static constexpr char kInLibrary = 0;
+  Dl_info library{};
+  dladdr(&kInLibrary, &library);
+  return std::filesystem::path(library.dli_fname).parent_path();
+}
+
 }  // namespace stridemesh::detail

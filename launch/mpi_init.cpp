@@ -1,4 +1,3 @@
-#include <stridemesh/dense/error.h>
 #include <stridemesh/dist/transport/mpi_communicator.h>
 #include <stridemesh/launch/mpi_init.h>
 #include <stridemesh/launch/startup.h>
@@ -6,9 +5,7 @@
 namespace stridemesh {
 
 Context init_from_mpi(MPI_Comm comm, const InitOptions& options) {
-  if (options.alone) {
-    detail::fail<ValueError>("init", "the option `alone` does not go with an MPI communicator");
-  }
+  detail::refuse_alone_with_mpi(options);
   auto host = detail::make_mpi_communicator(comm, detail::startup_timeout(options));
   return detail::start_on(std::move(host), options, options.device_index, detail::rank_on_host())
       .context;

@@ -11,6 +11,7 @@
 #include <stridemesh/dist/transport/custom_communicator.h>
 #include <stridemesh/dist/transport/host_staged.h>
 #include <stridemesh/dist/transport/mpi_launcher.h>
+#include <stridemesh/dist/transport/mpi_library.h>
 #include <stridemesh/dist/transport/mpi_world.h>
 #include <stridemesh/dist/transport/nccl_communicator.h>
 #include <stridemesh/dist/transport/shared_memory_communicator.h>
@@ -86,10 +87,19 @@ std::vector<GpuReport> gather_gpu_reports(Communicator& host, const DevicePick& 
   return reports;
 }
 
+/// NCCL is large, so only a job that has GPUs and leaves the choice to us loads it here.
+bool all_can_load_nccl(Communicator& host, CommChoice comm, std::span<const GpuReport> reports) {
+  const auto lacks_gpu = [](const GpuReport& report) { return report.identity.empty(); };
+  if (comm != CommChoice::automatic || reports.empty() || std::ranges::any_of(reports, lacks_gpu)) {
+    return false;
+  }
+  return std::ranges::count(all_gather_bytes(host, "init", has_nccl() ? "+" : "-"), "-") == 0;
+}
+
 }  // namespace
 
 Setup choose_setup(DeviceChoice device, CommChoice comm, std::span<const GpuReport> reports,
-                   bool nccl_is_built) {
+                   bool all_have_nccl) {
   const bool wants_nccl = comm == CommChoice::nccl;
   if (device == DeviceChoice::cpu || device == DeviceChoice::custom) {
     const DeviceType type = device == DeviceChoice::cpu ? DeviceType::cpu : DeviceType::custom;
@@ -109,7 +119,7 @@ Setup choose_setup(DeviceChoice device, CommChoice comm, std::span<const GpuRepo
     }
   }
   const bool shared = gpus.size() < reports.size();
-  const bool nccl = wants_nccl || (comm == CommChoice::automatic && nccl_is_built && !shared);
+  const bool nccl = wants_nccl || (comm == CommChoice::automatic && all_have_nccl && !shared);
   return {.cuda = true, .nccl = nccl, .ranks_share_a_gpu = shared};
 }
 
@@ -127,7 +137,8 @@ Startup start_on(std::unique_ptr<Communicator> host, const InitOptions& options,
   const std::vector<GpuReport> reports = custom || options.device == DeviceChoice::cpu
                                              ? std::vector<GpuReport>()
                                              : gather_gpu_reports(*host, pick);
-  const Setup setup = choose_setup(options.device, options.comm, reports, has_nccl());
+  const Setup setup = choose_setup(options.device, options.comm, reports,
+                                   all_can_load_nccl(*host, options.comm, reports));
   Device device = setup.cuda ? pick.of(DeviceType::cuda) : Device::cpu();
   if (custom || options.device == DeviceChoice::cpu) {
     agree(*host, "init", [&] {
@@ -154,6 +165,18 @@ Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* caller_comm,
 std::optional<int> rank_on_host() {
   const std::optional<Launcher> launcher = find_launcher();
   return launcher ? launcher->local_rank : std::nullopt;
+}
+
+Context start_on_mpi_handle(int handle, const InitOptions& options) {
+  refuse_alone_with_mpi(options);
+  auto host = mpi_library().make_communicator(handle, startup_timeout(options));
+  return start_on(std::move(host), options, options.device_index, rank_on_host()).context;
+}
+
+void refuse_alone_with_mpi(const InitOptions& options) {
+  if (options.alone) {
+    fail<ValueError>("init", "the option `alone` does not go with an MPI communicator");
+  }
 }
 
 Startup start(const InitOptions& options, int* argc, char*** argv) {

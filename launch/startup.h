@@ -31,7 +31,7 @@ struct Setup {
 
 /// Decides from every rank's report, so all ranks decide alike. Throws if a choice cannot be met.
 Setup choose_setup(DeviceChoice device, CommChoice comm, std::span<const GpuReport> reports,
-                   bool nccl_is_built);
+                   bool all_have_nccl);
 
 struct Startup {
   Context context;
@@ -54,6 +54,11 @@ std::optional<int> rank_on_host();
 /// The same, with the GPUs and the NCCL communicator that the program has set up.
 Context start_on_nccl(std::unique_ptr<Communicator> host, ncclComm* caller_comm,
                       const ContextOptions& options);
+
+/// init_from_mpi() for code without mpi.h. `handle` is the communicator's handle in Fortran.
+Context start_on_mpi_handle(int handle, const InitOptions& options);
+
+void refuse_alone_with_mpi(const InitOptions& options);
 
 /// init(), which also tells what it chose.
 Startup start(const InitOptions& options, int* argc = nullptr, char*** argv = nullptr);

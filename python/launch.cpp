@@ -1,4 +1,3 @@
-#include <array>
 #include <chrono>
 #include <cstdlib>
 #include <memory>
@@ -8,8 +7,9 @@
 
 #include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/transport/mpi_launcher.h>
-#include <stridemesh/launch/mpi_init.h>
+#include <stridemesh/dist/transport/mpi_library.h>
 #include <stridemesh/launch/run_threads.h>
+#include <stridemesh/launch/startup.h>
 #include <stridemesh/transform/generate.h>
 
 #include "families.h"
@@ -49,7 +49,7 @@ ContextOptions context_options(Timeout timeout, Bytes staging_bytes, Switch fing
 }
 
 /// A communicator's handle means something only to the MPI library that made it.
-MPI_Comm from_mpi4py(const Site& site, nb::handle comm) {
+int from_mpi4py(const Site& site, nb::handle comm) {
   const nb::object mpi = nb::module_::import_("sys").attr("modules").attr("get")("mpi4py.MPI");
   if (mpi.is_none() || !nb::isinstance(comm, mpi.attr("Comm"))) {
     refuse(site, "an mpi4py communicator", comm);
@@ -60,16 +60,11 @@ MPI_Comm from_mpi4py(const Site& site, nb::handle comm) {
   if (nb::cast<bool>(mpi.attr("Is_finalized")()) || !nb::cast<bool>(mpi.attr("Is_initialized")())) {
     fail<ValueError>(site.op, "MPI is not running");
   }
-  int started = 0;
-  MPI_Initialized(&started);
-  if (started == 0) {
-    std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> own{};
-    int length = 0;
-    MPI_Get_library_version(own.data(), &length);
+  if (!detail::mpi_was_started()) {
     fail<ValueError>(site.op, "mpi4py has loaded another MPI library than stridemesh's, which is ",
-                     own.data());
+                     detail::mpi_library().name());
   }
-  return MPI_Comm_f2c(nb::cast<MPI_Fint>(comm.attr("py2f")()));
+  return nb::cast<int>(comm.attr("py2f")());
 }
 
 void read_device(const Site& site, nb::handle device, InitOptions& options) {
@@ -101,7 +96,7 @@ Context start(nb::handle device, nb::handle comm, nb::handle mpi_comm, Timeout t
       .context = context_options(timeout, staging_bytes, fingerprints, direct_copies),
       .alone = alone};
   read_device({kOp, "device"}, device, options);
-  std::optional<MPI_Comm> ranks;
+  std::optional<int> ranks;
   if (mpi_comm.is_none() && nb::hasattr(comm, "py2f")) {
     ranks = from_mpi4py({kOp, "comm"}, comm);
   } else {
@@ -111,7 +106,7 @@ Context start(nb::handle device, nb::handle comm, nb::handle mpi_comm, Timeout t
   }
   Context context = [&] {
     const WithoutGil released;
-    return ranks ? init_from_mpi(*ranks, options) : init(options);
+    return ranks ? detail::start_on_mpi_handle(*ranks, options) : init(options);
   }();
   update_os_environ();
   return context;

@@ -105,7 +105,12 @@ class CudaBackend final : public DeviceBackend {
     if (status_ == cudaSuccess || status_ == cudaErrorNoDevice) return "no GPU was found";
     int driver = 0;
     if (cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0) {
-      return "no GPU was found: this machine has no NVIDIA driver";
+      return concat("no GPU was found: this machine has no NVIDIA driver; install one for CUDA ",
+                    CUDART_VERSION / 1000, " or later");
+    }
+    if (status_ == cudaErrorInsufficientDriver) {
+      return concat("no GPU can be used: the NVIDIA driver is for CUDA ", driver / 1000,
+                    "; install one for CUDA ", CUDART_VERSION / 1000, " or later");
     }
     return concat("no GPU can be used: ", cudaGetErrorString(status_));
   }

@@ -1,7 +1,16 @@
+if(STRIDEMESH_LINKS_MPI)
+  stridemesh_add_objects(stridemesh_mpi stridemesh_host_objects ${STRIDEMESH_MPI_SOURCES} mpi_linked.cpp)
+  target_link_libraries(stridemesh_mpi PRIVATE MPI::MPI_CXX)
+  target_compile_definitions(stridemesh_mpi PRIVATE ${STRIDEMESH_MPI_DEFINITIONS})
+else()
+  stridemesh_add_objects(stridemesh_mpi stridemesh_host_objects mpi_loader.cpp)
+endif()
+
 if(STRIDEMESH_HAS_NCCL)
-  target_sources(stridemesh_dist PRIVATE nccl_calls.cpp nccl_communicator.cpp nccl_notices.cpp
-                                         nccl_session.cpp)
-  target_link_libraries(stridemesh_dist PRIVATE NCCL::nccl CUDA::cudart_static)
+  target_sources(stridemesh_dist PRIVATE nccl_calls.cpp nccl_communicator.cpp nccl_library.cpp
+                                         nccl_notices.cpp nccl_session.cpp)
+  target_include_directories(stridemesh_dist SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(stridemesh_dist PRIVATE CUDA::cudart_static)
 else()
   target_sources(stridemesh_dist PRIVATE nccl_stub.cpp)
 endif()

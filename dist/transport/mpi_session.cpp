@@ -13,12 +13,11 @@
 #include <thread>
 #include <utility>
 
-#include <pthread.h>
-
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dense/scalar.h>
 #include <stridemesh/dist/transport/mpi_session.h>
+#include <stridemesh/dist/transport/mpi_world.h>
 
 namespace stridemesh::detail {
 namespace {
@@ -79,11 +78,6 @@ Session& session() {
   return *instance;
 }
 
-bool forked_while_mpi_ran = false;
-// From the start, since the program may start MPI and fork before it first calls the library.
-[[maybe_unused]] const int kForkHandler =
-    pthread_atfork(nullptr, nullptr, [] { forked_while_mpi_ran = mpi_was_started(); });
-
 /// MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI still works.
 int leave_with_host(MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*unused*/) {
   session().wait_until_all_leave();
@@ -92,19 +86,13 @@ int leave_with_host(MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*unu
 
 }  // namespace
 
-bool mpi_was_started() {
-  int started = 0;
-  MPI_Initialized(&started);
-  return started != 0;
-}
-
-bool is_fork_of_a_rank() { return forked_while_mpi_ran; }
-
 bool mpi_is_running() {
-  if (forked_while_mpi_ran) return false;
+  if (is_fork_of_a_rank()) return false;
+  int started = 0;
   int finalized = 0;
+  MPI_Initialized(&started);
   MPI_Finalized(&finalized);
-  return finalized == 0 && mpi_was_started();
+  return started != 0 && finalized == 0;
 }
 
 void check_mpi(std::string_view op, int code) {

@@ -23,12 +23,6 @@
 
 namespace stridemesh::detail {
 
-bool mpi_was_started();
-
-/// Whether this process was forked while MPI ran. It has a copy of MPI's state, which it must not
-/// touch: that shares memory and sockets with the parent.
-bool is_fork_of_a_rank();
-
 /// Started by this process, and not yet finalized.
 bool mpi_is_running();
 

@@ -9,6 +9,10 @@
 
 namespace stridemesh::detail {
 
+/// Whether this process was forked while MPI ran. It has a copy of MPI's state, which it must not
+/// touch: that shares memory and sockets with the parent.
+bool is_fork_of_a_rank();
+
 /// Whether this process must keep out of MPI: it is told to, or it is the child of a rank.
 bool stays_alone();
 

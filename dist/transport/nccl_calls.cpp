@@ -9,6 +9,7 @@
 #include <stridemesh/dense/error.h>
 #include <stridemesh/dist/transport/deadline.h>
 #include <stridemesh/dist/transport/nccl_calls.h>
+#include <stridemesh/dist/transport/nccl_library.h>
 
 namespace stridemesh::detail {
 namespace {
@@ -35,28 +36,29 @@ void wait_for_retiring_threads_at_exit() {
 void finalize_and_free(const std::vector<ncclComm_t>& comms, Seconds timeout) {
   const auto deadline = deadline_after(timeout);
   for (ncclComm_t comm : comms) {  // Every rank has them in the same order.
-    ncclResult_t result = ncclCommFinalize(comm);
+    ncclResult_t result = nccl_library().ncclCommFinalize(comm);
     if (!is_nccl_error(result)) result = nccl_state(comm);
     while (result == ncclInProgress && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(kRetireInterval);
       result = nccl_state(comm);
     }
-    result == ncclSuccess ? ncclCommDestroy(comm) : ncclCommAbort(comm);
+    result == ncclSuccess ? nccl_library().ncclCommDestroy(comm)
+                          : nccl_library().ncclCommAbort(comm);
   }
 }
 
 }  // namespace
 
 std::string describe_nccl_error(ncclResult_t result) {
-  const char* detail = ncclGetLastError(nullptr);
+  const char* detail = nccl_library().ncclGetLastError(nullptr);
   const bool has_detail = detail != nullptr && *detail != '\0';
-  return concat("NCCL failed (", ncclGetErrorString(result), has_detail ? ": " : "",
+  return concat("NCCL failed (", nccl_library().ncclGetErrorString(result), has_detail ? ": " : "",
                 has_detail ? detail : "", ")");
 }
 
 ncclResult_t nccl_state(ncclComm_t comm) {
   ncclResult_t state = ncclSuccess;
-  const ncclResult_t result = ncclCommGetAsyncError(comm, &state);
+  const ncclResult_t result = nccl_library().ncclCommGetAsyncError(comm, &state);
   return result == ncclSuccess ? state : result;
 }
 
@@ -74,7 +76,7 @@ void abort_nccl(int index, const std::vector<ncclComm_t>& comms) {
   std::vector<std::thread> threads;
   threads.reserve(comms.size());
   for (ncclComm_t comm : comms) {
-    threads.push_back(start_gpu_thread(index, [comm] { ncclCommAbort(comm); }));
+    threads.push_back(start_gpu_thread(index, [comm] { nccl_library().ncclCommAbort(comm); }));
   }
   for (std::thread& thread : threads) thread.join();
 }

@@ -15,6 +15,7 @@
 #include <stridemesh/dist/transport/host_staged.h>
 #include <stridemesh/dist/transport/nccl_calls.h>
 #include <stridemesh/dist/transport/nccl_communicator.h>
+#include <stridemesh/dist/transport/nccl_library.h>
 #include <stridemesh/dist/transport/nccl_session.h>
 
 namespace stridemesh::detail {
@@ -170,12 +171,12 @@ class NcclCommunicator final : public Communicator {
     const auto calls = [&](ncclComm_t comm, cudaStream_t stream) {
       for (const Send& send : sends) {
         const ncclResult_t result =
-            ncclSend(send.data, send.bytes, ncclUint8, send.peer, comm, stream);
+            nccl_library().ncclSend(send.data, send.bytes, ncclUint8, send.peer, comm, stream);
         if (is_nccl_error(result)) return result;
       }
       for (const Receive& receive : receives) {
-        const ncclResult_t result =
-            ncclRecv(receive.data, receive.bytes, ncclUint8, receive.peer, comm, stream);
+        const ncclResult_t result = nccl_library().ncclRecv(receive.data, receive.bytes, ncclUint8,
+                                                            receive.peer, comm, stream);
         if (is_nccl_error(result)) return result;
       }
       return ncclSuccess;
@@ -210,17 +211,18 @@ class NcclCommunicator final : public Communicator {
     const auto calls = [&](ncclComm_t comm, cudaStream_t stream) {
       const ncclRedOp_t reduce = nccl_op(call.reduce);
       if (call.kind == Collective::all_gather) {
-        return ncclAllGather(call.in, call.out, count, type, comm, stream);
+        return nccl_library().ncclAllGather(call.in, call.out, count, type, comm, stream);
       }
       if (call.kind == Collective::reduce_scatter) {
-        return ncclReduceScatter(call.in, call.out, count, type, reduce, comm, stream);
+        return nccl_library().ncclReduceScatter(call.in, call.out, count, type, reduce, comm,
+                                                stream);
       }
       if (call.kind == Collective::all_reduce) {
-        return ncclAllReduce(call.in, call.out, count, type, reduce, comm, stream);
+        return nccl_library().ncclAllReduce(call.in, call.out, count, type, reduce, comm, stream);
       }
       const int root = call.ranks.front();
-      return ncclBroadcast(rank() == root ? call.in : call.out, call.out, count, type,
-                           position_in(group, root), comm, stream);
+      return nccl_library().ncclBroadcast(rank() == root ? call.in : call.out, call.out, count,
+                                          type, position_in(group, root), comm, stream);
     };
     Ranks peers = call.ranks;
     std::erase(peers, rank());
@@ -258,9 +260,9 @@ class NcclCommunicator final : public Communicator {
     const auto make_id = [&] {
       if (rank() != ranks.front()) return;
       const cuda::DeviceScope scope(device_.index);
-      const ncclResult_t result = ncclGetUniqueId(&id);
+      const ncclResult_t result = nccl_library().ncclGetUniqueId(&id);
       if (result != ncclSuccess) {
-        fail<CommError>(op, "NCCL cannot start: ", ncclGetErrorString(result));
+        fail<CommError>(op, "NCCL cannot start: ", nccl_library().ncclGetErrorString(result));
       }
     };
     agree_unchecked(*host_, op, make_id, ranks);
@@ -280,12 +282,11 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
-bool has_nccl() { return true; }
-
 std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicator> host,
                                                      Device device,
                                                      std::chrono::duration<double> timeout,
                                                      bool ranks_share_a_gpu) {
+  agree_unchecked(*host, "init", [] { nccl_library(); });
   if (ranks_share_a_gpu) {
     const std::vector<int>& hosts = host->hosts();
     pose_as_own_host(std::ranges::count(hosts, 0) == host->size());
@@ -299,9 +300,10 @@ NcclLink borrow_nccl(std::unique_ptr<Communicator> host, ncclComm* caller_comm,
   agree_unchecked(*host, "init", [&] {
     int rank = 0;
     int size = 0;
-    if (caller_comm == nullptr || ncclCommUserRank(caller_comm, &rank) != ncclSuccess ||
-        ncclCommCount(caller_comm, &size) != ncclSuccess ||
-        ncclCommCuDevice(caller_comm, &index) != ncclSuccess) {
+    if (caller_comm == nullptr ||
+        nccl_library().ncclCommUserRank(caller_comm, &rank) != ncclSuccess ||
+        nccl_library().ncclCommCount(caller_comm, &size) != ncclSuccess ||
+        nccl_library().ncclCommCuDevice(caller_comm, &index) != ncclSuccess) {
       fail<ValueError>("init", "the NCCL communicator of rank ", host->rank(),
                        " is null or not ready");
     }

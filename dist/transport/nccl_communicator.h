@@ -12,7 +12,7 @@ namespace stridemesh::detail {
 /// NCCL takes GPU memory for each communicator. A rank has so many at most, beside the world's.
 inline constexpr int kMostNcclSubgroups = 16;
 
-/// Whether this build has NCCL.
+/// Whether this build has NCCL and can load it, which this then does.
 bool has_nccl();
 
 /// Carries buffers on `device` over NCCL. `host` starts NCCL and carries every CPU exchange. All

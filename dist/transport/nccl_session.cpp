@@ -5,6 +5,7 @@
 #include <stridemesh/dense/interrupt.h>
 #include <stridemesh/dist/transport/deadline.h>
 #include <stridemesh/dist/transport/nccl_calls.h>
+#include <stridemesh/dist/transport/nccl_library.h>
 #include <stridemesh/dist/transport/nccl_session.h>
 
 namespace stridemesh::detail {
@@ -69,8 +70,8 @@ void NcclSession::join_group(std::string_view op, const Ranks& ranks, int positi
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   ncclComm_t comm = nullptr;
-  const ncclResult_t result =
-      ncclCommInitRankConfig(&comm, static_cast<int>(ranks.size()), id, position, &config);
+  const ncclResult_t result = nccl_library().ncclCommInitRankConfig(
+      &comm, static_cast<int>(ranks.size()), id, position, &config);
   if (comm != nullptr) groups_.emplace(ranks, comm);
   settle({std::string(op), ranks}, comm, result);
 }
@@ -83,7 +84,7 @@ void NcclSession::copy_group(const Ranks& ranks, int position, ncclComm_t parent
   // With a non-blocking parent, a thread of NCCL fills it in later, even if we have given up.
   ncclComm_t& slot = lasting_slot();
   const Operation operation{"init", ranks};
-  ncclResult_t result = ncclCommSplit(parent, /*color=*/0, position, &slot, &config);
+  ncclResult_t result = nccl_library().ncclCommSplit(parent, /*color=*/0, position, &slot, &config);
   const std::atomic_ref<ncclComm_t> copy(slot);
   Clock::time_point next_poll = deadline_after(kWaitSlice);
   while (!is_nccl_error(result) && (result == ncclInProgress || copy.load() == nullptr)) {
@@ -126,10 +127,10 @@ Handle NcclSession::enqueue(std::string_view op, const Ranks& group, Ranks peers
 void NcclSession::launch(const Operation& operation, const Ranks& group, const Handle& stream,
                          const Calls& calls) {
   ncclComm_t comm = groups_.at(group);
-  ncclResult_t result = ncclGroupStart();
+  ncclResult_t result = nccl_library().ncclGroupStart();
   if (!is_nccl_error(result)) {
     result = calls(comm, static_cast<cudaStream_t>(stream.get()));
-    const ncclResult_t ended = ncclGroupEnd();
+    const ncclResult_t ended = nccl_library().ncclGroupEnd();
     if (!is_nccl_error(result)) result = ended;
   }
   settle(operation, comm, result);

@@ -37,7 +37,7 @@ std::string machine_name() {
 Context join_ranks(SocketMesh& mesh, const Terms& terms, const LinkSettings& settings) {
   std::unique_ptr<Communicator> comm = mesh.make_communicator(settings.host, settings.timeout);
   const bool offers_gpu =
-      settings.nccl && !terms.deltas && has_nccl() && settings.device.type == DeviceType::cuda;
+      settings.nccl && !terms.deltas && settings.device.type == DeviceType::cuda && has_nccl();
   RecordWriter own;
   own.number(settings.direct_copies);
   own.number(settings.ucx);

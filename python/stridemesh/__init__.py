@@ -11,9 +11,6 @@
 Names, arguments and type promotion follow PyTorch; indexing and negative steps follow NumPy.
 """
 
-from . import _nccl  # noqa: F401
-
-# isort: split
 from . import _core
 from ._block import Block as Block
 from ._core import *  # noqa: F403

@@ -25,5 +25,6 @@ stridemesh_favour_build_time(emulator)
 # With this folder on LD_LIBRARY_PATH, any program that uses the library runs on the emulator.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated)
 stridemesh_add_shared_library(stridemesh_emulated emulator stridemesh_host_objects)
+target_link_libraries(stridemesh_emulated PUBLIC MPI::MPI_CXX)
 target_link_options(stridemesh_emulated PRIVATE LINKER:--wrap=dlopen,--wrap=dlsym,--as-needed)
 target_include_directories(stridemesh_emulated SYSTEM INTERFACE ${cuda_headers})

@@ -11,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include <dlfcn.h>
+
 #include <stridemesh/dense/scalar.h>
 
 #include "emulator/emulator.h"
@@ -154,6 +156,11 @@ void* __real_dlsym(void* library, const char* name);
 void* __wrap_dlopen(const char* name, int flags) {
   const bool is_cublas = name != nullptr && std::string_view(name).starts_with("libcublas.so");
   if (name != nullptr && std::string_view(name) == "libcuda.so.1") return &driver_library;
+  if (name != nullptr && std::string_view(name) == "libnccl.so.2") {
+    Dl_info own{};  // This library exports the emulated NCCL.
+    dladdr(&driver_library, &own);
+    return __real_dlopen(own.dli_fname, flags);
+  }
   return is_cublas ? &cublas_symbols : __real_dlopen(name, flags);
 }
 

@@ -1,6 +1,10 @@
 find_package(CLI11 REQUIRED CONFIG)
-include(mpiexec.cmake)
-stridemesh_match_mpiexec()
+set(mpirun mpiexec)
+if(STRIDEMESH_LINKS_MPI)
+  include(mpiexec.cmake)
+  stridemesh_match_mpiexec()
+  set(mpirun ${MPIEXEC_EXECUTABLE})
+endif()
 
 # All but main(), so that tests can reach it.
 add_library(
@@ -27,8 +31,7 @@ add_subdirectory(../verify verify)
 target_link_libraries(stridemesh_subcommands PUBLIC stridemesh)
 target_sources(stridemesh_subcommands PRIVATE $<TARGET_OBJECTS:stridemesh_boost_json>)
 set_source_files_properties(
-  mpi_exec.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_DEFINITIONS
-                        "STRIDEMESH_MPIRUN=\"${MPIEXEC_EXECUTABLE}\";${STRIDEMESH_MPI_DEFINITIONS}")
+  mpi_exec.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_DEFINITIONS STRIDEMESH_MPIRUN="${mpirun}")
 
 add_executable(stridemesh_command main.cpp)
 add_executable(stridemesh::command ALIAS stridemesh_command)

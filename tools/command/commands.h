@@ -79,6 +79,8 @@ struct ConvertArguments {
 
 int convert(const ConvertArguments& arguments);
 
+bool has_mpirun();
+
 /// Replaces this process with mpirun, so that signals and the exit code pass straight through.
 [[noreturn]] void launch(int ranks, const std::vector<std::string>& program);
 

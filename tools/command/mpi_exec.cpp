@@ -9,7 +9,6 @@
 #include <thread>
 
 #include <fcntl.h>
-#include <mpi.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -25,14 +24,6 @@ namespace stridemesh::command {
 namespace {
 
 using detail::fail;
-
-/// 0 for any other MPI, whose launcher gets only the standard's `-n`. MPICH's needs no more: it
-/// runs as root, takes any number of ranks, binds none and passes the whole environment on.
-#ifdef OPEN_MPI
-constexpr int kOpenMpiVersion = OMPI_MAJOR_VERSION;
-#else
-constexpr int kOpenMpiVersion = 0;
-#endif
 
 bool can_run(const std::filesystem::path& path) {
   std::error_code ignored;
@@ -51,14 +42,53 @@ std::optional<std::string> find_program(const std::string& name) {
   return can_run(name) ? std::optional(name) : std::nullopt;
 }
 
-/// The launcher of the MPI that we were built with: another one would start ranks that never meet.
-std::string find_mpirun() {
-  for (const char* name : {STRIDEMESH_MPIRUN, "mpirun"}) {
-    if (const auto found = find_program(name)) return *found;
-  }
-  fail<IoError>("launch", "cannot find " STRIDEMESH_MPIRUN
-                          ", the launcher of the MPI that stridemesh was built with");
+/// Returns only if it fails.
+void execute(std::vector<std::string>& command) {
+  std::vector<char*> argv;
+  argv.reserve(command.size() + 1);
+  for (std::string& word : command) argv.push_back(word.data());
+  argv.push_back(nullptr);
+  execv(argv.front(), argv.data());
 }
+
+/// The launcher of the MPI that is linked: another one would start ranks that never meet. Where
+/// none is linked, it is the first on the PATH, and the ranks load its MPI.
+std::optional<std::string> find_mpirun() {
+  for (const char* name : {STRIDEMESH_MPIRUN, "mpirun"}) {
+    if (auto found = find_program(name)) return found;
+  }
+  return std::nullopt;
+}
+
+/// 0 for any other MPI, whose launcher gets only the standard's `-n`. MPICH's needs no more: it
+/// runs as root, takes any number of ranks, binds none and passes the whole environment on.
+int open_mpi_version_of(const std::string& mpirun) {
+  std::array ends{-1, -1};
+  const pid_t child = pipe2(ends.data(), O_CLOEXEC) == 0 ? fork() : -1;
+  if (child < 0) fail<Error>("launch", "cannot start ", mpirun, ": ", std::strerror(errno));
+  if (child == 0) {
+    dup2(ends[1], STDOUT_FILENO);
+    dup2(ends[1], STDERR_FILENO);
+    std::vector<std::string> command{mpirun, "--version"};
+    execute(command);
+    _exit(127);
+  }
+  close(ends[1]);
+  std::string report;
+  for (char letter = 0; read(ends[0], &letter, 1) > 0;) report += letter;
+  close(ends[0]);
+  waitpid(child, nullptr, 0);
+  for (const std::string_view name : {"(Open MPI) ", "(OpenRTE) "}) {
+    const std::size_t at = report.find(name);
+    if (at != std::string::npos) return std::atoi(&report[at + name.size()]);
+  }
+  return 0;
+}
+
+struct Mpirun {
+  std::vector<std::string> command;
+  int open_mpi_version;
+};
 
 int usable_cpus() {
   cpu_set_t cpus;
@@ -74,23 +104,31 @@ bool in_allocation() {
 }
 
 /// Also sets the environment that the ranks inherit, except what the user has set.
-std::vector<std::string> prepare_mpirun(int ranks) {
+Mpirun prepare_mpirun(int ranks) {
+  const std::optional<std::string> mpirun = find_mpirun();
+  if (!mpirun) {
+    fail<IoError>("launch", "cannot find " STRIDEMESH_MPIRUN ", the launcher of MPI. ",
+                  STRIDEMESH_MPIRUN[0] == '/'
+                      ? "Install the MPI that stridemesh was built with"
+                      : "Install an MPI with `pip install mpich` or `apt-get install openmpi-bin`");
+  }
   detail::forget_launcher();
+  const int version = open_mpi_version_of(*mpirun);
   // Unbound, the ranks must not each start a thread on every core.
   const int cpus = usable_cpus();
   setenv("OMP_NUM_THREADS", std::to_string(std::max(1, cpus / ranks)).c_str(), /*replace=*/0);
-  std::vector<std::string> command{find_mpirun(), "-n", std::to_string(ranks)};
-  if (kOpenMpiVersion == 0) return command;
+  std::vector<std::string> command{*mpirun, "-n", std::to_string(ranks)};
+  if (version == 0) return {command, version};
 
   // By default it binds one or two ranks to a core each, which leaves OpenMP a single thread.
   command.insert(command.end(), {"--oversubscribe", "--bind-to", "none", "-x", "OMP_NUM_THREADS"});
   if (geteuid() == 0) command.emplace_back("--allow-run-as-root");
   if (ranks > cpus) setenv("OMPI_MCA_mpi_yield_when_idle", "1", /*replace=*/0);
   // Ranks on one host need no network, yet each would complain of a private IPv6 address.
-  if (kOpenMpiVersion >= 5 && !in_allocation()) {
+  if (version >= 5 && !in_allocation()) {
     setenv("OMPI_MCA_btl_tcp_disable_family", "6", /*replace=*/0);
   }
-  return command;
+  return {command, version};
 }
 
 /// Copies what mpirun writes to stderr, without its remark that a rank's exit code was not 0. Open
@@ -115,23 +153,16 @@ void relay_errors(int from) {
   std::cerr << held;
 }
 
-/// Returns only if it fails.
-void execute(std::vector<std::string>& command) {
-  std::vector<char*> argv;
-  argv.reserve(command.size() + 1);
-  for (std::string& word : command) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  execv(argv.front(), argv.data());
-}
-
 }  // namespace
+
+bool has_mpirun() { return find_mpirun().has_value(); }
 
 void launch(int ranks, const std::vector<std::string>& program) {
   if (program.empty()) fail<ValueError>("launch", "name the program to start; see --help");
   if (!find_program(program.front())) {
     fail<IoError>("launch", "cannot find an executable '", program.front(), "'");
   }
-  std::vector<std::string> command = prepare_mpirun(ranks);
+  std::vector<std::string> command = prepare_mpirun(ranks).command;
   command.insert(command.end(), program.begin(), program.end());
   execute(command);
   fail<Error>("launch", "cannot start ", command.front(), ": ", std::strerror(errno));
@@ -142,13 +173,14 @@ int relaunch_self(int ranks, const std::vector<std::string>& arguments) {
   // Spares the second that mpirun waits before it passes a non-zero exit code on.
   setenv("OMPI_MCA_odls_base_sigkill_timeout", "0", /*replace=*/0);
   unsetenv("STRIDEMESH_ALONE");  // Or each rank would start ranks in turn.
-  std::vector<std::string> command = prepare_mpirun(ranks);
-  if (kOpenMpiVersion == 4) command.emplace_back("--quiet");
+  Mpirun mpirun = prepare_mpirun(ranks);
+  std::vector<std::string>& command = mpirun.command;
+  if (mpirun.open_mpi_version == 4) command.emplace_back("--quiet");
   command.push_back(std::filesystem::read_symlink("/proc/self/exe"));
   command.insert(command.end(), arguments.begin(), arguments.end());
 
   std::array errors{-1, -1};
-  const bool relays = kOpenMpiVersion >= 5 && pipe2(errors.data(), O_CLOEXEC) == 0;
+  const bool relays = mpirun.open_mpi_version >= 5 && pipe2(errors.data(), O_CLOEXEC) == 0;
   const pid_t child = fork();
   if (child == 0) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);  // No rank outlives the command.

@@ -18,6 +18,7 @@
 #include <stridemesh/dist/transport/deadline.h>
 #include <stridemesh/kernels/cpu/simd.h>
 #include <stridemesh/kernels/element_op.h>
+#include <stridemesh/launch/run_threads.h>
 #include <stridemesh/tools/command/commands.h>
 #include <stridemesh/tools/command/progress_line.h>
 #include <stridemesh/tools/command/run_check.h>
@@ -263,6 +264,10 @@ int run(const RunOptions& options, const std::vector<std::string>& arguments) {
   if (options.start.needs_launch()) {
     // Refuses what it can before any rank starts.
     parse_job(job_text(options), options.start.ranks);
+    if (options.start.falls_back_to_threads()) {
+      const auto run_rank = [&](const Context& context) { return Run(options, context)(); };
+      return run_threads(*options.start.ranks, run_rank).front();
+    }
     return relaunch_self(*options.start.ranks, arguments);
   }
   return Run(options, join_job("run", options.start))();

@@ -7,6 +7,7 @@
 #include <stridemesh/dist/transport/mpi_launcher.h>
 #include <stridemesh/dist/transport/mpi_world.h>
 #include <stridemesh/launch/startup.h>
+#include <stridemesh/tools/command/commands.h>
 #include <stridemesh/tools/command/start.h>
 
 namespace stridemesh::command {
@@ -18,6 +19,11 @@ bool StartOptions::needs_launch() const {
   const bool only_has_variables = launcher && launcher->kind == detail::Launcher::Kind::torchrun &&
                                   std::getenv("TORCHELASTIC_RUN_ID") == nullptr;
   return only_has_variables || !detail::in_mpi_job();
+}
+
+bool StartOptions::falls_back_to_threads() const {
+  return needs_launch() && device != DeviceChoice::cuda && comm == CommChoice::automatic &&
+         !has_mpirun();
 }
 
 Context join_job(std::string_view command, const StartOptions& options) {

@@ -18,6 +18,9 @@ struct StartOptions {
 
   /// Whether this process must start the ranks, and is not one of them.
   bool needs_launch() const;
+  /// Whether those ranks are threads: there is no MPI, and the options ask for nothing that needs
+  /// it.
+  bool falls_back_to_threads() const;
 };
 
 /// Joins the job that this process was started in, or is one rank alone.

@@ -118,7 +118,7 @@ int verify_on(const Context& context, const VerifyOptions& options, std::ostream
 }
 
 int verify(const VerifyOptions& options, const std::vector<std::string>& arguments) {
-  if (options.threads) return verify_on_threads(options);
+  if (options.threads || options.start.falls_back_to_threads()) return verify_on_threads(options);
   if (options.start.needs_launch()) return relaunch_self(*options.start.ranks, arguments);
   return verify_on(join_job("verify", options.start), options, std::cout);
 }

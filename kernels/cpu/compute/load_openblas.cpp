@@ -29,6 +29,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kSystemOpenblas = "libopenblas.so.0";
+/// The wheel's. Under this name, no other module can take it for the system's.
+constexpr const char* kBundledOpenblas = "libstridemesh_openblas.so";
 
 template <class... Parts>
 [[noreturn]] void cannot_load(const Parts&... cause) {
@@ -167,6 +169,8 @@ fs::path private_copy_of(const fs::path& file) {
 }  // namespace
 
 void* load_openblas(fs::path file) {
+  const fs::path bundled = own_library_folder() / kBundledOpenblas;
+  if (access(bundled.c_str(), R_OK) == 0) file = bundled;
   if (access(file.c_str(), R_OK) != 0) file = kSystemOpenblas;
   const fs::path loaded = loaded_file(file);
   const bool sees_another = dlsym(RTLD_DEFAULT, "gotoblas") != nullptr ||

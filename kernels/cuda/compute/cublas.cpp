@@ -67,7 +67,8 @@ class Cublas {
     }
     if (library == nullptr) {
       fail<DeviceError>(kMatmul, "cannot load ", name,
-                        "; put its folder on LD_LIBRARY_PATH: ", dlerror());
+                        "; install it with `pip install 'cuda-toolkit[cublas]==", CUBLAS_VER_MAJOR,
+                        ".*'`, or put its folder on LD_LIBRARY_PATH: ", dlerror());
     }
     const auto find = [&]<class Function>(Function& function, const char* symbol) {
       function = reinterpret_cast<Function>(dlsym(library, symbol));
