@@ -13,6 +13,8 @@ missing=()
 
 say() { echo "stridemesh: $*" >&2; }
 
+is_off() { [[ ${1,,} =~ ^(0|off|false|no|n)$ ]]; }
+
 has_program() { command -v "$1" >/dev/null; }
 
 # Sets `prefixes` to the folders in which CMake looks for packages.
@@ -138,10 +140,18 @@ can_install() { has_program apt-get && { ((EUID == 0)) || has_program sudo; }; }
 # need_build_tools [FOLDER]
 # shellcheck disable=SC2120
 need_build_tools() {
+  need_compilers
+  need_mpi "${1:-$root/build}"
+  need_libraries
+}
+
+need_compilers() {
   need g++ has_program "${CXX:-g++}"
   need cmake has_program cmake
   need ninja-build has_program ninja
-  need_mpi "${1:-$root/build}"
+}
+
+need_libraries() {
   need libboost-dev has_boost
   need libhwy-dev find_header hwy/highway.h
   need zlib1g-dev find_header zlib.h
@@ -195,8 +205,8 @@ fetch_torch() {
 # STRIDEMESH_TORCH is ON, OFF or AUTO: if there is room. The tests that need it skip without.
 install_torch() {
   local wanted=${STRIDEMESH_TORCH:-AUTO} mark=$venv/torch-$torch_version
-  [[ $wanted == OFF || -f $mark ]] && return
-  if [[ $wanted == AUTO ]] && (($(df -Pk "$venv" | awk 'NR == 2 {print $4}') < 12 << 20)); then
+  if is_off "$wanted" || [[ -f $mark ]]; then return; fi
+  if [[ ${wanted^^} == AUTO ]] && (($(df -Pk "$venv" | awk 'NR == 2 {print $4}') < 12 << 20)); then
     say "the PyTorch tests will be skipped: less than 12 GiB of disk are free"
     return
   fi
@@ -207,7 +217,7 @@ install_torch() {
   fi
   "$venv/bin/pip" uninstall --quiet --yes torch >&2
   say "could not install PyTorch"
-  [[ $wanted == AUTO ]]
+  [[ ${wanted^^} == AUTO ]]
 }
 
 # For the tokenizer of examples/llama, and as its peer. It needs no PyTorch.
@@ -229,31 +239,43 @@ boost_package() {
   fi
 }
 
+run_apt() {
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+  ((EUID == 0)) || apt=(sudo "${apt[@]}")
+  "${apt[@]}" "$@"
+}
+
+# unpack_packages FOLDER PACKAGE...: puts their files there, and does not install them.
+unpack_packages() {
+  local draft=$1.partial file
+  rm -rf "$1" "$draft"
+  mkdir "$draft"
+  (
+    cd "$draft" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "${@:2}" || exit
+    for file in ./*.deb; do dpkg-deb --extract "$file" . && rm "$file" || exit; done
+  ) >&2 || return
+  mv "$draft" "$1"
+}
+
 # To install a newer Boost, apt would remove the old one and all that needs it.
 unpack_boost() {
-  local package draft=$own_boost.partial
+  local package
   package=$(boost_package)
   say "the installed Boost is older than 1.81; it stays, and $package goes into build-boost/"
-  rm -rf "$own_boost" "$draft"
-  mkdir "$draft"
-  if ! (cd "$draft" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$package" &&
-    dpkg-deb --extract ./*.deb . && rm ./*.deb) >&2; then
+  if ! unpack_packages "$own_boost" "$package"; then
     say "could not fetch $package; put Boost 1.81 or later in CMAKE_PREFIX_PATH"
     exit 1
   fi
-  mv "$draft" "$own_boost"
 }
 
 install_missing() {
   ((${#missing[@]} > 0)) || return 0
-  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
-  ((EUID == 0)) || apt=(sudo "${apt[@]}")
   if ! can_install; then
     say "please install these packages (Debian's names; Boost 1.81 or later): ${missing[*]}"
     exit 1
   fi
   say "installing missing packages: ${missing[*]}"
-  "${apt[@]}" update >&2 || say "could not update the package lists; trying the old ones"
+  run_apt update >&2 || say "could not update the package lists; trying the old ones"
   local package packages=()
   for package in "${missing[@]}"; do
     if [[ $package != libboost-dev ]]; then
@@ -266,7 +288,7 @@ install_missing() {
   done
   missing=()
   ((${#packages[@]} > 0)) || return 0
-  if ! "${apt[@]}" install -y --no-install-recommends --no-remove "${packages[@]}" >/dev/null; then
+  if ! run_apt install -y --no-install-recommends --no-remove "${packages[@]}" >/dev/null; then
     say "could not install them; please run: apt-get install ${packages[*]}"
     exit 1
   fi
@@ -298,6 +320,7 @@ configure() {
 }
 
 # build FOLDER [CMAKE --build OPTION]...
+# With relative paths, ccache shares objects among build folders and checkouts.
 build() {
-  cmake --build "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${@:2}" >&2
+  CCACHE_BASEDIR=${CCACHE_BASEDIR:-$root} cmake --build "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${@:2}" >&2
 }
