@@ -18,6 +18,7 @@ nanobind_add_module(
   creation.cpp
   define.cpp
   dlpack.cpp
+  docstrings.cpp
   errors.cpp
   files.cpp
   gil.cpp

@@ -1,6 +1,7 @@
 #include <stridemesh/transform/autograd/autograd.h>
 #include <stridemesh/transform/autograd/gradient_sum.h>
 
+#include "docstrings.h"
 #include "families.h"
 #include "op_scope.h"
 
@@ -92,21 +93,53 @@ void set_gradient(nb::handle self, nb::handle value) {
 
 void bind_autograd(const Scopes& in) {
   const Scope& own = in.methods;
-  own.property<Tensor>("requires_grad", "Whether a gradient flows through it.",
-                       [](const auto& x) { return x.requires_grad(); });
-  own.def_metadata<nb::handle, bool>(
-      "requires_grad_(self, requires_grad=True) -> Self",
-      "Makes it a leaf, whose gradient backward() adds to `grad`. Returns the tensor.",
-      [](nb::handle self, bool needed) {
-        detail::set_leaf(handle_of(self), needed);
-        return nb::borrow(self);
-      });
-  own.def_metadata<Tensor>("detach", "A view through which no gradient flows.",
+  own.property<Tensor>(
+      "requires_grad",
+      "Whether a gradient flows through the tensor. Setting it is like `requires_grad_()`.",
+      [](const auto& x) { return x.requires_grad(); });
+  own.def_metadata<nb::handle, bool>("requires_grad_(self, requires_grad=True) -> Self",
+                                     R"(
+Makes the tensor a leaf, whose gradient `backward()` adds to its `grad`. A leaf can be written
+only under `no_grad()`.
+requires_grad: With False, the tensor stops being a leaf.
+Returns: The tensor itself.
+TypeError: The tensor holds neither floats nor complex numbers.
+>>> x = sm.ones(2).requires_grad_()
+>>> (3 * x).sum().backward()
+>>> x.grad.tolist()
+[3.0, 3.0])",
+                                     [](nb::handle self, bool needed) {
+                                       detail::set_leaf(handle_of(self), needed);
+                                       return nb::borrow(self);
+                                     });
+  own.def_metadata<Tensor>("detach", R"(
+Returns a view through which no gradient flows. A write to it changes the tensor, and is not
+recorded.
+>>> sm.ones(2, requires_grad=True).detach().requires_grad
+False)",
                            [](const auto& x) { return x.detach(); });
-  own.def_metadata<Tensor>("zero_grad", "Sets `grad` to None.",
+  own.def_metadata<Tensor>("zero_grad", R"(
+Sets `grad` to None, so that the next `backward()` starts a new sum.
+>>> x = sm.ones(2, requires_grad=True)
+>>> x.sum().backward()
+>>> x.zero_grad()
+>>> x.grad is None
+True)",
                            [](const auto& x) { x.zero_grad(); });
   own.def_with_gil<nb::handle, nb::handle, bool>(
-      "backward(self, gradient=None, retain_graph=False)", "stridemesh.backward() of this tensor.",
+      "backward(self, gradient=None, retain_graph=False)", R"(
+Adds the gradient of this tensor to the `grad` of every leaf that it depends on, as
+`stridemesh.backward()` does.
+gradient: The gradient of this tensor, in any layout. It may be left out if the tensor is
+  one number.
+retain_graph: Whether to keep the saved tensors for another backward pass.
+Communicates: All ranks of the graph's meshes call it, and gradients move to the layouts of
+  their leaves.
+OverwrittenError: A tensor that an op has saved has been written since.
+>>> x = sm.full(2, 3.0, requires_grad=True)
+>>> (x * x).sum().backward()
+>>> x.grad.tolist()
+[6.0, 6.0])",
       [](nb::handle self, nb::handle dout, bool retain_graph) {
         run_backward(self, dout.is_none() ? nb::none() : nb::object(nb::make_tuple(dout)),
                      retain_graph);
@@ -133,14 +166,51 @@ void bind_autograd(const Scopes& in) {
 
   in.functions.def_with_gil<nb::handle, nb::handle, bool>(
       "backward(tensors, grad_tensors=None, retain_graph=False)",
-      "Adds the gradient of the tensors to the `grad` of every leaf that they depend on. One that\n"
-      "is not a single number needs its own gradient. All ranks of the graph's meshes call it.",
+      R"(
+Adds the gradients of some tensors to the `grad` of every leaf that they depend on. A gradient
+has its leaf's shape, dtype and layout, with Partial axes replicated.
+tensors: A tensor, or a list of tensors.
+grad_tensors: The gradient of each, in any layout. It may be left out for a tensor that is
+  one number.
+retain_graph: Whether to keep the saved tensors for another backward pass.
+Communicates: All ranks of the graph's meshes call it, and must have run the same ops. The
+  gradient of a replicated leaf is all-reduced, and that of a sharded one reduce-scattered,
+  where needed.
+OverwrittenError: A tensor that an op has saved has been written since. No gradient has
+  changed then.
+ValueError: A tensor requires no gradient, or its graph has been freed.
+>>> weight = sm.ones(1, mesh, 'R', requires_grad=True)
+>>> sm.backward((weight * sm.arange(4, mesh, 'S0')).sum())
+>>> weight.grad.local().tolist()
+[6.0])",
       run_backward);
   in.functions.def_with_gil<nb::handle, nb::handle, nb::handle, bool, bool>(
       "grad(outputs, inputs, grad_outputs=None, retain_graph=False, allow_unused=False)"
       " -> tuple[Any, ...]",
-      "backward(), but it returns the gradients of `inputs` and changes no leaf.", gradients);
-  in.module.def("is_grad_enabled", is_grad_enabled, "Whether this thread's ops are recorded.");
+      R"(
+Returns the gradients of some tensors with respect to others, and changes no leaf.
+outputs: A tensor, or a list of tensors.
+inputs: A tensor or a list of them. Each is a leaf or the result of an op, and not a view of
+  one.
+grad_outputs: The gradient of each output. It may be left out for an output that is one
+  number.
+retain_graph: Whether to keep the saved tensors for another backward pass.
+allow_unused: Whether an input that no output depends on gets None, and is no error.
+Returns: A tuple with a gradient for each input, in that input's layout.
+Communicates: As `backward()`. All ranks of the graph's meshes call it.
+OverwrittenError: A tensor that an op has saved has been written since.
+ValueError: No output depends on an input.
+>>> x = sm.full(2, 3.0, requires_grad=True)
+>>> sm.grad((x * x).sum(), [x])[0].tolist()
+[6.0, 6.0])",
+      gradients);
+  in.module.def("is_grad_enabled", is_grad_enabled,
+                docstring(R"(
+Returns whether autograd records the ops of the calling thread.
+>>> with sm.no_grad():
+...     print(sm.is_grad_enabled())
+False)")
+                    .c_str());
   in.module.def_submodule("_bridge").def("set_grad_enabled", detail::set_grad_enabled);
 }
 

@@ -7,6 +7,7 @@
 #include <stridemesh/io/state_dict.h>
 
 #include "agreement.h"
+#include "docstrings.h"
 #include "families.h"
 #include "file_call.h"
 #include "transfer_sides.h"
@@ -113,22 +114,44 @@ SaveHandle awaited_at_exit(SaveHandle handle) {
 
 void bind_checkpoints(const Scopes& in) {
   const nb::class_<SaveHandle> type(in.module, "SaveHandle",
-                                    "A save in the background. It ends even if nobody waits, and "
-                                    "the program's exit waits for it.");
-  Scope{type}.def<SaveHandle>(
-      "wait", "Returns once the checkpoint is in place. All ranks call it, and raise if it failed.",
-      [](const SaveHandle& handle) { handle.wait(); });
-  in.functions.def<Context>(
-      "finish_saves(ctx)",
-      "Waits for the save in flight, and frees the memory that save_async() keeps for the next.\n"
-      "All ranks call it.",
-      [](const Context& context) { finish_saves(context); });
+                                    docstring(R"(
+A save in the background, which `save_async()` has started. It ends even if nobody waits, and
+the program's exit waits for it.
+>>> handle = sm.save_async('w.safetensors', {'w': sm.ones(4, mesh, 'S0')})
+>>> handle.wait())")
+                                        .c_str());
+  Scope{type}.def<SaveHandle>("wait", R"(
+Blocks until the checkpoint is complete and in place.
+Communicates: All ranks of the context call it.
+OSError: The save has failed. All ranks raise it.
+>>> sm.save_async('w.safetensors', {'w': sm.ones(4, mesh, 'S0')}).wait()
+>>> list(sm.inspect('w.safetensors')['tensors'])
+['w'])",
+                              [](const SaveHandle& handle) { handle.wait(); });
+  in.functions.def<Context>("finish_saves(ctx)",
+                            R"(
+Waits for the save in flight, and frees the memory that `save_async()` keeps for the next one.
+ctx: The context that has saved.
+Communicates: All ranks of the context call it.
+OSError: The save has failed, and nobody has waited for it yet.
+>>> handle = sm.save_async('run/step-1/', {'w': sm.ones(4, mesh, 'S0')})
+>>> sm.finish_saves(ctx)
+>>> sm.latest_checkpoint('run')
+'run/step-1')",
+                            [](const Context& context) { finish_saves(context); });
   in.functions.def<Path, std::optional<Context>>(
       "latest_checkpoint(folder, ctx=None)",
-      "The path of the newest complete checkpoint in `folder`, or None. Of step-90 and step-100 "
-      "the\n"
-      "higher number counts. With `ctx`, all its ranks call it and get one answer, once a save in\n"
-      "flight has ended.",
+      R"(
+Finds the newest complete checkpoint of a run. Of names that differ only in their numbers, it
+takes the highest. It reads headers and sizes, and no data.
+folder: The folder that holds the checkpoints.
+ctx: A context whose ranks all want the same answer. It first waits for its save in flight.
+Returns: The path of the checkpoint, or None if there is none.
+Communicates: With `ctx`, all its ranks call it.
+>>> for step in 90, 100:
+...     sm.save(f'run/step-{step}/', {'w': sm.ones(4)})
+>>> sm.latest_checkpoint('run')
+'run/step-100')",
       [](const Path& folder, const std::optional<Context>& context) {
         const auto found =
             context ? latest_checkpoint(*context, folder) : latest_checkpoint(folder);

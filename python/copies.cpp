@@ -1,6 +1,7 @@
 #include <stridemesh/dist/ops/copy.h>
 #include <stridemesh/transform/autograd/autograd.h>
 
+#include "docstrings.h"
 #include "families.h"
 
 namespace stridemesh::python {
@@ -41,23 +42,46 @@ void bind_copies(const Scopes& in) {
     return twin;
   };
   const auto cloned = [](const auto& x) { return clone(x); };
-  ops.def<Tensor>("clone(x)", find_op("clone").doc.c_str(), cloned);
+  ops.def<Tensor>("clone(x)", op_doc(detail::builtin_op("clone")).c_str(), cloned);
   in.methods.def<Tensor>("__copy__", "", cloned);
   in.methods.def<Tensor>("__pos__", "", cloned);
   in.methods.def<Tensor, nb::handle>("__deepcopy__(self, memo)", "", copied);
   ops.def_with_gil<Tensor, nb::handle, std::optional<DType>>(
       "to(x, device: _Device | _DType | None=None, dtype=None)",
-      concat(find_op("to").doc, "\nIt also takes a device, or both. A dtype may come first.")
+      concat(op_doc(detail::builtin_op("to")), R"(
+It also moves a tensor to another device.
+device: The device, such as 'cpu' or 'cuda'. A dtype may stand here, as in `x.to(sm.int8)`.
+DeviceError: The device is missing or full.
+ValueError: `x` is a `DistTensor`, and `device` names another GPU than its rank's.)")
           .c_str(),
       [](const auto& x, nb::handle device, std::optional<DType> dtype) {
         return converted(x, device, dtype);
       });
-  ops.def<Target>("zero_(target)", "Sets every element to 0. Returns the target.",
+  ops.def<Target>("zero_(target)", R"(
+Sets every element of a tensor or view to 0.
+target: The tensor or view to write.
+Returns: The target.
+Aliases: It writes the target in place, and so every view of that.
+Communicates: Nothing.
+ValueError: The target is read-only or overlaps itself.
+>>> sm.ones(2).zero_().tolist()
+[0.0, 0.0])",
                   [](const auto& target) { return fill_(target, 0); });
   in.functions.def<std::vector<Target>, std::vector<Tensor>>(
       "copy_many_(targets, sources)",
-      "copy_ for each pair, in shared rounds. The ranks of all the meshes give the same lists.\n"
-      "Every source is read as it was before any target is written.",
+      R"(
+Performs `copy_()` for many pairs of tensors, with shared messages. Every source is read as it
+was before any target is written. For a copy that repeats, a `Transfer` is quicker.
+targets: The tensors or views to write. Where they overlap, the later one wins.
+sources: A tensor for each target, in any layout and on any mesh.
+Aliases: It writes the targets in place.
+Communicates: Each rank receives what its targets lack. The ranks of all the meshes pass the
+  same lists.
+ValueError: The lists differ in length, or a pair does not fit.
+>>> a, b = sm.zeros(2, mesh, 'S0'), sm.ones(2, mesh, 'R')
+>>> sm.copy_many_([a, b], [b, a])
+>>> a.tolist(), b.tolist()
+([1.0, 1.0], [0.0, 0.0]))",
       [](const auto& targets, const auto& sources) { copy_many_(targets, sources); });
 }
 

@@ -12,6 +12,7 @@
 
 #include <nanobind/eval.h>
 
+#include "docstrings.h"
 #include "op_scope.h"
 
 namespace stridemesh::python {
@@ -187,7 +188,8 @@ void Scope::add(Kind kind, std::string_view text, const char* doc, const Erased&
 }
 
 void Scope::add(Kind kind, const Definition& definition) const {
-  Draft draft{std::make_shared<const Body>(kind, definition), {}, definition.doc, {}, {}};
+  const std::string doc = docstring(definition.doc);
+  Draft draft{std::make_shared<const Body>(kind, definition), {}, doc.c_str(), {}, {}};
   for (std::size_t i = 0; i < definition.parameters.size(); ++i) {
     draft.annotations.emplace_back(nb::arg(draft.body->names[i + 1].c_str()),
                                    nb::object(definition.parameters[i].fallback));

@@ -15,6 +15,7 @@
 #include <stridemesh/transform/copy.h>
 
 #include "arrays.h"
+#include "docstrings.h"
 #include "gil.h"
 #include "op_scope.h"
 
@@ -279,10 +280,22 @@ void bind_dlpack(nb::module_& module, nb::class_<DenseTensor>& tensor) {
       nb::arg("copy") = nb::none(),
       nb::sig("def from_dlpack(array: object, *, device: _Device | None = None, "
               "copy: bool | None = None) -> DenseTensor"),
-      "A DenseTensor on the memory of an array of NumPy, PyTorch or another DLPack library.\n\n"
-      "It keeps that memory alive, and is read-only if the array is. No gradient flows through "
-      "it.\n"
-      "Another `device`, or `copy=True`, gives a copy; `copy=False` raises where one is needed.");
+      docstring(R"(
+Makes a `DenseTensor` of an array of NumPy, PyTorch or another DLPack library. No gradient flows
+through it.
+array: The array, or a DLPack capsule.
+device: A device to copy the array to, if it is not there.
+copy: True always copies, and False never does.
+Returns: A tensor with the array's shape and dtype.
+Aliases: Unless it is a copy, the tensor is on the array's memory and keeps that alive. It
+  is read-only if the array is.
+TypeError: The array is sparse, masked, or of a dtype that stridemesh lacks.
+ValueError: A copy is needed, but `copy` is False.
+>>> array = np.zeros(3)
+>>> sm.from_dlpack(array)[1] = 7
+>>> array
+array([0., 7., 0.]))")
+          .c_str());
   tensor.def("__dlpack__", &export_array, nb::kw_only(), nb::arg("stream") = nb::none(),
              nb::arg("max_version") = nb::none(), nb::arg("dl_device").none() = nb::ellipsis(),
              nb::arg("copy") = nb::none(),

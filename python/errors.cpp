@@ -1,6 +1,7 @@
 #include <cstring>
 #include <exception>
 
+#include "docstrings.h"
 #include "families.h"
 
 namespace stridemesh::python {
@@ -58,16 +59,41 @@ void translate(const std::exception_ptr& thrown, void* payload) {
 void bind_errors(nb::module_& module) {
   static OwnErrors own;
   own.comm = add_error(module, "CommError", PyExc_RuntimeError,
-                       "Ranks ran different ops, timed out, died or failed inside a collective.\n"
-                       "The context cannot be used again.");
+                       docstring(R"(
+The ranks ran different ops, or one timed out, died or failed inside a collective. The context
+cannot be used again.
+>>> def main(context):
+...     if context.rank == 0:
+...         context.barrier()  # Rank 1 never comes.
+>>> sm.run_threads(2, main)
+Traceback (most recent call last):
+stridemesh._core.CommError: ...)")
+                           .c_str());
   own.device = add_error(module, "DeviceError", PyExc_RuntimeError,
-                         "A device is missing, out of memory or has failed.");
-  own.overwritten =
-      add_error(module, "OverwrittenError", PyExc_ValueError,
-                "A tensor has been written since an op saved it for its gradient, or copied it\n"
-                "in place of a view.");
+                         docstring(R"(
+A device is missing, is out of memory or has failed.
+>>> sm.zeros(2, device='cuda:99')
+Traceback (most recent call last):
+stridemesh._core.DeviceError: ...)")
+                             .c_str());
+  own.overwritten = add_error(module, "OverwrittenError", PyExc_ValueError,
+                              docstring(R"(
+A tensor has been written since an op saved it for its gradient, or since an op copied it in
+place of a view. Write to a `clone()`, or take the view again.
+>>> x, weight = sm.ones(2), sm.ones(2, requires_grad=True)
+>>> loss = (x * weight).sum()
+>>> x += 1
+>>> loss.backward()
+Traceback (most recent call last):
+stridemesh._core.OverwrittenError: [backward] the gradient of mul needs a tensor that ...)")
+                                  .c_str());
   own.no_gradient = add_error(module, "NoGradientError", PyExc_ValueError,
-                              "An operand requires a gradient, which the op cannot pass on.");
+                              docstring(R"(
+An operand requires a gradient, which the op cannot pass on. Call `detach()` first.
+>>> sm.ones(2, requires_grad=True).numpy()
+Traceback (most recent call last):
+stridemesh._core.NoGradientError: [numpy] the tensor requires a gradient, which would ...)")
+                                  .c_str());
   nb::register_exception_translator(translate, &own);
 }
 

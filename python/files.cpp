@@ -4,6 +4,7 @@
 #include <stridemesh/io/npy.h>
 #include <stridemesh/io/safetensors.h>
 
+#include "docstrings.h"
 #include "families.h"
 #include "file_call.h"
 
@@ -150,10 +151,17 @@ SkippedKeys load_into_tensors(const Path& path, nb::handle named, nb::handle pro
 }
 
 void bind_skipped_keys(nb::module_& module) {
-  nb::class_<SkippedKeys> type(
-      module, "SkippedKeys",
-      "What load_into() or copy_state_dict_() left out. As in PyTorch, it unpacks to\n"
-      "(missing_keys, unexpected_keys).");
+  nb::class_<SkippedKeys> type(module, "SkippedKeys",
+                               docstring(R"(
+The names that `load_into()` or `copy_state_dict_()` has left out. As in PyTorch, it unpacks to
+`(missing_keys, unexpected_keys)`.
+missing_keys: The names of the targets that the source lacks.
+unexpected_keys: The names of the source's tensors that have no target.
+>>> sm.save('w.safetensors', {'a': sm.ones(2)})
+>>> missing, unexpected = sm.load_into('w.safetensors', {'b': sm.zeros(2)}, strict=False)
+>>> missing, unexpected
+(['b'], ['a']))")
+                                   .c_str());
   type.def(
       "__init__",
       [](SkippedKeys* self, nb::handle missing, nb::handle unexpected) {
@@ -169,9 +177,10 @@ void bind_skipped_keys(nb::module_& module) {
     return to_python(std::pair(keys.missing_keys(), keys.unexpected_keys()));
   };
   const Scope own{type};
-  own.property<SkippedKeys>("missing_keys", "The targets that the source lacks.",
+  own.property<SkippedKeys>("missing_keys", "The names of the targets that the source lacks.",
                             [](const SkippedKeys& keys) { return keys.missing_keys(); });
-  own.property<SkippedKeys>("unexpected_keys", "The tensors of the source that have no target.",
+  own.property<SkippedKeys>("unexpected_keys",
+                            "The names of the source's tensors that have no target.",
                             [](const SkippedKeys& keys) { return keys.unexpected_keys(); });
   own.def_with_gil<SkippedKeys>("__iter__(self) -> Iterator[list[str]]", "",
                                 [both](const SkippedKeys& keys) { return nb::iter(both(keys)); });
@@ -213,12 +222,39 @@ void bind_files(const Scopes& in) {
   files.def<Path, MaybeMesh, std::optional<Placements>, MaybeDevice, nb::handle>(
       "load_npy(path, mesh=None, placements=None, device=None, progress: _Progress=None) -> "
       "_Tensor",
-      "Reads an .npy file. With a mesh, all ranks of the context call it and each reads its own\n"
-      "shard. progress(done, total) hears of the bytes.",
+      R"(
+Reads an .npy file into a new tensor.
+path: The file, which NumPy may have written in any order and endianness.
+mesh: The ranks that will hold the tensor. Without one it is a `DenseTensor`.
+placements: One placement for each mesh axis, by default replicated.
+device: The device of a `DenseTensor`, by default the CPU.
+progress: A function that is called with the bytes that are done, and their total.
+Returns: A tensor with the shape and dtype of the file.
+Communicates: With a mesh, all ranks of the context call it. Each reads its own shard, so no
+  data travels.
+OSError: The file is missing, damaged or of a dtype that stridemesh lacks.
+>>> sm.save_npy('x.npy', sm.arange(4, mesh, 'S0'))
+>>> sm.load_npy('x.npy', mesh, 'S0').local().tolist()
+[0, 1])",
       load_array);
   files.def<Path, Target, nb::handle>(
       "load_npy_into(path, target, progress: _Progress=None)",
-      "Fills a tensor or view of the file's shape, with a cast if the dtypes differ.",
+      R"(
+Reads an .npy file into a tensor that exists already.
+path: The file.
+target: A tensor or view of the file's shape. The values are cast if its dtype differs.
+progress: A function that is called with the bytes that are done, and their total.
+Aliases: It writes the target in place.
+Communicates: For a `DistTensor`, all ranks of the context call it. Each reads its own
+  shard.
+OSError: The file is missing or damaged. If a read fails midway, the target is partly
+  filled.
+ValueError: The shapes differ.
+>>> np.save('x.npy', [1, 2])
+>>> x = sm.zeros(4)
+>>> sm.load_npy_into('x.npy', x[::2])
+>>> x.tolist()
+[1.0, 0.0, 2.0, 0.0])",
       [](const Path& path, const auto& target, nb::handle progress) {
         FileCall("load_npy_into", progress).run([&](const Progress& listener) {
           load_npy_into(path, target, listener);
@@ -226,7 +262,18 @@ void bind_files(const Scopes& in) {
       });
   files.def<Path, Tensor, nb::handle>(
       "save_npy(path, x, progress: _Progress=None)",
-      "Saves the values, atomically. For a DistTensor, all ranks of the context call it.",
+      R"(
+Saves the values of a tensor as an .npy file. The file is replaced atomically.
+path: The file. For a `DistTensor` it is on a file system that all ranks share.
+x: Any view in any layout. The format has no bfloat16 or float8.
+progress: A function that is called with the bytes that are done, and their total.
+Communicates: For a `DistTensor`, all ranks of the context call it, and each writes a part
+  of the file.
+OSError: The file cannot be written. All ranks raise it, and an earlier file stays as it
+  was.
+>>> sm.save_npy('x.npy', sm.arange(4, mesh, 'S0')[::-1])
+>>> np.load('x.npy')
+array([3, 2, 1, 0]))",
       [](const Path& path, const auto& x, nb::handle progress) {
         FileCall("save_npy", progress).run([&](const Progress& listener) {
           save_npy(path, x, listener);
@@ -237,45 +284,122 @@ void bind_files(const Scopes& in) {
                      MaybeDevice, nb::handle, bool>(
       "load(path, mesh=None, placements: _PlacementRule=None, names=None, device=None, "
       "progress: _Progress=None, verify=True) -> dict[str, _Tensor]",
-      "Reads a file or folder of named tensors: all of them, or `names`. With a mesh, all ranks\n"
-      "of the context call it. `placements` is a function (name, shape) -> list or a dict by\n"
-      "name; a tensor that gets none is replicated. With `verify`, checksums are checked.",
+      R"(
+Reads named tensors into new ones, in any layout. No code in a file is ever run.
+path: A safetensors, .npz or `torch.save` file, a Hugging Face folder, or a folder of
+  `torch.distributed.checkpoint`.
+mesh: The ranks that will hold the tensors. Without one they are DenseTensors.
+placements: A dict of placements by name, or a function `(name, shape)` that returns them. A
+  tensor that gets none is replicated.
+names: The tensors to read, by default all.
+device: The device of DenseTensors, by default the CPU.
+progress: A function that is called with the bytes that are done, and their total.
+verify: Whether to check the checksums that `save()` has stored.
+Returns: A dict of tensors by name.
+Communicates: With a mesh, all ranks of the context call it. Each reads its own shards, so
+  no data travels.
+OSError: The checkpoint is missing or damaged. All ranks raise it.
+>>> sm.save('w.safetensors', {'w': sm.arange(4, mesh, 'R')})
+>>> sm.load('w.safetensors', mesh, {'w': 'S0'})['w'].local().tolist()
+[0, 1])",
       load_tensors);
   files.def_with_gil<Path, nb::handle, nb::handle, bool, bool, bool>(
       "load_into(path, targets: _State, progress: _Progress=None, strict=True, verify=True, "
       "skip_per_rank=False)",
-      "Fills each tensor or view from the one of its name and shape, with a cast if need be.\n"
-      "Unless `strict`, a target that the file lacks is left as it is. Returns what it skipped.\n"
-      "With `skip_per_rank`, so are PerRank targets that another number of ranks saved.",
+      R"(
+Reads named tensors into ones that exist already, whatever layout they were saved from.
+path: A file or folder, as for `load()`.
+targets: A dict of tensors or views in the saved shapes. The values are cast if a dtype
+  differs. Mark with `PerRank` those that were saved so.
+progress: A function that is called with the bytes that are done, and their total.
+strict: Whether a target that the checkpoint lacks is an error. Otherwise it stays as it is.
+verify: Whether to check the checksums that `save()` has stored.
+skip_per_rank: Whether `PerRank` targets stay as they are if another number of ranks saved
+  them, which is otherwise an error.
+Returns: A `SkippedKeys` with the targets that were not filled, and the saved tensors that
+  have no target.
+Aliases: It writes the targets in place.
+Communicates: With DistTensors, all ranks of the context call it. Each reads its own shards.
+OSError: The checkpoint is missing or damaged. After a wrong checksum, the targets are
+  wrongly filled.
+ValueError: A target is not in the checkpoint, or has another shape.
+>>> sm.save('w.safetensors', {'w': sm.arange(4, mesh, 'R')})
+>>> w = sm.zeros(4, mesh, 'S0')
+>>> skipped = sm.load_into('w.safetensors', {'w': w})
+>>> w.local().tolist()
+[0.0, 1.0])",
       load_into_tensors);
   using MaybeInt = std::optional<Int>;
   files.def_with_gil<Path, nb::handle, std::optional<Metadata>, std::optional<ByteCount>,
                      nb::handle, std::optional<DType>, MaybeInt>(
       "save(path, tensors: _State, metadata=None, max_file_bytes=None, progress: _Progress=None, "
       "dtype=None, keep_last=None)",
-      "Saves a dict as safetensors, atomically. The result is a folder if `path` is one, ends in\n"
-      "a slash or comes with `max_file_bytes`. For DistTensors, all ranks of the context call it,\n"
-      "and the plain tensors beside them must be equal on all, or PerRank. Floats are stored as\n"
-      "`dtype`. `keep_last` removes all but so many of step-100, step-200 and so on.",
+      R"(
+Saves named tensors as safetensors, atomically and with checksums. The files hold the values and
+nothing about ranks, so any job or library can read them.
+path: A file. It is a folder if it is one already, ends in a slash or comes with
+  `max_file_bytes`. All ranks must share its file system.
+tensors: A dict of tensors in any layouts. Plain tensors beside DistTensors must be equal on
+  all ranks, or be marked with `PerRank`.
+metadata: A dict of strings to store in the header.
+max_file_bytes: The size at which a folder's files are divided, by default 5 GB.
+progress: A function that is called with the bytes that are done, and their total.
+dtype: The dtype in which floats of 16 bits or more are stored, by default their own.
+keep_last: How many checkpoints of a series, such as step-100 and step-200, to keep. Older
+  ones are removed.
+Communicates: With DistTensors, all ranks of the context call it. Each writes a part, and
+  nothing is gathered.
+OSError: A file cannot be written. All ranks raise it, and an earlier checkpoint stays as it
+  was.
+ValueError: A plain tensor differs between ranks.
+>>> sm.save('w.safetensors', {'w': sm.arange(4, mesh, 'S0')})
+>>> sm.load('w.safetensors')['w'].tolist()
+[0, 1, 2, 3])",
       save_tensors);
   files.def_with_gil<Path, nb::handle, std::optional<Metadata>, std::optional<ByteCount>,
                      std::optional<DType>, MaybeInt>(
       "save_async(path, tensors: _State, metadata=None, max_file_bytes=None, dtype=None, "
       "keep_last=None)",
-      "save() that returns once it has copied the shards, which may then change. A tied weight is\n"
-      "stored once. If the save fails, all ranks raise at wait(), or at their next save or load.",
+      R"(
+Starts `save()` in the background. It returns once it has copied the shards to host memory, and
+the tensors may then change. A tied weight is stored once.
+
+If the save fails, all ranks raise in `wait()`, or else in the context's next save or load,
+which waits for it.
+path: A file or folder, as for `save()`.
+tensors: A dict of tensors as for `save()`, with at least one `DistTensor`.
+metadata: A dict of strings to store in the header.
+max_file_bytes: The size at which a folder's files are divided, by default 5 GB.
+dtype: The dtype in which floats of 16 bits or more are stored, by default their own.
+keep_last: How many checkpoints of a series to keep. Older ones are removed.
+Returns: A `SaveHandle` to wait for.
+Communicates: All ranks of the context call it. The background threads send no messages.
+TypeError: None of the tensors is a `DistTensor`.
+>>> w = sm.ones(2, mesh, 'S0')
+>>> handle = sm.save_async('w.safetensors', {'w': w})
+>>> w += 1
+>>> handle.wait()
+>>> sm.load('w.safetensors')['w'].tolist()
+[1.0, 1.0])",
       save_in_background);
-  files.def_with_gil<Path>(
-      "inspect(path) -> dict[str, Any]",
-      "Reads only the headers of a file or folder. 'tensors' gives each name's 'dtype', 'shape',\n"
-      "'file' and any 'aliases'; 'metadata' is that of safetensors. Where there are any, 'values'\n"
-      "has the JSON of a state's other entries, and 'unreadable' the tensors of unknown dtypes.",
-      [](const Path& path) {
-        return describe_contents([&] {
-          const WithoutGil released;
-          return inspect(path);
-        }());
-      });
+  files.def_with_gil<Path>("inspect(path) -> dict[str, Any]",
+                           R"(
+Describes a file or folder of tensors from its headers, without reading the data.
+path: A file or folder, as for `load()`, or an .npy file.
+Returns: A dict. 'tensors' gives each name's 'dtype', 'shape', 'file' and any 'aliases', and
+  'metadata' is that of safetensors. Where there are any, 'values' has the JSON of a state's
+  other entries, and 'unreadable' the tensors of unknown dtypes.
+Communicates: Nothing.
+OSError: The checkpoint is missing or damaged.
+>>> sm.save('w.safetensors', {'w': sm.ones((2, 3))})
+>>> sm.inspect('w.safetensors')['tensors']['w']['shape']
+(2, 3))",
+                           [](const Path& path) {
+                             return describe_contents([&] {
+                               const WithoutGil released;
+                               return inspect(path);
+                             }());
+                           });
 }
 
 }  // namespace stridemesh::python

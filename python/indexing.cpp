@@ -32,11 +32,27 @@ void set_item(const T& x, const Key& key, const Operand& value) {
 
 void bind_indexing(const Scopes& in) {
   const auto item_at = [](const auto& x, const Key& key) { return get_item(x, key); };
-  in.methods.def_with_gil<Tensor, Key>(
-      "__getitem__(self, index)", "NumPy's indexing: a view, or a copy if the index holds arrays.",
-      item_at);
+  in.methods.def_with_gil<Tensor, Key>("__getitem__(self, index)", R"(
+Returns `x[index]`, by the rules of NumPy.
+index: Integers, slices with any step, None, an ellipsis, integer arrays and masks.
+Aliases: The result is a view, or a copy if the index holds arrays. A step over a
+  block-cyclic dim gives a read-only copy.
+Communicates: Nothing for a view. Otherwise the selected elements that a rank lacks.
+IndexError: An index is out of range.
+>>> sm.arange(6)[::-2].tolist()
+[5, 3, 1])",
+                                       item_at);
   in.methods.def<Target, Key, Operand>(
-      "__setitem__(self, index, value)", "Of repeated indices the last wins.",
+      "__setitem__(self, index, value)", R"(
+Performs `x[index] = value`, by the rules of NumPy. Of repeated indices the last wins.
+index: Integers, slices with any step, None, an ellipsis, integer arrays and masks.
+value: A number, or a tensor in any layout that broadcasts to the selection.
+Communicates: The values that the ranks of the selection lack.
+IndexError: An index is out of range.
+>>> x = sm.zeros(3)
+>>> x[[0, 2]] = 7
+>>> x.tolist()
+[7.0, 0.0, 7.0])",
       [](const auto& x, const Key& key, const Operand& value) { set_item(x, key, value); });
 }
 

@@ -151,24 +151,51 @@ void bind_launch(const Scopes& in) {
                             Switch>(
       "init(device: _Device='auto', comm='auto', mpi_comm=None, timeout=None, staging_bytes=None, "
       "fingerprints=None, alone=False, direct_copies=None)",
-      "Joins the mpirun job. All ranks call it together. With no launcher, in the child of a\n"
-      "rank, or with `alone`, it is one rank alone.\n\n"
-      "`device` is 'cpu', 'cuda', 'cuda:N' or 'auto'; `comm` is 'mpi', 'nccl' or 'auto'. An "
-      "mpi4py\n"
-      "communicator, as `mpi_comm` or `comm`, gives a context over its ranks.\n\n"
-      "`timeout` is the seconds that a rank waits for its peers, `staging_bytes` bounds the "
-      "memory\n"
-      "for packed messages, and `fingerprints` checks that ranks run the same op before data "
-      "moves.\n"
-      "With `direct_copies`, the default, the ranks of a host copy through shared memory.",
+      R"(
+Joins the job that mpirun or `stridemesh launch` has started. Without a launcher, or in a child
+process of a rank, the program is a job of one rank. Under torchrun, use
+`stridemesh.torch.context()`.
+device: Where shards are put: 'cpu', 'cuda', 'cuda:N', or 'auto' to use GPUs where there are
+  any.
+comm: How GPU memory travels: 'mpi', 'nccl' or 'auto'. An mpi4py communicator may stand here
+  too.
+mpi_comm: An mpi4py intracommunicator. The context then spans a duplicate of it, and not the
+  whole job.
+timeout: How long a rank waits for its peers, in seconds or as text such as '30s'. The
+  default is `STRIDEMESH_TIMEOUT`, or else 600.
+staging_bytes: The most memory for packed messages, in bytes or as text such as '64M'. The
+  default is `STRIDEMESH_STAGING_BYTES`, or else 64 MiB, and 512 MiB over NCCL.
+fingerprints: Whether ranks check that they run the same op before data moves. It is on by
+  default.
+alone: Whether to be a job of one rank even under a launcher.
+direct_copies: Whether the ranks of a host copy through shared memory. It is on by default.
+Returns: This rank's `Context`.
+Communicates: All ranks of the job, or of `mpi_comm`, call it together.
+CommError: A rank does not join within the timeout.
+DeviceError: The device that was asked for is missing.
+>>> sm.init(device='cpu', alone=True).world_size
+1)",
       start);
   in.functions.def_with_gil<int, nb::handle, Device, Timeout, Bytes, Switch,
                             std::optional<std::vector<std::string>>, Switch>(
       "run_threads(ranks, fn: Callable[[Context], _Result], device='cpu', timeout=None, "
       "staging_bytes=None, fingerprints=None, hosts=None, direct_copies=None) -> list[_Result]",
-      "Calls fn(ctx) on threads, as the ranks of one job, and returns their results.\n\n"
-      "If a rank raises, those that wait for it get a CommError, and the first error is raised\n"
-      "here. `hosts` makes up a host name for each rank.",
+      R"(
+Runs a function on threads of this process, as the ranks of one job. It needs no MPI, which
+suits tests.
+ranks: The number of ranks.
+fn: The function. Each thread calls it with its own `Context`.
+device: Where shards are put.
+timeout: How long a rank waits for its peers, as in `init()`.
+staging_bytes: The most memory for packed messages, as in `init()`.
+fingerprints: Whether ranks check that they run the same op, as in `init()`.
+hosts: A made-up host name for each rank, to test a job on several hosts.
+direct_copies: Whether the ranks of a host copy straight between their shards. It is on by
+  default.
+Returns: A list of what each rank's call returned, in the order of the ranks. If a rank
+  raises, those that wait for it get a `CommError`, and the first error is raised here.
+>>> sm.run_threads(3, lambda context: 10 * context.rank)
+[0, 10, 20])",
       run_ranks);
 }
 

@@ -2,6 +2,7 @@
 #include <stridemesh/version.h>
 
 #include "dlpack.h"
+#include "docstrings.h"
 #include "families.h"
 #include "torch_support.h"
 
@@ -9,7 +10,15 @@ namespace stridemesh::python {
 namespace {
 
 void bind_dtypes(nb::module_& module) {
-  nb::enum_<DType> dtypes(module, "DType", "The type of a tensor's elements.");
+  nb::enum_<DType> dtypes(module, "DType",
+                          docstring(R"(
+The type of a tensor's elements. Each member is also a name of the package, such as
+`sm.float32`. Wherever a dtype is wanted, its name or the dtype of NumPy or PyTorch will do too.
+
+The unsigned integers of more than 8 bits and the floats of 8 bits or fewer have no arithmetic.
+>>> sm.zeros(2, dtype='bfloat16').dtype, sm.bfloat16.itemsize
+(stridemesh.bfloat16, 2))")
+                              .c_str());
   for (const detail::DTypeInfo& row : detail::kDTypeTable) {
     const std::string name(row.name);
     dtypes.value(name.c_str(), row.dtype);
@@ -21,11 +30,19 @@ void bind_dtypes(nb::module_& module) {
   const Scope own{dtypes};
   own.def_with_gil<DType>("__str__", "", [](DType dtype) { return to_string(dtype); });
   own.def_with_gil<DType>("__repr__", "", [](DType dtype) { return concat("stridemesh.", dtype); });
-  own.property<DType>("itemsize", "Bytes per element.", element_size);
-  own.property<DType>("is_floating_point(self) -> _Bool", "", is_floating_point);
-  own.property<DType>("is_complex(self) -> _Bool", "", is_complex);
-  Scope{module}.def_with_gil<DType, DType>(
-      "promote_types(a, b)", "The dtype that holds both, by PyTorch's rules.", promote_types);
+  own.property<DType>("itemsize", "The number of bytes that one element takes.", element_size);
+  own.property<DType>("is_floating_point(self) -> _Bool",
+                      "Whether it is a real floating-point type, of any width.", is_floating_point);
+  own.property<DType>("is_complex(self) -> _Bool", "Whether it is complex64 or complex128.",
+                      is_complex);
+  Scope{module}.def_with_gil<DType, DType>("promote_types(a, b)", R"(
+Returns the dtype in which an op on two dtypes computes, by PyTorch's rules.
+a: One dtype.
+b: The other.
+Returns: The smallest dtype of the wider kind that serves both.
+>>> sm.promote_types(sm.float16, sm.bfloat16)
+stridemesh.float32)",
+                                           promote_types);
 }
 
 void bind_module(nb::module_& module) {
@@ -33,13 +50,30 @@ void bind_module(nb::module_& module) {
   nb::set_leak_warnings(detail::environment_switch("STRIDEMESH_LEAK_WARNINGS"));
   module.attr("__version__") = STRIDEMESH_VERSION;
 
-  nb::class_<DenseTensor> dense(
-      module, "DenseTensor", nb::is_weak_referenceable(),
-      "A strided tensor on one device. Views share its memory. Get one from from_dlpack().");
-  const nb::class_<DistTensor> dist(
-      module, "DistTensor", nb::is_weak_referenceable(),
-      "A tensor spread over the ranks of a mesh, which all run the same ops on it in the same\n"
-      "order. A rank outside the mesh may do so too, and holds only the metadata.");
+  nb::class_<DenseTensor> dense(module, "DenseTensor", nb::is_weak_referenceable(),
+                                docstring(R"(
+A strided tensor on one device, such as a rank's shard of a `DistTensor`.
+
+`from_dlpack()` makes one on the memory of an array, and `zeros()` and its kin make a new one if
+they get no mesh. Views share its memory, and keep that alive.
+>>> array = np.zeros((2, 3))
+>>> sm.from_dlpack(array)[:, 1] = 7
+>>> array
+array([[0., 7., 0.],
+       [0., 7., 0.]]))")
+                                    .c_str());
+  const nb::class_<DistTensor> dist(module, "DistTensor", nb::is_weak_referenceable(),
+                                    docstring(R"(
+A tensor whose elements are spread over the ranks of a mesh.
+
+All ranks of the mesh run the same ops on it in the same order. A rank outside the mesh may do
+so too, and holds only the metadata. Get one from `distribute()`, `from_local()`, `load()`, or
+`zeros()` and its kin.
+>>> x = sm.distribute(np.arange(6), mesh, [sm.Shard(0)])
+>>> x[::-2] = 0
+>>> x.local().tolist(), x.tolist()
+([0, 0, 2], [0, 0, 2, 0, 4, 0]))")
+                                        .c_str());
   const Scopes in{module, {module}, {dense, dist}, {module, dense, dist}, {dense}, {dist}};
 
   bind_errors(module);

@@ -8,6 +8,7 @@
 #include <stridemesh/transform/ops/elementwise.h>
 #include <stridemesh/transform/ops/reductions.h>
 
+#include "docstrings.h"
 #include "families.h"
 #include "op_call.h"
 #include "op_scope.h"
@@ -70,8 +71,7 @@ void bind_operators(const Scopes& in, const OpDef& op) {
 }
 
 void bind_in_place(const Scopes& in, const OpDef& op) {
-  Form form{concat(name_of(op), "_"), op.params,
-            "In place. Returns the target, whose layout stays."};
+  Form form{concat(name_of(op), "_"), op.params, in_place_doc(op)};
   form.params[0].name = "target";
   const int sign = &op == &detail::kAddOp ? 1 : &op == &detail::kSubOp ? -1 : 0;
   const auto run = [&op, sign, name = form.name, module = nb::handle(in.module)](Objects objects) {
@@ -92,19 +92,16 @@ void bind_in_place(const Scopes& in, const OpDef& op) {
 }
 
 void bind_gradient(const Scopes& in, const OpDef& op) {
-  Form form{concat(op.name, op.name.ends_with('_') ? "grad" : "_grad"), op.params};
-  std::vector<std::string> names;
+  Form form{concat(op.name, op.name.ends_with('_') ? "grad" : "_grad"), op.params,
+            gradient_doc(op)};
   std::vector<std::string> types;
   for (const OpGradient& gradient : op.gradients) {
     const OpParam& param = *std::ranges::find(op.params, gradient.of, &OpParam::name);
-    names.push_back(concat("`", gradient.of, "`"));
     types.emplace_back(param.type == ArgType::tensors ? "list[DenseTensor]"
                        : param.fallback               ? "DenseTensor | None"
                                                       : "DenseTensor");
   }
   form.params.insert(form.params.begin() + 1, {"dout"});
-  form.doc = concat("The gradient of ", detail::join(names, " and of "), ", when the result of ",
-                    op.name, "() has the gradient `dout`.");
   form.result = types.size() == 1 ? types[0] : concat("tuple[", detail::join(types), "]");
   form.add(in.functions, [&op, name = form.name](Objects objects) {
     std::vector<nb::handle> rest(objects.begin(), objects.end());
@@ -115,7 +112,7 @@ void bind_gradient(const Scopes& in, const OpDef& op) {
 
 void bind_op(const Scopes& in, const OpDef& op) {
   const Scope& scope = op.traits.is_method ? in.ops : in.functions;
-  Form form{std::string(name_of(op)), op.params, op.doc};
+  Form form{std::string(name_of(op)), op.params, op_doc(op)};
   if (op.traits.result_type != nullptr) form.result = op.traits.result_type;
   if (op.traits.returns_list) form.result = "tuple[DenseTensor, ...]";
   if (op.traits.is_elementwise) {
@@ -138,8 +135,9 @@ void bind_var(const Scopes& in) {
   in.ops.def<Tensor, std::optional<Dims>, nb::handle, bool, std::optional<double>,
              std::optional<bool>>(
       "var(x, dim=None, unnamed: None=None, keepdim=False, correction=None, unbiased=None)",
-      concat(detail::kVarOp.doc, "\nThat is 1, or 0 with unbiased=False. Name the arguments ",
-             "after `dim`.")
+      concat(op_doc(detail::kVarOp), R"(
+unnamed: It must stay None. PyTorch has `unbiased` in this place, so pass the rest by name.
+unbiased: True means `correction=1`, and False means `correction=0`.)")
           .c_str(),
       [](const auto& x, const std::optional<Dims>& dims, nb::handle unnamed, bool keepdim,
          std::optional<double> correction, std::optional<bool> unbiased) {
@@ -171,7 +169,7 @@ void bind_variadic(nb::module_& module) {
         return kRun("einsum", equation, kListed(operands));
       },
       nb::sig("def einsum(equation: str, *operands: _Tensor | _Array) -> _Tensor"),
-      detail::builtin_op("einsum").doc.c_str());
+      docstring(op_doc(detail::builtin_op("einsum"))).c_str());
   module.def(
       "meshgrid",
       [](const nb::args& tensors, nb::handle indexing) {
@@ -180,7 +178,7 @@ void bind_variadic(nb::module_& module) {
       nb::arg("tensors"), nb::arg("indexing") = "ij",
       nb::sig("def meshgrid(*tensors: _Tensor | _Array, indexing: Literal['ij', 'xy'] = 'ij') -> "
               "tuple[_Tensor, ...]"),
-      detail::builtin_op("meshgrid").doc.c_str());
+      docstring(op_doc(detail::builtin_op("meshgrid"))).c_str());
 }
 
 }  // namespace
@@ -193,10 +191,11 @@ void bind_ops(const Scopes& in) {
     if (!nb::hasattr(in.module, op->name.c_str())) bind_op(in, *op);
   }
   in.ops.def<Tensor, Dims, Dims, std::optional<Int>>(
-      "as_strided(x, size, stride, storage_offset=None)", "The same under PyTorch's keywords.",
+      "as_strided(x, size, stride, storage_offset=None)",
+      op_doc(detail::builtin_op("as_strided")).c_str(),
       [](const auto&... args) { return as_strided(args...); });
   in.ops.def_with_gil<Tensor, bool>(
-      "nonzero(x, as_tuple) -> Any", "With `as_tuple`, a vector of indices for each dim.",
+      "nonzero(x, as_tuple) -> Any", op_doc(detail::builtin_op("nonzero")).c_str(),
       [](const auto& x, bool as_tuple) {
         auto places = [&] {
           const WithoutGil released;

@@ -1,5 +1,6 @@
 #include "quantize.h"
 
+#include "docstrings.h"
 #include "families.h"
 
 namespace stridemesh::python {
@@ -47,18 +48,36 @@ QuantizeRules read(As<QuantizeRules>, const Site& site, nb::handle object) {
 void bind_quantize(const Scopes& in) {
   const auto no_parts = [](const auto& /*format*/) { return nb::make_tuple(); };
   nb::class_<TensorFP8>(in.module, "TensorFP8",
-                        "float8_e4m3fn with one scale for each matrix, in `<name>_scale`.")
+                        docstring(R"(
+The format that stores float8_e4m3fn with one float32 scale for each matrix, under the name
+`<name>_scale`. The stored value times its scale gives the weight.
+>>> narrow = sm.quantize({'w': sm.full((4, 6), 896.0)}, {'w': sm.TensorFP8()})
+>>> narrow['w'].dtype, narrow['w_scale'].item()
+(stridemesh.float8_e4m3fn, 2.0))")
+                            .c_str())
       .def(nb::init<>());
   bind_format<TensorFP8>(no_parts);
   nb::class_<ChannelFP8>(in.module, "ChannelFP8",
-                         "float8_e4m3fn with one scale for each row, in `<name>_scale`.")
+                         docstring(R"(
+The format that stores float8_e4m3fn with one float32 scale for each row, under the name
+`<name>_scale`. The stored value times its scale gives the weight.
+>>> sm.quantize({'w': sm.ones((4, 6))}, {'w': sm.ChannelFP8()})['w_scale'].shape
+(4, 1))")
+                             .c_str())
       .def(nb::init<>());
   bind_format<ChannelFP8>(no_parts);
 
-  nb::class_<BlockFP8> block(
-      in.module, "BlockFP8",
-      "float8_e4m3fn with one scale for each block of a matrix, in `<name>_scale_inv`.\n"
-      "Blocks are square unless `columns` is given.");
+  nb::class_<BlockFP8> block(in.module, "BlockFP8",
+                             docstring(R"(
+The format that stores float8_e4m3fn with one float32 scale for each block of a matrix, under
+the name `<name>_scale_inv`. Despite that name, the stored value times its scale gives the
+weight.
+rows: The height of a block.
+columns: Its width, by default the same.
+ValueError: A size is not positive.
+>>> sm.quantize({'w': sm.ones((4, 5))}, {'w': sm.BlockFP8(2)})['w_scale_inv'].shape
+(2, 3))")
+                                 .c_str());
   block.def(
       "__init__",
       [](BlockFP8* self, nb::handle rows, nb::handle columns) {
@@ -69,16 +88,34 @@ void bind_quantize(const Scopes& in) {
       nb::sig("def __init__(self, rows: SupportsIndex = 128, "
               "columns: SupportsIndex | None = None) -> None"),
       nb::arg("rows").none() = 128, nb::arg("columns") = nb::none());
-  Scope{block}.property<BlockFP8>("rows", "", std::mem_fn(&BlockFP8::rows));
-  Scope{block}.property<BlockFP8>("columns", "", std::mem_fn(&BlockFP8::columns));
+  Scope{block}.property<BlockFP8>("rows", "The number of rows in a block.",
+                                  std::mem_fn(&BlockFP8::rows));
+  Scope{block}.property<BlockFP8>("columns", "The number of columns in a block.",
+                                  std::mem_fn(&BlockFP8::columns));
   bind_format<BlockFP8>(
       [](const BlockFP8& format) { return nb::make_tuple(format.rows, format.columns); });
 
   in.functions.def<std::map<std::string, Tensor>, QuantizeRules>(
       "quantize(tensors, rules)",
-      "A dict in which the tensors whose names match a glob pattern of `rules` have its format,\n"
-      "beside their scales. The first match applies. With DistTensors all ranks call it: a weight\n"
-      "keeps its layout, its scale is replicated, and the bits do not depend on the layout.",
+      R"(
+Converts named weights to narrower formats, each shard where it lies. The bits do not depend on
+the layout.
+tensors: A dict of tensors.
+rules: A dict from glob patterns to formats: a dtype, `TensorFP8`, `ChannelFP8` or
+  `BlockFP8`. The first pattern that matches a name applies to it.
+Returns: A dict of the tensors and their scales. A weight keeps its layout, and its scale is
+  replicated.
+Aliases: A tensor that no rule changes is not copied.
+Communicates: With DistTensors all ranks call it. Those that share a block exchange its
+  maximum.
+ValueError: A pattern applies to no name, or the rules differ by rank.
+>>> weights = {'up.weight': sm.ones((4, 4)), 'up.bias': sm.ones(4)}
+>>> narrow = sm.quantize(weights, {'*.weight': sm.BlockFP8(2), '*': sm.bfloat16})
+>>> for name, x in narrow.items():
+...     print(name, x.dtype)
+up.bias bfloat16
+up.weight float8_e4m3fn
+up.weight_scale_inv float32)",
       [](const auto& tensors, const QuantizeRules& rules) { return quantize(tensors, rules); });
 }
 

@@ -12,6 +12,7 @@
 #include <stridemesh/dist/transfer/transfer.h>
 
 #include "agreement.h"
+#include "docstrings.h"
 #include "families.h"
 #include "op_scope.h"
 #include "pending.h"
@@ -146,11 +147,30 @@ void bind_figure(const Scope& own, std::string_view name, const char* doc,
 }  // namespace
 
 void bind_transfers(const Scopes& in) {
-  nb::class_<PythonTransfer> type(
-      in.module, "Transfer", nb::is_weak_referenceable(),
-      "A move of many named tensors that is planned once and run many times.\n\n"
-      "Each element of the sources goes to the targets of the same name that want it, with a cast\n"
-      "if the dtypes differ. It keeps its tensors alive, and records no gradient.");
+  nb::class_<PythonTransfer> type(in.module, "Transfer", nb::is_weak_referenceable(),
+                                  docstring(R"(
+A move of many named tensors that is planned once and run many times.
+
+Each element of the sources goes to the targets of the same name that want it, with a cast if
+the dtypes differ. The constructor only plans. No gradient flows through a transfer.
+ctx: The context whose ranks take part.
+targets: What this rank wants: a dict of DistTensors, a list of Blocks, or None. In a dict,
+  a plain array is a replica of the whole tensor.
+sources: What this rank has, in the same forms. Where several have an element, they are
+  taken to be equal.
+strict: Whether a wanted element that no rank has is an error. Otherwise it keeps its value.
+Aliases: It uses the memory of its arguments, and keeps that alive.
+Communicates: All ranks of the context make it together, and exchange descriptions of their
+  tensors.
+ValueError: The sides do not fit, or a target is read-only. All ranks raise it.
+TypeError: An entry would have to be copied, as a list would. All ranks raise it.
+>>> model = {'w': sm.arange(4, mesh, 'S0')}
+>>> middle = np.zeros(2)
+>>> transfer = sm.Transfer(ctx, [sm.Block(middle, 'w', shape=(4,), offset=(1,))], model)
+>>> transfer.run()
+>>> middle
+array([1., 2.]))")
+                                      .c_str());
   type.def(
       "__init__",
       [](PythonTransfer* self, nb::handle context, nb::handle targets, nb::handle sources,
@@ -165,33 +185,42 @@ void bind_transfers(const Scopes& in) {
       nb::sig("def __init__(self, ctx: Context, targets: _Side, sources: _Side, *, "
               "strict: bool = True) -> None"),
       "ctx"_a.none(), "targets"_a.none(), "sources"_a.none(), nb::kw_only(),
-      "strict"_a.none() = true,
-      "Plans, and writes nothing. All ranks of `ctx` call it, each with the parts that it has.\n\n"
-      "A side is a dict of DistTensors, a list of Blocks, or None. In a dict, a plain array is a\n"
-      "replica of the whole tensor. With `strict` on any rank, a wanted element that no rank "
-      "holds\n"
-      "is an error; otherwise it keeps its value. A wrong argument raises on all ranks.");
+      "strict"_a.none() = true, "Plans the transfer. The class describes the arguments.");
 
   const Scope own{type};
-  own.def_with_gil<PythonTransfer>(
-      "run",
-      "Copies the sources' current values. All ranks call it.\n\n"
-      "Every source is read as it was before any target is written, and where targets overlap, "
-      "the\n"
-      "later one wins. If PyTorch has freed or replaced a tensor's memory, all ranks raise\n"
-      "ValueError and nothing is written.",
-      [](PythonTransfer& transfer) { transfer.run(); });
+  own.def_with_gil<PythonTransfer>("run",
+                                   R"(
+Copies the current values of the sources into the targets. Every source is read as it was before
+any target is written, and where targets overlap, the later one wins.
+Communicates: All ranks of the context call it. Each receives what its targets lack.
+ValueError: PyTorch has freed or replaced a tensor's memory. All ranks raise it, and nothing
+  is written.
+>>> whole = np.zeros(4)
+>>> sm.Transfer(ctx, {'w': whole}, {'w': sm.arange(4, mesh, 'S0')}).run()
+>>> whole
+array([0., 1., 2., 3.]))",
+                                   [](PythonTransfer& transfer) { transfer.run(); });
   own.def_with_gil<nb::handle>(
       "start",
-      "run() beside the caller's own work.\n\n"
-      "Ops of stridemesh that write a source or use a target first wait for it. Other libraries\n"
-      "must not do either until wait() has returned.",
+      R"(
+Starts `run()` in the background. Ops of stridemesh that write a source or use a target first
+wait for it. Other libraries must do neither until `wait()` has returned.
+Returns: A `CopyHandle`, whose `wait()` raises what the run raised.
+Communicates: All ranks of the context call it.
+>>> whole = np.zeros(4)
+>>> handle = sm.Transfer(ctx, {'w': whole}, {'w': sm.arange(4, mesh, 'S0')}).start()
+>>> handle.wait()
+>>> whole
+array([0., 1., 2., 3.]))",
       [](nb::handle self) {
         return read(As<PythonTransfer>(), {"start", "self"}, self).start(self);
       });
-  bind_figure(own, "bytes_sent", "To other ranks, in each run.", &Transfer::bytes_sent);
-  bind_figure(own, "bytes_received", "From other ranks, in each run.", &Transfer::bytes_received);
-  bind_figure(own, "bytes_copied", "Within this rank, in each run.", &Transfer::bytes_copied);
+  bind_figure(own, "bytes_sent", "The bytes that this rank sends to others in each run.",
+              &Transfer::bytes_sent);
+  bind_figure(own, "bytes_received", "The bytes that this rank receives from others in each run.",
+              &Transfer::bytes_received);
+  bind_figure(own, "bytes_copied", "The bytes that this rank copies within itself in each run.",
+              &Transfer::bytes_copied);
   bind_figure(own, "unwritten",
               "By name, how many target elements nothing writes, summed over all ranks.",
               &Transfer::unwritten);

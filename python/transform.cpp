@@ -5,6 +5,7 @@
 #include <stridemesh/dist/ops/indexing/indexing.h>
 #include <stridemesh/dist/ops/prepare_data.h>
 
+#include "docstrings.h"
 #include "families.h"
 
 namespace stridemesh::python {
@@ -26,10 +27,19 @@ void construct_needs(ArgNeeds* self, bool contiguous, nb::handle dtype, nb::hand
 }
 
 void bind_needs(const Scopes& in) {
-  nb::class_<ArgNeeds> type(
-      in.module, "ArgNeeds",
-      "What a kernel needs of a tensor. What is None, it takes as it comes. `layout` is 'nchw' or\n"
-      "'nhwc', and `access` is 'in', 'out' or 'in_out'.");
+  nb::class_<ArgNeeds> type(in.module, "ArgNeeds",
+                            docstring(R"(
+What a kernel needs of one tensor, for `prepare_data()`. Where a need is None, any tensor will
+do.
+contiguous: Whether the elements must lie in one block of memory.
+dtype: The dtype that the kernel computes in.
+device: The device that the kernel runs on.
+layout: The order in memory: 'nchw' is row-major, and 'nhwc' has the channels last.
+access: Whether the kernel reads the tensor ('in'), writes it ('out') or does both
+  ('in_out').
+>>> sm.prepare_data(sm.zeros((2, 3)).T, sm.ArgNeeds(contiguous=True)).strides
+(2, 1))")
+                                .c_str());
   type.def(
       "__init__", construct_needs,
       nb::sig(
@@ -38,18 +48,32 @@ void bind_needs(const Scopes& in) {
       "contiguous"_a = false, "dtype"_a = nb::none(), "device"_a = nb::none(),
       "layout"_a = nb::none(), "access"_a = "in");
   const Scope own{type};
-  own.property<ArgNeeds>("contiguous", "", std::mem_fn(&ArgNeeds::contiguous));
-  own.property<ArgNeeds>("dtype", "", std::mem_fn(&ArgNeeds::dtype));
-  own.property<ArgNeeds>("device", "", std::mem_fn(&ArgNeeds::device));
-  own.property<ArgNeeds>("layout", "", [](const ArgNeeds& n) {
-    return n.layout ? std::optional(to_string(*n.layout)) : std::nullopt;
-  });
-  own.property<ArgNeeds>("access", "", [](const ArgNeeds& n) {
-    return std::string(kAccessNames[static_cast<std::size_t>(n.access)]);
-  });
+  own.property<ArgNeeds>("contiguous", "Whether the elements must lie in one block of memory.",
+                         std::mem_fn(&ArgNeeds::contiguous));
+  own.property<ArgNeeds>("dtype", "The dtype that the kernel needs, or None for any.",
+                         std::mem_fn(&ArgNeeds::dtype));
+  own.property<ArgNeeds>("device", "The device that the kernel needs, or None for any.",
+                         std::mem_fn(&ArgNeeds::device));
+  own.property<ArgNeeds>("layout", "The order in memory that the kernel needs, or None for any.",
+                         [](const ArgNeeds& n) {
+                           return n.layout ? std::optional(to_string(*n.layout)) : std::nullopt;
+                         });
+  own.property<ArgNeeds>("access", "How the kernel uses the tensor: 'in', 'out' or 'in_out'.",
+                         [](const ArgNeeds& n) {
+                           return std::string(kAccessNames[static_cast<std::size_t>(n.access)]);
+                         });
 
   nb::class_<TransformFlag>(in.module, "TransformFlag",
-                            "Which needs prepare_data() may meet. The switches are independent.")
+                            docstring(R"(
+Says which needs `prepare_data()` meets. It ignores those whose switch is off.
+contiguous: Whether it may copy a tensor into one block of memory.
+dtype: Whether it may cast a tensor.
+device: Whether it may move a tensor to another device.
+layout: Whether it may change the order of the dims in memory.
+>>> needs = sm.ArgNeeds(dtype=sm.float64)
+>>> sm.prepare_data(sm.zeros(2), needs, sm.TransformFlag(dtype=False)).dtype
+stridemesh.float32)")
+                                .c_str())
       .def(
           "__init__",
           [](TransformFlag* self, bool contiguous, bool dtype, bool device, bool layout) {
@@ -57,11 +81,18 @@ void bind_needs(const Scopes& in) {
           },
           "contiguous"_a = true, "dtype"_a = true, "device"_a = true, "layout"_a = true)
       .def_static("contiguous_only", &TransformFlag::contiguous_only,
-                  "Only the first switch is on.")
-      .def_ro("contiguous", &TransformFlag::contiguous)
-      .def_ro("dtype", &TransformFlag::dtype)
-      .def_ro("device", &TransformFlag::device)
-      .def_ro("layout", &TransformFlag::layout);
+                  docstring(R"(
+Returns a flag that allows only the copy into one block of memory.
+>>> flag = sm.TransformFlag.contiguous_only()
+>>> flag.contiguous, flag.dtype
+(True, False))")
+                      .c_str())
+      .def_ro("contiguous", &TransformFlag::contiguous,
+              "Whether a tensor may be copied into one block of memory.")
+      .def_ro("dtype", &TransformFlag::dtype, "Whether a tensor may be cast to another dtype.")
+      .def_ro("device", &TransformFlag::device, "Whether a tensor may be moved to another device.")
+      .def_ro("layout", &TransformFlag::layout,
+              "Whether a tensor may be given another order in memory.");
 }
 
 bool is_list(nb::handle x) { return PyList_Check(x.ptr()) || PyTuple_Check(x.ptr()); }
@@ -148,10 +179,19 @@ void bind_transform(const Scopes& in) {
   bind_needs(in);
   in.functions.def_with_gil<nb::handle, nb::handle, std::optional<TransformFlag>>(
       "prepare_data(x, needs: ArgNeeds | Sequence[ArgNeeds], flag=None)",
-      "Fits a tensor, SelectedRows, None or a list of them to `needs`. What already fits is not\n"
-      "copied. Each rank fits its own shard, so nothing communicates.\n\n"
-      "With a list of needs, x is the tensors of one call, and an input that shares memory with\n"
-      "an output is copied.",
+      R"(
+Fits tensors to the dtype, device and order in memory that a kernel needs.
+x: A tensor, a `SelectedRows`, None, or a list of those.
+needs: An `ArgNeeds` for all of `x`. With a list of one for each tensor, `x` is the
+  arguments of one call, and an input that shares memory with an output is copied.
+flag: A `TransformFlag` that says which needs to meet, by default all.
+Returns: The fitted tensors, in the form of `x`. Pass those that the kernel writes to
+  `write_back()`.
+Aliases: A tensor that fits already is not copied.
+Communicates: Nothing. Each rank fits its own shard.
+>>> fitted = sm.prepare_data(sm.zeros((2, 3)).T, sm.ArgNeeds(contiguous=True, dtype='float64'))
+>>> fitted.strides, fitted.dtype
+((2, 1), stridemesh.float64))",
       [](nb::handle x, nb::handle needs, const std::optional<TransformFlag>& given) {
         constexpr std::string_view kOp = "prepare_data";
         const TransformFlag flag = given.value_or(TransformFlag());
@@ -160,8 +200,21 @@ void bind_transform(const Scopes& in) {
       });
   in.functions.def_with_gil<nb::handle, nb::handle, std::optional<std::vector<ArgNeeds>>>(
       "write_back(original, prepared, needs=None)",
-      "Copies what a kernel wrote to `prepared` into `original`, unless they are one tensor. It\n"
-      "takes what prepare_data() does. With a list of needs, it writes only the outputs.",
+      R"(
+Copies what a kernel has written into the tensors that `prepare_data()` stood in for. Where that
+made no copy, there is nothing to do.
+original: What was passed to `prepare_data()`.
+prepared: What it returned.
+needs: The list of needs, if there was one. Then only the tensors that the kernel writes are
+  copied.
+Aliases: It writes `original` in place.
+Communicates: Nothing.
+ValueError: The two do not fit each other.
+>>> x = sm.zeros(4)
+>>> fitted = sm.prepare_data(x[::2], sm.ArgNeeds(contiguous=True, access='out'))
+>>> sm.write_back(x[::2], fitted.fill_(7))
+>>> x.tolist()
+[7.0, 0.0, 7.0, 0.0])",
       write_any_back);
 }
 

@@ -6,6 +6,7 @@
 #include <stridemesh/transform/copy.h>
 #include <stridemesh/transform/dispatch.h>
 
+#include "docstrings.h"
 #include "families.h"
 #include "op_call.h"
 #include "op_scope.h"
@@ -159,25 +160,43 @@ OpObject define_op(const nb::kwargs& given) {
 }  // namespace
 
 void bind_user_ops(const Scopes& in) {
-  nb::class_<OpObject> type(in.module, "Op", "An op's definition, which can be called.");
+  nb::class_<OpObject> type(in.module, "Op",
+                            docstring(R"(
+The definition of an op that is built in, or that C++ code has registered. Call it to run the
+op; `out=` then takes a tensor to write to, or a tuple of them. `find_op()` returns one.
+>>> op = sm.find_op('cumsum')
+>>> op.parameters, op([1, 2, 3], dim=0).tolist()
+(['x', 'dim'], [1, 3, 6]))")
+                                .c_str());
   type.def("__call__", call_with_keywords,
            nb::sig("def __call__(self, *args: object, **kwargs: object) -> Any"),
            "Runs the op. `out` may be a tensor to write to, or a tuple of them.");
   const Scope own{type};
-  own.property<OpObject>("name", "", [](const OpObject& op) { return op.definition->name; });
+  own.property<OpObject>("name",
+                         "The name of the op. That of an overload has a suffix, as in 'sum.dtype'.",
+                         [](const OpObject& op) { return op.definition->name; });
   own.def_with_gil<OpObject>("__repr__", "", [](const OpObject& op) {
     std::vector<std::string> names;
     for (const OpParam& param : op.definition->params) names.push_back(param.name);
     return concat("<op ", op.definition->name, "(", detail::join(names), ")>");
   });
-  own.property<OpObject>("parameters", "Their names.", [](const OpObject& op) {
-    std::vector<std::string> names;
-    for (const OpParam& param : op.definition->params) names.push_back(param.name);
-    return names;
-  });
-  own.property<OpObject>("doc", "", [](const OpObject& op) { return op.definition->doc; });
+  own.property<OpObject>("parameters", "The names of the op's parameters, in order.",
+                         [](const OpObject& op) {
+                           std::vector<std::string> names;
+                           for (const OpParam& param : op.definition->params)
+                             names.push_back(param.name);
+                           return names;
+                         });
+  own.property<OpObject>("doc", "The text that the op's definition gives as its documentation.",
+                         [](const OpObject& op) { return op.definition->doc; });
   own.def_with_gil<OpObject>(
-      "samples", "Lists of arguments on which to test the op.", [](const OpObject& self) {
+      "samples", R"(
+Returns the arguments on which the op's definition asks to be tested.
+Returns: A list with a list of arguments for each call.
+>>> op = sm.find_op('neg')
+>>> [op(*arguments).shape for arguments in op.samples()]
+[(3, 5), ()])",
+      [](const OpObject& self) {
         const OpDef& op = *self.definition;
         nb::list samples;
         for (const std::vector<OpArg>& values : op.samples ? op.samples() : OpSamples()) {
@@ -186,7 +205,13 @@ void bind_user_ops(const Scopes& in) {
         return samples;
       });
   in.functions.def_with_gil<std::string>(
-      "find_op(name)", "The op that C++ code has registered, or else the built-in one.",
+      "find_op(name)", R"(
+Looks up an op by its name. One that C++ code has registered comes before a built-in one.
+name: The name. A plug-in's ops are known once `ctypes.CDLL()` has loaded it.
+Returns: An `Op`, which can be called.
+ValueError: There is no such op.
+>>> sm.find_op('neg')([1, -2]).tolist()
+[-1, 2])",
       [](const std::string& name) { return OpObject::of(find_op(name)); });
   in.module.def(
       "builtin_ops",
@@ -195,7 +220,13 @@ void bind_user_ops(const Scopes& in) {
         for (const OpDef* op : builtin_ops()) ops.append(OpObject::of(*op));
         return ops;
       },
-      nb::sig("def builtin_ops() -> list[Op]"), "The definitions of the built-in ops.");
+      nb::sig("def builtin_ops() -> list[Op]"),
+      docstring(R"(
+Returns the definitions of all built-in ops.
+Returns: A list of `Op`, sorted by name.
+>>> [op.name for op in sm.builtin_ops() if op.name.startswith('cumsum')]
+['cumsum', 'cumsum.dtype'])")
+          .c_str());
   in.module.def_submodule("_bridge").def("define_op", define_op);
 }
 

@@ -1,5 +1,7 @@
 """Sharded, strided tensors: views, indexing, compute and reshard across the ranks of a job.
 
+A typical use::
+
     import stridemesh as sm
 
     ctx = sm.init()
@@ -9,6 +11,16 @@
     y = x.reshard([sm.Shard(1)])
 
 Names, arguments and type promotion follow PyTorch; indexing and negative steps follow NumPy.
+
+Where a function takes a tensor, it also takes any DLPack array, a list or a number. If one operand
+is a `DistTensor`, so is the result, and the others count as replicated. Most ops are methods of
+the tensors too, and the tensor is then their first argument.
+
+In a docstring, "Aliases" says which memory a call shares or writes, and "Communicates" says what
+moves between ranks. Unless it says otherwise, all ranks of the operands' meshes make the call. Any
+call that communicates may raise `CommError`, and any call raises TypeError for an argument of the
+wrong type. The examples assume `import numpy as np` and `import stridemesh as sm`. In those that
+run on two ranks, `ctx` is the rank's context, from `init()` or `run_threads()`.
 """
 
 from . import _core

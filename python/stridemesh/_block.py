@@ -6,10 +6,29 @@ if TYPE_CHECKING:
 
 
 class Block:
-    """`local` is the box at `offset` of the global tensor `name`, which has `shape`.
+    """Says that an array is one box of a named global tensor, for a `Transfer` or a weight sync.
 
-    `local` is any array or view of stridemesh, NumPy, PyTorch or another DLPack library, and is not
-    copied. If it has fewer dims than `shape`, the box is one index wide in the first ones.
+    Blocks may overlap, repeat on several ranks, or be missing on a rank. The call that takes a
+    Block checks it, so that all ranks hear of a mistake. The arguments are kept as attributes.
+
+    Args:
+        local: An array or view of stridemesh, NumPy, PyTorch or another DLPack library. If it has
+            fewer dims than `shape`, the box is one index wide in the first ones.
+        name: The name of the global tensor.
+        shape: The shape of the global tensor.
+        offset: The global index of the box's first element.
+
+    Aliases:
+        `local` is not copied.
+
+    Example:
+        On two ranks, with `mesh = sm.ProcessMesh(ctx, (2,))`, rank 0 prints:
+
+        >>> part = np.zeros(2)
+        >>> block = sm.Block(part, "w", shape=(4,), offset=(1,))
+        >>> sm.Transfer(ctx, [block], {"w": sm.arange(4, mesh, "S0")}).run()
+        >>> part
+        array([1., 2.])
     """
 
     __slots__ = ("local", "name", "offset", "shape")

@@ -43,7 +43,20 @@ def _kept(value: Any) -> Any:
 
 
 class CustomOp:
-    """What custom_op() makes of a kernel. Call it as the kernel, on dense or sharded tensors."""
+    """An op that `custom_op()` has made of a kernel.
+
+    Call it with the kernel's arguments, on dense or sharded tensors. The keyword `out` takes a
+    tensor to write the result to, or a tuple of them.
+
+    Example:
+        On two ranks, with `mesh = sm.ProcessMesh(ctx, (2,))`, rank 0 prints:
+
+        >>> @sm.custom_op("i->i")
+        ... def double(x):
+        ...     return 2 * x.numpy()
+        >>> double(sm.arange(4, mesh, "S0")).tolist()
+        [0, 2, 4, 6]
+    """
 
     def __init__(self, kernel: Function, dims: str, mutates: Sequence[str], **rule: Any) -> None:
         functools.update_wrapper(self, kernel)
@@ -131,10 +144,27 @@ class CustomOp:
         return self._op(*tensors, *others, _checksum(self._name, others), out=out)
 
     def gradient(self, function: Function) -> Function:
-        """Decorates `function(dout, *arguments)`, which returns one gradient for each tensor.
+        """Gives the op a gradient. Use it as a decorator.
 
-        It works on the tensors as they were passed, and not on shards. With several results,
-        `dout` is a tuple. A gradient may be None where none is ever needed.
+        Args:
+            function: It is called as `function(dout, *arguments)` with the tensors as they were
+                passed, and not with shards. With several results, `dout` is a tuple. It returns a
+                gradient for each tensor, or None for one that never needs any.
+
+        Returns:
+            The function itself.
+
+        Example:
+            >>> @sm.custom_op("i->i")
+            ... def square(x):
+            ...     return x.numpy() ** 2
+            >>> @square.gradient
+            ... def square_gradient(dout, x):
+            ...     return 2 * x * dout
+            >>> x = sm.full(2, 3.0, requires_grad=True)
+            >>> square(x).sum().backward()
+            >>> x.grad.tolist()
+            [6.0, 6.0]
         """
 
         def run(douts: list[Any], values: list[Any]) -> list[list[Any]]:
@@ -150,9 +180,28 @@ class CustomOp:
         return function
 
     def composite(self, function: Function) -> Function:
-        """Decorates the op written with other ops, which runs where the kernel would gather.
+        """Gives the op a form that is written with other ops. Use it as a decorator.
 
-        Without a gradient function, autograd differentiates it.
+        That form runs where the kernel would need a sharded dim gathered. If the op has no gradient
+        function, autograd differentiates it.
+
+        Args:
+            function: It is called with the op's arguments, and returns the op's results.
+
+        Returns:
+            The function itself.
+
+        Example:
+            On two ranks, with `mesh = sm.ProcessMesh(ctx, (2,))`, rank 0 prints:
+
+            >>> @sm.custom_op("i->i", unsharded="i")
+            ... def centre(x):
+            ...     return x.numpy() - x.numpy().mean()
+            >>> @centre.composite
+            ... def centre_without_gather(x):
+            ...     return x - x.mean()
+            >>> centre(sm.arange(4.0, mesh, "S0")).local().tolist()
+            [-1.5, -0.5]
         """
         self._define(composite=lambda values: _as_tuple(self._call(function, values)))
         return function
@@ -169,18 +218,46 @@ def custom_op(
     dtypes: Iterable[Any] = (),
     check: Callable[..., object] | None = None,
 ) -> Callable[[Function], CustomOp]:
-    """Makes an op of a kernel, which gets this rank's part of each tensor and returns its results'.
+    """Makes an op for dense and sharded tensors of a kernel that works on one rank's parts.
 
-    `dims` has a term for each of the kernel's first parameters, as in "...d,d->...d". A term that
-    begins with "*" takes a list, and a parameter whose default is None may be left out. The kernel
-    sees all of the labels in `unsharded`. With `reduce`, an output that lacks a sharded label is
-    Partial. `mutates` names the tensors that it writes; with `accumulates` it only adds to them.
+    The kernel gets each tensor as a contiguous `DenseTensor`, and returns arrays or tensors. If it
+    has the keyword-only parameter `offset`, that gets for each label the global index at which this
+    rank's part begins. If it has `out`, it writes its results there.
 
-    `shapes` and `check` get the op's arguments: one returns the shapes of the new outputs, and the
-    other raises for bad arguments. `dtypes` are those of the new outputs.
+    Args:
+        dims: A term for each of the kernel's first parameters and for each result, with a letter
+            for each dim, as in "...d,d->...d". A term that begins with `*` takes a list, and a
+            parameter whose default is None may be left out.
+        unsharded: The labels that the kernel must see all of.
+        reduce: "sum", "prod", "max" or "min". An output that lacks a sharded label is then Partial
+            under that op. Without it, the kernel sees all of such a label.
+        mutates: The names of the tensors that the kernel writes.
+        accumulates: Whether the kernel only adds to those, so that each rank can add its share.
+        shapes: A function of the op's arguments that returns the global shapes of the new outputs.
+            It is needed if a label is in no input.
+        dtypes: The dtypes of the new outputs, by default that of the first tensor.
+        check: A function of the op's arguments that raises for bad ones. Every rank runs it before
+            any data moves.
 
-    A kernel with the keyword-only parameter `offset` gets, for each label, the global index at
-    which its part begins. One with `out` writes its results there.
+    Returns:
+        A decorator that turns the kernel into a `CustomOp`.
+
+    Communicates:
+        A call of the op first moves its tensors so that dims with one label are sharded alike, and
+        reduces Partial ones.
+
+    Raises:
+        ValueError: The rule is malformed, or does not fit the kernel's parameters.
+
+    Example:
+        On two ranks, with `mesh = sm.ProcessMesh(ctx, (2,))`, rank 0 prints:
+
+        >>> @sm.custom_op("i,i->", reduce="sum")
+        ... def dot(a, b):
+        ...     return a.numpy() @ b.numpy()
+        >>> x = sm.arange(4.0, mesh, "S0")
+        >>> dot(x, x).placements, dot(x, x).item()
+        ([Partial('sum')], 14.0)
     """
     if not isinstance(dims, str):
         raise TypeError('[custom_op] it takes the dims, as in @custom_op("ij->ij")')

@@ -20,7 +20,13 @@ from .torch import Subscriber
 
 @dataclass
 class InitInfo(WeightTransferInitInfo):
-    """As for a Subscriber."""
+    """What vLLM's `init_weight_transfer_engine()` takes as "init_info".
+
+    Args:
+        ticket: The path of the Publisher's ticket, or its text.
+        keep: Glob patterns of the weights that may stay unwritten.
+        strict: Whether any other weight that nothing writes is an error.
+    """
 
     ticket: str = field(repr=False)
     keep: Sequence[str] = ()
@@ -29,14 +35,22 @@ class InitInfo(WeightTransferInitInfo):
 
 @dataclass
 class UpdateInfo(WeightTransferUpdateInfo):
-    """As for Subscriber.pull()."""
+    """What vLLM's `update_weights()` takes as "update_info".
+
+    Args:
+        version: The lowest version that will do. By default any will, and the newest is pulled.
+        timeout: The most seconds to wait for it.
+    """
 
     version: int | None = None
     timeout: float | str | None = None
 
 
 class Engine(WeightTransferEngine[InitInfo, UpdateInfo]):
-    """Pulls into the weights while vLLM's direct reload has them in the checkpoint's layout."""
+    """Pulls into the weights while vLLM's direct reload has them in the checkpoint's layout.
+
+    vLLM makes one in each worker and calls its methods, so a program only names the backend.
+    """
 
     init_info_cls = InitInfo
     update_info_cls = UpdateInfo
@@ -49,11 +63,13 @@ class Engine(WeightTransferEngine[InitInfo, UpdateInfo]):
     _loaded: Sequence[str] = ()
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
+        """Keeps the ticket and the options. The first update connects to the trainer."""
         reload.check_plannable(self.model)
         self.shutdown()
         self._info = init_info
 
     def start_weight_update(self) -> None:
+        """Has vLLM put the weights back into the checkpoint's layout."""
         if self._info is None:
             raise RuntimeError("[stridemesh] call init_weight_transfer_engine() first")
         reload.start_reload(self.model)
@@ -69,6 +85,7 @@ class Engine(WeightTransferEngine[InitInfo, UpdateInfo]):
         self._loaded = list(self.model.load_weights(weights) or ())
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
+        """Pulls the newest version. The first call records the model's `load_weights()`."""
         if self._info is None:
             raise RuntimeError("[stridemesh] call init_weight_transfer_engine() first")
         if self._subscriber is None:
@@ -92,15 +109,18 @@ class Engine(WeightTransferEngine[InitInfo, UpdateInfo]):
             mark_loaded(self.model, name)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
+        """Calls `receive_weights()` with the fields of an `UpdateInfo`, and waits for the GPU."""
         # vLLM's own waits for an accelerator, and raises where there is none.
         self.receive_weights(self.parse_update_info(update_info))
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
     def finish_weight_update(self) -> None:
+        """Has vLLM process the new weights for its kernels."""
         reload.finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
+        """Disconnects from the trainer."""
         if self._subscriber is not None:
             self._subscriber.close()
         self._subscriber = None

@@ -156,7 +156,6 @@ def check_call(mesh, op, arguments, seed=0):
 
 @pytest.mark.parametrize("op", sm.builtin_ops(), ids=lambda op: op.name)
 def test_samples(op):
-    assert op.doc in getattr(sm, op.name.partition(".")[0]).__doc__ or op.name == "view"
     for seed, arguments in enumerate(op.samples()):
         on_each_mesh(partial(check_call, op=op, arguments=arguments, seed=seed))
 

@@ -144,8 +144,28 @@ OpResults attention(const OpArgs& args) {
 
 const OpDef& kAttentionOp = define_builtin({
     .name = "scaled_dot_product_attention",
-    .doc = "softmax(scale * query @ key.T + attn_mask) @ value, in memory that is linear in the "
-           "sequence.\nWith `is_causal`, query i sees the keys up to i + `query_offset`.",
+    .doc = R"(
+Returns `softmax(scale * query @ key.mT + attn_mask) @ value`, in memory that is linear in the
+sequence. A query that sees no key gives zeros.
+query: Floats of shape (..., heads, queries, width).
+key: Floats of shape (..., heads, keys, width).
+value: Floats of shape (..., heads, keys, value width).
+attn_mask: It broadcasts to (..., heads, queries, keys). A bool mask is true where a query
+  may attend, and a float mask is added to the scores.
+dropout_p: It must be 0. It is here so that the arguments have PyTorch's places.
+is_causal: Whether query i sees only the keys up to `i + query_offset`.
+scale: The factor of the scores, by default `1 / sqrt(width)`.
+enable_gqa: Whether each head of the keys and values serves a run of query heads.
+query_offset: The position of the first query among the keys. It needs `is_causal`.
+Returns: A tensor of shape (..., heads, queries, value width).
+Communicates: Nothing if the batch or the heads are sharded alike. If the sequence is
+  sharded, keys and values pass round a ring; with few queries, the result is all-reduced
+  instead.
+ValueError: The shapes do not fit, or `dropout_p` is not 0.
+>>> query = key = np.zeros((1, 3, 4))
+>>> value = np.array([[[0.0], [2.0], [4.0]]])
+>>> sm.scaled_dot_product_attention(query, key, value, is_causal=True).tolist()
+[[[0.0], [1.0], [2.0]]])",
     .params = {{"query"},
                {"key"},
                {"value"},

@@ -123,7 +123,15 @@ OpResults scan(const OpArgs& args) {
 
 const OpDef& kCumsumOp = define_builtin({
     .name = "cumsum",
-    .doc = "The running sums along `dim`. Bool and integers give int64.",
+    .doc = R"(
+Returns the running sums along a dim. Bool and integers give int64.
+dim: The dim to sum along.
+Returns: A tensor of the shape of `x`.
+Communicates: Along a sharded dim, each rank sends the total of its shard to the others.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.cumsum(x, 1).numpy()
+array([[ 0.,  1.,  3.],
+       [ 3.,  7., 12.]]))",
     .params = {{"x"}, {"dim", ArgType::integer}},
     .rule = [](const OpArgs& args) { return scan_rule(args, true); },
     .kernels = {cpu_scan<float, double>(), cpu_scan<double, double>(),

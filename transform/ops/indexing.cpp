@@ -74,8 +74,15 @@ OpRule like_target(const OpArgs& args) {
 
 [[maybe_unused]] const OpDef& nonzero_op = define_builtin({
     .name = "nonzero",
-    .doc = "The indices of the elements that are not 0, of shape (count, x.ndim).\n"
-           "All ranks of the context call it.",
+    .doc = R"(
+Returns the indices of the elements that are not 0, in row-major order.
+as_tuple: In Python, whether to return one vector of indices for each dim instead.
+Returns: A tensor of int64 with the shape (count, x.ndim). Its shards may be uneven.
+Communicates: All ranks of the context call it, since its shape depends on the data. They
+  exchange counts, and a byte for each element unless only dim 0 is sharded.
+>>> sm.nonzero([[0, 5], [7, 0]]).numpy()
+array([[0, 1],
+       [1, 0]]))",
     .params = {{"x"}},
     .composite = [](const OpArgs& args) -> OpResults { return {nonzero(args.tensor(0))}; },
     .samples =
@@ -96,7 +103,17 @@ SelectedRowsOf<AnyTensor> rows_read(std::string_view op, const AnyTensor& weight
 
 const OpDef& kIndexGetOp = define_builtin({
     .name = "index_get",
-    .doc = "x[indices] as a new tensor.",
+    .doc = R"(
+Returns `x[indices]` as a new tensor, by NumPy's rules for advanced indexing.
+indices: An index as in `x[...]`, which may hold integer tensors, masks, slices and
+  integers.
+Returns: The selected elements, sharded like the indices.
+Communicates: Each rank sends its distinct indices to their owners, and gets those elements
+  back. With a sharded mask, all ranks of the context call it.
+IndexError: An index is out of range. All ranks of the meshes raise it.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.index_get(x, ([0, 1], [2, 0])).numpy()
+array([2., 3.]))",
     .params = {{"x"}, {"indices", ArgType::indices}},
     .composite = [](const OpArgs& args) -> OpResults {
       return {picked(args.name, args.tensor(0), args.indices(1))->read()};
@@ -117,8 +134,20 @@ const OpDef& kIndexGetOp = define_builtin({
 
 const OpDef& kIndexPutOp = define_builtin({
     .name = "index_put_",
-    .doc = "x[indices] = values; with `accumulate`, every value is added. Returns x.\n"
-           "`indices` is a tuple with one entry per dim, a list of such arrays, or one entry.",
+    .doc = R"(
+Performs `x[indices] = values`, by NumPy's rules for advanced indexing.
+x: The tensor or view to write.
+indices: A tuple with one entry for each dim, a list of such arrays, or one entry.
+values: A tensor that broadcasts to the selection, or a number.
+accumulate: Whether to add every value. Otherwise the last of repeated indices wins.
+Communicates: The values go to the ranks that hold their places. Nothing moves if the
+  indices and the values are replicated.
+IndexError: An index is out of range. All ranks of the meshes raise it, and nothing is
+  written.
+ValueError: The values do not fit the selection, or `x` is read-only or overlaps itself.
+>>> x = np.zeros(3)
+>>> sm.index_put_(x, ([0, 0, 2],), np.ones(3), accumulate=True).numpy()
+array([2., 0., 1.]))",
     .params = {{"x", ArgType::tensor, {}, Access::in_out},
                {"indices", ArgType::indices},
                {"values", ArgType::operand},
@@ -145,7 +174,19 @@ const OpDef& kIndexPutOp = define_builtin({
 
 const OpDef& kIndexSelectOp = define_builtin({
     .name = "index_select",
-    .doc = "The slices of `dim` that `index` lists.",
+    .doc = R"(
+Returns the slices of a dim that a vector of indices names.
+dim: The dim to select from.
+index: A vector of integers. Negative ones count from the end.
+Like: index_get
+Returns: A tensor whose `dim` has the length of `index`.
+Communicates: Each rank sends its distinct indices to their owners, and gets those slices
+  back.
+IndexError: `dim` or an index is out of range.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.index_select(x, 1, [2, 0]).numpy()
+array([[2., 0.],
+       [5., 3.]]))",
     .params = {{"x"}, {"dim", ArgType::integer}, {"index", ArgType::ids}},
     .composite = [](const OpArgs& args) -> OpResults {
       return {picked(args.name, args.tensor(0), listed_along(args))->read()};
@@ -164,7 +205,19 @@ const OpDef& kIndexSelectOp = define_builtin({
 
 const OpDef& kIndexAddOp = define_builtin({
     .name = "index_add_",
-    .doc = "Adds `alpha` times each slice of `source` to the slice that `index` names. Returns x.",
+    .doc = R"(
+Adds slices of `source` to the slices of `x` that a vector of indices names. Repeated indices
+add up, in an order that is the same in every run.
+x: The tensor or view to write.
+dim: The dim that `index` refers to.
+index: A vector of integers, one for each slice of `source`.
+source: A tensor of the shape of `x`, except that its `dim` has the length of `index`.
+alpha: A factor for `source`.
+Like: index_put_
+ValueError: `source` has another shape, or `x` is read-only or overlaps itself.
+>>> x = np.zeros(3)
+>>> sm.index_add_(x, 0, [2, 2], [1.0, 4.0]).numpy()
+array([0., 0., 5.]))",
     .params = {{"x", ArgType::tensor, {}, Access::in_out},
                {"dim", ArgType::integer},
                {"index", ArgType::ids},
@@ -201,7 +254,20 @@ const OpDef& kIndexAddOp = define_builtin({
 
 const OpDef& kEmbeddingOp = define_builtin({
     .name = "embedding",
-    .doc = "weight[ids], for ids of any shape. With `sparse`, the gradient is a SelectedRows.",
+    .doc = R"(
+Looks up rows of a table: `weight[ids]`. The table comes first, as in `torch.embedding`.
+weight: The table, with one row for each id.
+ids: Integers in any shape.
+sparse: Whether the gradient of `weight` is a `SelectedRows` of the rows that were read.
+Returns: A tensor of the shape of `ids`, followed by the shape of a row.
+Aliases: Nothing. With `max_norm`, it writes the rows of `weight` that are too long.
+Communicates: Each rank sends its distinct ids to their owners, and gets those rows back.
+IndexError: An id is out of range.
+>>> weight = np.arange(6.0).reshape(3, 2)
+>>> sm.embedding(weight, [2, 2, 0]).numpy()
+array([[4., 5.],
+       [4., 5.],
+       [0., 1.]]))",
     .params = {{"weight"}, {"ids", ArgType::ids}, {"sparse", ArgType::flag, false}},
     .composite = [](const OpArgs& args) -> OpResults {
       const AnyTensor& weight = args.tensor(0);

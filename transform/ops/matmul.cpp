@@ -138,8 +138,21 @@ DenseTensor wide_product(const DenseTensor& a, const DenseTensor& b) {
 
 const OpDef& kMatmulOp = define_builtin({
     .name = "matmul",
-    .doc = "The matrix product of the last two dims. With the inner dim sharded the result is "
-           "Partial.",
+    .doc = R"(
+Returns the matrix product `x @ other` of the last two dims. The leading dims broadcast.
+x: Matrices of shape (..., m, k), or a vector of k.
+other: Matrices of shape (..., k, n), or a vector of k.
+Returns: A tensor of shape (..., m, n). A vector operand contributes no dim.
+Communicates: Nothing if rows, columns and batch dims are sharded on different mesh axes. If
+  the inner dim is sharded, the result is Partial, or is reduced at once in float16 and
+  bfloat16. An operand is all-gathered when that costs less than all-reducing the result.
+ValueError: The shapes do not fit.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.matmul(x, x.T).numpy()
+array([[ 5., 14.],
+       [14., 50.]])
+>>> (sm.ones((4, 8), mesh, 'S1') @ sm.ones((8, 4), mesh, 'S0')).placements
+[Partial('sum')])",
     .params = {{"x"}, {"other"}},
     .rule = product_rule,
     .kernels = {on_any_device(run_product)},

@@ -244,22 +244,68 @@ AnyTensor ReducedDims::beside_input(const AnyTensor& x, AnyTensor reduced) const
   return placed_like(op_, x, reduced);
 }
 
-const OpDef& kSumOp = define_reduction(
-    ReduceOp::sum, "Bool and integers give int64. Over a sharded dim it is Partial.",
-    {"x", sum_gradient, kReadsNothing});
-const OpDef& kProdOp =
-    define_reduction(ReduceOp::prod, "The product. Bool and integers give int64.",
-                     holomorphic({"x", prod_gradient, Names{"x"}}));
-const OpDef& kAmaxOp =
-    define_reduction(ReduceOp::max, "The largest element. It keeps NaN.", gradient_of_best());
-const OpDef& kAminOp =
-    define_reduction(ReduceOp::min, "The smallest element. It keeps NaN.", gradient_of_best());
-const OpDef& kAnyOp = define_truth("any", ReduceOp::max, "Whether any element is not 0.");
-const OpDef& kAllOp = define_truth("all", ReduceOp::min, "Whether no element is 0.");
+const OpDef& kSumOp = define_reduction(ReduceOp::sum, R"(
+Returns the sum of the elements over some dims. Bool and integers give int64.
+dim: The dim or dims to reduce. None means all.
+keepdim: Whether the reduced dims stay in the result, with size 1.
+Returns: A tensor without the reduced dims, unless `keepdim` is set.
+Communicates: Nothing at first: over a sharded dim the result is Partial, and is reduced
+  when an op needs its value. float16 and bfloat16 are reduced at once.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.sum(x, 1).numpy()
+array([ 3., 12.])
+>>> total = sm.arange(6, mesh, 'S0').sum()
+>>> total.placements, total.item()
+([Partial('sum')], 15))",
+                                       {"x", sum_gradient, kReadsNothing});
+const OpDef& kProdOp = define_reduction(ReduceOp::prod, R"(
+Returns the product of the elements over some dims. Bool and integers give int64.
+Like: sum
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.prod(x, 1).numpy()
+array([ 0., 60.]))",
+                                        holomorphic({"x", prod_gradient, Names{"x"}}));
+const OpDef& kAmaxOp = define_reduction(ReduceOp::max, R"(
+Returns the largest element over some dims, or NaN if there is one.
+Like: sum
+Communicates: Nothing at first: over a sharded dim the result is Partial, and is reduced
+  when an op needs its value.
+ValueError: A reduced dim has no elements.
+TypeError: `x` is complex.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.amax(x, 1).numpy()
+array([2., 5.]))",
+                                        gradient_of_best());
+const OpDef& kAminOp = define_reduction(ReduceOp::min, R"(
+Returns the smallest element over some dims, or NaN if there is one.
+Like: amax
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.amin(x, 1).numpy()
+array([0., 3.]))",
+                                        gradient_of_best());
+const OpDef& kAnyOp = define_truth("any", ReduceOp::max, R"(
+Returns whether any element is nonzero over some dims, as a tensor of bool.
+Like: sum
+Communicates: Nothing at first: over a sharded dim the result is Partial, and is reduced
+  when an op needs its value.
+ValueError: `dim` is an empty tuple, which means something else in PyTorch.
+>>> sm.any([[0, 0], [0, 3]], 1).numpy()
+array([False,  True]))");
+const OpDef& kAllOp = define_truth("all", ReduceOp::min, R"(
+Returns whether all elements are nonzero over some dims, as a tensor of bool.
+Like: any
+>>> sm.all([[1, 2], [0, 3]], 1).numpy()
+array([ True, False]))");
 
 const OpDef& kMeanOp = define_builtin({
     .name = "mean",
-    .doc = "The mean of floats or complex numbers.",
+    .doc = R"(
+Returns the mean of the elements over some dims.
+Like: sum
+TypeError: `x` holds neither floats nor complex numbers.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.mean(x, 1).numpy()
+array([1., 4.]))",
     .params = reduction_params(),
     .rule = inexact_rule,
     .composite = [](const OpArgs& args) -> OpResults {
@@ -280,8 +326,16 @@ const OpDef& kMeanOp = define_builtin({
 
 const OpDef& kVarOp = define_builtin({
     .name = "var",
-    .doc = "The squared distances from the mean, summed and divided by their number less "
-           "`correction`.",
+    .doc = R"(
+Returns the variance: the sum of the squared distances from the mean, divided by the number of
+elements less `correction`.
+correction: What to subtract from the number of elements, by default 1.
+Like: mean
+Communicates: Over a sharded dim, one number for each result to find the mean. The result
+  may then be Partial.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.var(x, 1).numpy()
+array([1., 1.]))",
     .params = {{"x"},
                {"dim", ArgType::dims, kOptional},
                {"keepdim", ArgType::flag, false},
@@ -293,7 +347,14 @@ const OpDef& kVarOp = define_builtin({
 
 const OpDef& kNormOp = define_builtin({
     .name = "norm",
-    .doc = "The vector p-norm. `p` may be infinite.",
+    .doc = R"(
+Returns the vector p-norm over some dims, `sum(abs(x) ** p) ** (1 / p)`.
+p: The order. Infinity gives the largest magnitude, and 0 counts the nonzero elements.
+Like: mean
+Communicates: Over a sharded dim, one number for each result.
+>>> x = np.array([[3.0, 4.0], [5.0, 12.0]])
+>>> sm.norm(x, 2, 1).numpy()
+array([ 5., 13.]))",
     .params = {{"x"},
                {"p", ArgType::real, 2},
                {"dim", ArgType::dims, kOptional},

@@ -106,7 +106,18 @@ const OpDef& define_search(const char* name, bool largest, const char* doc) {
 
 }  // namespace
 
-const OpDef& kArgmaxOp = define_search("argmax", true, "The index of the first largest element.");
-const OpDef& kArgminOp = define_search("argmin", false, "The index of the first smallest element.");
+const OpDef& kArgmaxOp = define_search("argmax", true, R"(
+Returns the index of the largest element. Of equal ones it takes the first, and NaN beats all.
+dim: The dim to search. With None, the index counts the elements of the flattened `x`.
+Like: amax
+Returns: A tensor of int64 without `dim`, unless `keepdim` is set.
+Communicates: Over a sharded dim, a value and an index for each result.
+>>> sm.argmax([[1, 7, 7], [4, 2, 0]], 1).numpy()
+array([1, 0]))");
+const OpDef& kArgminOp = define_search("argmin", false, R"(
+Returns the index of the smallest element. Of equal ones it takes the first, and NaN beats all.
+Like: argmax
+>>> sm.argmin([[1, 7, 7], [4, 2, 0]], 1).numpy()
+array([0, 2]))");
 
 }  // namespace stridemesh::detail

@@ -59,90 +59,245 @@ constexpr ArgType kInt = ArgType::integer;
 
 [[maybe_unused]] const bool has_views = define_views({
     {"narrow",
-     "A view of `length` indices of `dim`, from `start` on.",
+     R"(
+Returns a range of one dim, as a view.
+dim: The dim to take the range of.
+start: The first index. A negative one counts from the end.
+length: The number of indices.
+Returns: A tensor whose `dim` has the size `length`. Its elements stay on their ranks, so
+  its shards may be uneven.
+IndexError: `dim` or the range is out of bounds.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.narrow(x, 1, 1, 2).numpy()
+array([[1., 2.],
+       [4., 5.]]))",
      {{"dim", kInt}, {"start", kInt}, {"length", kInt}},
      [](X x, Args a) { return one(narrow(x, a.integer(1), a.integer(2), a.integer(3))); },
      {0, 1, 2}},
     {"select",
-     "A view without `dim`. If that is sharded, the view lives on the ranks that own `index`.",
+     R"(
+Returns the slice at one index of a dim, as a view.
+dim: The dim to remove.
+index: The index in that dim. A negative one counts from the end.
+Returns: A tensor without `dim`. If that dim is sharded, only the ranks that own `index`
+  hold it.
+IndexError: `dim` or `index` is out of range.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.select(x, 1, -1).numpy()
+array([2., 5.])
+>>> sm.arange(4, mesh, 'S0').select(0, 3).local() is None
+True)",
      {{"dim", kInt}, {"index", kInt}},
      [](X x, Args a) { return one(select(x, a.integer(1), a.integer(2))); },
      {2, -2}},
     {"flip",
-     "A view with these dims reversed.",
+     R"(
+Reverses the order of the elements along some dims. Unlike PyTorch's, it is a view.
+dims: The dims to reverse, as a sequence or one by one.
+Returns: A tensor of the same shape, with negative strides.
+IndexError: A dim is out of range.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.flip(x, [1]).numpy()
+array([[2., 1., 0.],
+       [5., 4., 3.]])
+>>> sm.arange(4, mesh, 'S0').flip(0).local().tolist()
+[1, 0])",
      {{"dims", ArgType::dims}},
      [](X x, Args a) { return one(flip(x, a.dims(1))); },
      {Dims{0, 2}}},
     {"permute",
-     "A view with the dims in this order.",
+     R"(
+Returns a view with the dims in another order.
+dims: For each dim of the result, the dim of `x` that it is, as a sequence or one by one.
+Returns: A tensor whose dims keep their sharding.
+ValueError: `dims` does not name each dim once.
+>>> x = np.zeros((2, 3, 4))
+>>> sm.permute(x, (2, 0, 1)).shape
+(4, 2, 3))",
      {{"dims", ArgType::dims}},
      [](X x, Args a) { return one(permute(x, a.dims(1))); },
      {Dims{2, 0, 1}}},
     {"transpose",
-     "A view with two dims swapped.",
+     R"(
+Returns a view with two dims swapped.
+dim0: One of the dims.
+dim1: The other.
+Returns: A tensor whose dims keep their sharding.
+IndexError: A dim is out of range.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.transpose(x, 0, 1).numpy()
+array([[0., 3.],
+       [1., 4.],
+       [2., 5.]]))",
      {{"dim0", kInt}, {"dim1", kInt}},
      [](X x, Args a) { return one(transpose(x, a.integer(1), a.integer(2))); },
      {0, -1}},
     {"diagonal",
-     "A view without dim1 and dim2, whose last dim is their diagonal.",
+     R"(
+Returns the diagonal of two dims, as a view.
+offset: Which diagonal: 0 is the main one, and positive ones lie above it.
+dim1: The dim of the rows.
+dim2: The dim of the columns.
+Returns: A tensor without `dim1` and `dim2`, whose last dim is their diagonal.
+Aliases: The result is a view of `x`. If one of the dims is block-cyclic or striped by a
+  merge of dims, it is a read-only copy.
+Communicates: Only to make such a copy.
+IndexError: A dim is out of range.
+ValueError: The two dims are the same.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.diagonal(x, 1).numpy()
+array([1., 5.]))",
      {{"offset", kInt, 0}, {"dim1", kInt, 0}, {"dim2", kInt, 1}},
      [](X x, Args a) { return one(diagonal(x, a.integer(1), a.integer(2), a.integer(3))); },
      {1, 0, 2},
      ViewKind::may_wait},
     {"unfold",
-     "A view of windows along `dim`. Across shards it communicates, and is a read-only copy.",
+     R"(
+Returns sliding windows along a dim.
+dim: The dim to slide along.
+size: The length of a window.
+step: The distance between the starts of two windows.
+Returns: A tensor whose `dim` counts the windows, with a new last dim of `size`.
+Aliases: The result is a view of `x` if `dim` lies on one rank, and otherwise a read-only
+  copy.
+Communicates: If `dim` is sharded, the elements by which a rank's windows reach into other
+  shards.
+ValueError: `size` is larger than the dim, or `step` is not positive.
+>>> x = np.arange(5.0)
+>>> sm.unfold(x, 0, 3, 2).numpy()
+array([[0., 1., 2.],
+       [2., 3., 4.]]))",
      {{"dim", kInt}, {"size", kInt}, {"step", kInt}},
      [](X x, Args a) { return one(unfold(x, a.integer(1), a.integer(2), a.integer(3))); },
      {2, 3, 1},
      ViewKind::may_wait},
     {"expand",
-     "A view that repeats dims of size 1 and adds leading dims. -1 keeps a size.",
+     R"(
+Repeats dims of size 1 and adds leading dims, as a view. If it repeats an element, ops refuse to
+write to it.
+shape: The new shape, as a sequence or one by one. -1 keeps the size of a dim.
+Returns: A tensor of that shape, with the stride 0 in the repeated dims.
+ValueError: `x` does not broadcast to `shape`.
+>>> x = np.arange(3.0)
+>>> sm.expand(x, (2, -1)).numpy()
+array([[0., 1., 2.],
+       [0., 1., 2.]]))",
      {{"shape", ArgType::dims}},
      [](X x, Args a) { return one(expand(x, a.dims(1))); },
      {Dims{2, -1, 3, 6}}},
     {"squeeze",
-     "A view without those of the dims, by default all, whose size is 1.",
+     R"(
+Returns a view without dims of size 1.
+dim: The dim or dims to remove, by default all. Those of another size stay.
+Returns: A tensor with the same elements.
+>>> x = np.zeros((1, 3, 1))
+>>> sm.squeeze(x, 0).shape
+(3, 1))",
      {{"dim", ArgType::dims, kOptional}},
      [](X x, Args a) { return one(a.has(1) ? squeeze(x, a.dims(1)) : squeeze(x)); },
      {Dims{0, 1}}},
     {"unsqueeze",
-     "A view with a new dim of size 1.",
+     R"(
+Returns a view with a new dim of size 1.
+dim: The place of the new dim in the result.
+Returns: A tensor with the same elements.
+>>> x = np.zeros((2, 3))
+>>> sm.unsqueeze(x, -1).shape
+(2, 3, 1))",
      {{"dim", kInt}},
      [](X x, Args a) { return one(unsqueeze(x, a.integer(1))); },
      {1}},
     {"unbind",
-     "select() at each index of `dim`.",
+     R"(
+Returns all the slices of a dim, as `select()` gives them.
+dim: The dim to remove.
+Returns: A tuple with a tensor for each index of `dim`.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> [row.tolist() for row in sm.unbind(x)]
+[[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]])",
      {{"dim", kInt, 0}},
      [](X x, Args a) { return listed(unbind(x, a.integer(1))); },
      {0},
      ViewKind::pieces},
     {"split",
-     "Views along `dim`, all of one size or of the listed sizes.",
+     R"(
+Divides a dim into consecutive pieces.
+sizes: The size of every piece, of which the last may be shorter, or a list of all their
+  sizes.
+dim: The dim to divide.
+Returns: A tuple of tensors, whose elements stay on their ranks.
+ValueError: The listed sizes do not add up to the size of the dim.
+>>> [piece.tolist() for piece in sm.split(sm.arange(5), 2)]
+[[0, 1], [2, 3], [4]])",
      {{"sizes", ArgType::integer}, {"dim", kInt, 0}},
      [](X x, Args a) { return listed(split(x, a.integer(1), a.integer(2))); },
      {4, 2},
      ViewKind::pieces},
     {"view",
-     "The same elements in another shape. Raises where one rank has no such view.",
+     R"(
+Returns the same elements in another shape, or the same bytes as another dtype.
+shape: The new shape, as a sequence or one by one. One size may be -1. A dtype in its place
+  reinterprets the bytes, and passes no gradient.
+Returns: A tensor with the elements of `x` in row-major order.
+Aliases: The result is a view of `x`. Where one rank would have a view but the shards allow
+  none, it is a read-only copy.
+Communicates: Only for such a copy, as when a shard boundary falls inside a row of the new
+  shape.
+ValueError: The number of elements differs, or the strides of `x` allow no view.
+>>> x = np.arange(6.0)
+>>> sm.view(x, (2, -1)).numpy()
+array([[0., 1., 2.],
+       [3., 4., 5.]]))",
      {{"shape", ArgType::dims}},
      [](X x, Args a) { return one(view(x, a.dims(1))); },
      {Dims{2, 2, 3, 2}},
      ViewKind::may_wait},
     {"reshape",
-     "A view if there is one, else a copy. If one rank alone would have had a view, the copy is\n"
-     "read-only. `shape` may hold one -1.",
+     R"(
+Returns the same elements in another shape, and copies them only if it must.
+shape: The new shape, as a sequence or one by one. One size may be -1.
+Like: view
+Aliases: The result is a view of `x` if there is one, and otherwise a copy. The copy is
+  read-only if one rank alone would have had a view, so that no write is lost.
+Communicates: Only where a shard boundary falls inside a row of the new shape.
+ValueError: The number of elements differs.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.reshape(x, (3, -1)).numpy()
+array([[0., 1.],
+       [2., 3.],
+       [4., 5.]]))",
      {{"shape", ArgType::dims}},
      [](X x, Args a) { return one(reshape(x, a.dims(1))); },
      {Dims{3, -1}},
      ViewKind::may_wait},
     {"flatten",
-     "reshape() that merges these dims and those between.",
+     R"(
+Merges consecutive dims into one, as `reshape()` would.
+start_dim: The first dim to merge.
+end_dim: The last dim to merge.
+Like: reshape
+IndexError: A dim is out of range.
+ValueError: `start_dim` comes after `end_dim`.
+>>> x = np.zeros((2, 3, 4))
+>>> sm.flatten(x, 1).shape
+(2, 12))",
      {{"start_dim", kInt, 0}, {"end_dim", kInt, -1}},
      [](X x, Args a) { return one(flatten(x, a.integer(1), a.integer(2))); },
      {},
      ViewKind::may_wait},
     {"as_real",
-     "A view of complex elements as a last dim of size 2.",
+     R"(
+Returns complex numbers as pairs of their real and imaginary parts.
+x: A tensor of complex numbers.
+Returns: A tensor of floats with a new last dim of size 2.
+Aliases: The result is a view of `x`. If `x` is Partial under another op than a sum, it is a
+  read-only copy.
+Communicates: Only to reduce such a Partial tensor.
+TypeError: `x` is not complex.
+>>> x = np.array([1 + 2j, 3 - 4j])
+>>> sm.as_real(x).numpy()
+array([[ 1.,  2.],
+       [ 3., -4.]]))",
      {},
      [](X x, Args) { return one(as_real(x)); },
      {},
@@ -151,7 +306,17 @@ constexpr ArgType kInt = ArgType::integer;
        return as_complex(sample({4, 3, 2}));
      }},
     {"as_complex",
-     "A view of a last dim of size 2 as complex elements.",
+     R"(
+Returns pairs of floats as complex numbers.
+x: A tensor of float32 or float64, whose last dim has the size 2 and the stride 1.
+Returns: A tensor of complex numbers without the last dim.
+Aliases: The result is a view of `x`. Where the shards allow none, as when a pair lies on
+  two ranks, it is a read-only copy.
+Communicates: Only for such a copy.
+ValueError: The shape or the strides of `x` allow no such view.
+>>> x = np.array([[1.0, 2.0], [3.0, -4.0]])
+>>> sm.as_complex(x).numpy()
+array([1.+2.j, 3.-4.j]))",
      {},
      [](X x, Args) { return one(as_complex(x)); },
      {},
@@ -160,7 +325,24 @@ constexpr ArgType kInt = ArgType::integer;
        return sample({5, 2});
      }},
     {"as_strided",
-     "Any view of the storage, or of a sharded one a copy. Strides and the offset count elements.",
+     R"(
+Returns any view of the storage of a tensor, given by a shape and strides.
+shape: The shape of the result.
+strides: For each dim, the distance between neighbours, in elements.
+offset: The place of the first element in the storage, by default that of `x`.
+size: In Python, PyTorch's keyword for `shape`.
+stride: Likewise for `strides`.
+storage_offset: Likewise for `offset`.
+Returns: A tensor of that shape.
+Aliases: The result is a view of `x` if every rank holds the whole storage, and otherwise a
+  read-only copy.
+Communicates: For such a copy, the elements that it names.
+ValueError: The view reaches outside the storage.
+>>> x = np.arange(4.0)
+>>> sm.as_strided(x, (3, 2), (1, 1)).numpy()
+array([[0., 1.],
+       [1., 2.],
+       [2., 3.]]))",
      {{"shape", ArgType::dims}, {"strides", ArgType::dims}, {"offset", kInt, kOptional}},
      [](X x, Args a) {
        const auto offset = a.has(3) ? std::optional(a.integer(3)) : std::nullopt;

@@ -1,5 +1,7 @@
 """stridemesh inside a PyTorch job: under torchrun, on DTensors, and through autograd.
 
+A typical use::
+
     import stridemesh.torch as smt
 
     x = smt.from_dtensor(dt)                        # a DistTensor on dt's memory
@@ -7,7 +9,17 @@
     smt.copy_state_dict_(server.state_dict(), trainer.state_dict())
     smt.save_async("run/step-100", {"model": model, "optimizer": optimizer, "step": 100})
 
-The first call makes the context, so all ranks of the job must make it. See context().
+The first call makes the context, so all ranks of the job must make it. See `context()`.
+
+The examples run on four ranks under torchrun, and show what rank 0 prints. They assume::
+
+    import stridemesh as sm
+    import stridemesh.torch as smt
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = init_device_mesh("cpu", (4,))
 """
 
 from . import _version  # noqa: F401

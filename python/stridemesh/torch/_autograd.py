@@ -225,11 +225,39 @@ class _Call:
 def apply(
     fn: Callable[..., Any], *args: Any, process_group: dist.ProcessGroup | None = None
 ) -> Any:
-    """Calls fn with a DistTensor for each DTensor in `args`, and turns its results back.
+    """Runs a function of DistTensors on DTensors, as one node of PyTorch's autograd.
 
-    Both may lie in lists, tuples and dicts; anything else is passed as it is. Autograd flows
-    through, and gradients come back in the inputs' placements. An op that has no gradient raises
-    NotImplementedError if one is needed. The ops in fn obey torch.no_grad() and torch.autocast.
+    Gradients come back in the placements of the inputs. The ops in the function obey
+    `torch.no_grad()` and `torch.autocast`.
+
+    Args:
+        fn: The function. It gets a `DistTensor` for each DTensor among the arguments.
+        *args: Its arguments. DTensors may lie in lists, tuples and dicts, and anything else is
+            passed as it is.
+        process_group: The group whose context is used, by default the whole job.
+
+    Returns:
+        What `fn` returns, with a DTensor for each `DistTensor`.
+
+    Aliases:
+        The DistTensors are on the memory of the DTensors. A result that needs a gradient and is a
+        view of an input is copied.
+
+    Communicates:
+        What the ops in `fn` do. A result whose layout DTensor cannot express is resharded.
+
+    Raises:
+        NotImplementedError: A gradient is needed of an op that has none.
+        TypeError: `fn` captures a tensor that needs a gradient, in place of getting it as an
+            argument.
+        ValueError: `fn` writes to an input in a way that needs a gradient.
+
+    Example:
+        >>> x = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)]).requires_grad_()
+        >>> y = smt.apply(lambda x: 3 * x[::-2], x)
+        >>> y.sum().backward()
+        >>> y.full_tensor().tolist(), x.grad.full_tensor().tolist()
+        ([9.0, 3.0], [0.0, 3.0, 0.0, 3.0])
     """
     if not callable(fn):
         raise TypeError(f"[{_OP}] fn must be a function, not {type(fn).__name__}")

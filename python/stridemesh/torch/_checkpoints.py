@@ -138,14 +138,38 @@ def save(
     progress: Progress | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> None:
-    """Writes a checkpoint atomically: a folder, or one file if `path` ends in .safetensors.
+    """Saves a training state atomically, as safetensors that load into any layout.
 
-    All ranks of the group call it, each with the entries that it has; with no process group the
-    program is one rank. `state` is a module, or nested dicts, lists and tuples of tensors, values
-    and objects with state_dict(). What differs by rank must be a stridemesh.PerRank.
+    Args:
+        path: A folder, or one file if it ends in .safetensors. All ranks must share its file
+            system.
+        state: A module, or nested dicts, lists and tuples of tensors, values and objects with
+            `state_dict()`. Ranks may have different entries. An entry that differs by rank must be
+            a `stridemesh.PerRank`.
+        keep_last: How many checkpoints of a series, such as step-100 and step-200, to keep. Older
+            ones are removed.
+        dtype: The dtype in which floats of 16 bits or more are stored, an optimizer's too.
+        rename: A dict from the state's names to the checkpoint's, or a function as for a
+            `Publisher`.
+        metadata: A dict of strings to store in the header.
+        max_file_bytes: The size at which the files are divided, by default 5 GB.
+        progress: A function that is called with the bytes that are done, and their total.
+        process_group: The group that takes part, by default the whole job. A program without one is
+            one rank.
 
-    `keep_last` then removes all but so many of the series step-100, step-200, ... `dtype` casts the
-    floats. `rename` gives the tensors the checkpoint's names, as for a Publisher, or is a dict.
+    Communicates:
+        All ranks of the group call it. Each writes a part, and nothing is gathered.
+
+    Raises:
+        OSError: A file cannot be written. All ranks raise it, and an earlier checkpoint stays as it
+            was.
+        ValueError: A plain tensor or a value differs between ranks.
+
+    Example:
+        >>> w = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)])
+        >>> smt.save("run/step-100", {"w": w, "step": 100})
+        >>> sm.load("run/step-100")["w"].tolist()
+        [0.0, 1.0, 2.0, 3.0]
     """
     options: dict[str, Any] = {"keep_last": keep_last, "dtype": dtype, "metadata": metadata}
     options |= {"max_file_bytes": max_file_bytes, "progress": progress}
@@ -163,10 +187,38 @@ def save_async(
     max_file_bytes: int | str | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> SaveHandle:
-    """save() in the background. It returns once it has copied the shards, which may then change.
+    """Starts `save()` in the background, and returns once it has copied the shards.
 
-    A failed save raises on all ranks, in the handle's wait() or else in the next save or load.
-    Those wait for a save in flight, and so does the program's exit.
+    The tensors may then change. If the save fails, all ranks raise in `wait()`, or else in the next
+    save or load. Those wait for a save in flight, and so does the program's exit.
+
+    Args:
+        path: A folder or a file, as for `save()`.
+        state: What to save, as for `save()`.
+        keep_last: How many checkpoints of a series to keep. Older ones are removed.
+        dtype: The dtype in which floats of 16 bits or more are stored.
+        rename: A dict or function that gives the checkpoint's names, as for `save()`.
+        metadata: A dict of strings to store in the header.
+        max_file_bytes: The size at which the files are divided, by default 5 GB.
+        process_group: The group that takes part, by default the whole job. A program without one is
+            one rank.
+
+    Returns:
+        A `SaveHandle` to wait for.
+
+    Communicates:
+        All ranks of the group call it. The background threads send no messages.
+
+    Raises:
+        ValueError: A plain tensor or a value differs between ranks.
+
+    Example:
+        >>> w = distribute_tensor(torch.ones(4), mesh, [Shard(0)])
+        >>> handle = smt.save_async("run/step-100", {"w": w})
+        >>> w += 1
+        >>> handle.wait()
+        >>> sm.load("run/step-100")["w"].tolist()
+        [1.0, 1.0, 1.0, 1.0]
     """
     options: dict[str, Any] = {"keep_last": keep_last, "dtype": dtype, "metadata": metadata}
     options["max_file_bytes"] = max_file_bytes
@@ -175,12 +227,46 @@ def save_async(
 
 
 def finish_saves(process_group: dist.ProcessGroup | None = None) -> None:
-    """Waits for the save in flight, and frees the memory that save_async() keeps for the next."""
+    """Waits for the save in flight, and frees the memory that `save_async()` keeps.
+
+    Args:
+        process_group: The group that takes part, by default the whole job. A program without one is
+            one rank.
+
+    Communicates:
+        All ranks of the group call it.
+
+    Raises:
+        OSError: The save has failed, and nobody has waited for it yet.
+
+    Example:
+        >>> handle = smt.save_async("run/step-100", {"w": torch.ones(4)})
+        >>> smt.finish_saves()
+    """
     _core.finish_saves(_job("finish_saves", process_group).context)
 
 
 def latest_checkpoint(folder: Path, process_group: dist.ProcessGroup | None = None) -> str | None:
-    """The newest complete checkpoint in `folder`, or None. All ranks call it, and they agree."""
+    """Finds the newest complete checkpoint of a run, once a save in flight has ended.
+
+    Args:
+        folder: The folder that holds the checkpoints. Of names that differ only in their numbers,
+            the highest counts.
+        process_group: The group that takes part, by default the whole job. A program without one is
+            one rank.
+
+    Returns:
+        The path of the checkpoint, or None if there is none.
+
+    Communicates:
+        All ranks of the group call it, and get the same answer.
+
+    Example:
+        >>> for step in 90, 100:
+        ...     smt.save(f"run/step-{step}", {"w": torch.ones(4)})
+        >>> smt.latest_checkpoint("run")
+        'run/step-100'
+    """
     return _core.latest_checkpoint(folder, _job("latest_checkpoint", process_group).context)
 
 
@@ -287,17 +373,46 @@ def load_into(
     progress: Progress | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> SkippedKeys:
-    """Fills `state` from a checkpoint, a DCP folder or a Hugging Face model, in any layout.
+    """Fills a training state from a checkpoint, whatever layout that was saved from.
 
-    All ranks of the group call it. Tensors are written in place, values are replaced in their dicts
-    and lists, and objects get load_state_dict(). If it fails, only tensors may have changed.
+    Tensors are written in place, values are replaced in their dicts and lists, and objects get
+    `load_state_dict()`. If the load fails, only tensors may have changed.
 
-    With `strict`, an entry that the checkpoint lacks is an error; the result lists such entries,
-    and the saved tensors that were not wanted. `skip_per_rank` leaves PerRank entries alone if
-    another number of ranks saved them. `rename` is as for save(): it gives the checkpoint's names.
-    Tensors on the meta device get memory on `device`, by default that of their mesh or the context.
+    Args:
+        path: A checkpoint of `save()`, a Hugging Face model, a folder of
+            `torch.distributed.checkpoint`, or a file of `torch.save`.
+        state: What to fill, in the forms that `save()` takes. It may ask for only some entries.
+        strict: Whether an entry that the checkpoint lacks is an error.
+        skip_per_rank: Whether `PerRank` entries stay as they are if another number of ranks saved
+            them, which is otherwise an error.
+        rename: A dict or function that gives the checkpoint's names, as for `save()`.
+        device: Where tensors on the meta device get memory, by default on the device of their mesh
+            or of the context.
+        load_weights: In place of `state`, an engine's own loader, as for a `Subscriber`.
+        model: With `load_weights`, the module or dict whose weights it should write.
+        keep: With `load_weights`, glob patterns of the weights that may stay unwritten.
+        verify: Whether to check the checksums that `save()` has stored.
+        progress: A function that is called with the bytes that are done, and their total.
+        process_group: The group that takes part, by default the whole job. A program without one is
+            one rank.
 
-    In place of `state`, `load_weights`, `model` and `keep` fill an engine as a Subscriber does.
+    Returns:
+        A `SkippedKeys` with the entries that were not filled, and the saved tensors that no rank
+        wanted.
+
+    Communicates:
+        All ranks of the group call it. Each reads its own shards, so no tensor data travels.
+
+    Raises:
+        OSError: The checkpoint is missing or damaged.
+        ValueError: An entry is not in the checkpoint, or has another shape.
+
+    Example:
+        >>> smt.save("run/step-100", {"w": torch.arange(8.0), "step": 100})
+        >>> state = {"w": distribute_tensor(torch.zeros(8), mesh, [Shard(0)]), "step": 0}
+        >>> skipped = smt.load_into("run/step-100", state)
+        >>> state["w"].to_local(), state["step"]
+        (tensor([0., 1.]), 100)
     """
     op = "load_into"
     job = _job(op, process_group)

@@ -94,10 +94,32 @@ def _share_shards(op: str, job: Job, tensor: DTensor, layout: Layout) -> DistTen
 
 
 def from_dtensor(tensor: DTensor, process_group: dist.ProcessGroup | None = None) -> DistTensor:
-    """A DistTensor on the DTensor's memory, in context(process_group). It has no gradient.
+    """Returns a `DistTensor` on the memory of a DTensor. No gradient flows through it.
 
-    The ranks of the mesh call it together, and check that their shards fit. Other ranks may call
-    it too, and get the metadata. If PyTorch frees or replaces the memory, ops raise ValueError.
+    Args:
+        tensor: The DTensor.
+        process_group: The group whose context is used, by default the whole job.
+
+    Returns:
+        A tensor with the same shape, dtype and layout. A rank outside the mesh gets the metadata.
+
+    Aliases:
+        Writes to either tensor are seen by the other. If PyTorch frees or replaces the memory, ops
+        raise ValueError. `Partial("avg")` gives a read-only copy.
+
+    Communicates:
+        No tensor data. The ranks of the mesh call it together, and check that their shards fit.
+
+    Raises:
+        TypeError: `tensor` is not a DTensor.
+        ValueError: The shards do not fit, or stridemesh lacks a placement. Call `redistribute()`
+            first.
+
+    Example:
+        >>> tensor = distribute_tensor(torch.arange(8), mesh, [Shard(0)])
+        >>> smt.from_dtensor(tensor)[1::3] = 0
+        >>> tensor.full_tensor()
+        tensor([0, 0, 2, 3, 0, 5, 6, 0])
     """
     op = "from_dtensor"
     if not isinstance(tensor, DTensor):
@@ -135,12 +157,32 @@ def wrap(x: DistTensor, device_mesh: DeviceMesh, placements: Sequence[Placement]
 
 
 def to_dtensor(x: DistTensor, device_mesh: DeviceMesh | None = None) -> DTensor:
-    """A DTensor with x's value: on x's memory, if DTensor can express the layout.
+    """Returns a DTensor with the value of a `DistTensor`. No gradient flows through it.
 
-    A tensor that is ragged, reversed, held by one rank, or block-cyclic where no _StridedShard is,
-    is resharded to default shard boundaries. One that is read-only or has a negative stride is
-    copied where it is. `device_mesh` defaults to the one that x's mesh came from; if there is none,
-    all ranks must call this, to make one. No gradient flows through it.
+    Args:
+        x: The tensor, in a context that `context()` has made.
+        device_mesh: The mesh of the result, by default the one that `x.mesh` came from. If there is
+            none, all ranks of the job must call, to make one.
+
+    Returns:
+        A DTensor in the nearest layout that DTensor can express.
+
+    Aliases:
+        It is on the memory of `x` if DTensor can express the layout, unless `x` is read-only or has
+        a negative stride.
+
+    Communicates:
+        A tensor that is ragged, reversed, held by one rank, or block-cyclic unlike any
+        `_StridedShard`, is resharded to the default shard boundaries.
+
+    Raises:
+        TypeError: `x` is not a `DistTensor`.
+        ValueError: `device_mesh` has other ranks or another type of device than `x`.
+
+    Example:
+        >>> x = smt.from_dtensor(distribute_tensor(torch.arange(8), mesh, [Shard(0)]))
+        >>> smt.to_dtensor(x[::-1]).to_local()
+        tensor([7, 6])
     """
     op = "to_dtensor"
     if not isinstance(x, DistTensor):

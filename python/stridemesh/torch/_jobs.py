@@ -122,13 +122,32 @@ def context(
     direct_copies: bool | None = None,
     renew: bool = False,
 ) -> Context:
-    """The context on a process group, by default the whole job. It needs no MPI.
+    """Returns the `Context` of a PyTorch process group. It needs no MPI.
 
-    All ranks of the group make the first call together; later calls return the same context.
-    `renew`, on all ranks, replaces it, as after a CommError. Under NCCL the context is on
-    PyTorch's current GPU. `comm` says how that GPU's memory travels: by default over NCCL, unless
-    ranks share a GPU, and else over gloo through the host. With `direct_copies`, the default, host
-    memory goes between the ranks of a host through shared memory.
+    The first call for a group makes the context, and later ones return it. The other functions of
+    this module call it for you.
+
+    Args:
+        process_group: The group, by default the whole job.
+        comm: How GPU memory travels: "nccl", "gloo" through the host, or "auto". That means NCCL if
+            the group uses it and each rank has its own GPU, which is PyTorch's current one.
+        timeout: How many seconds a rank waits for its peers, as in `stridemesh.init()`.
+        staging_bytes: The most memory for packed messages, as in `stridemesh.init()`.
+        direct_copies: Whether the ranks of a host copy through shared memory. It is on by default.
+        renew: Whether to replace the group's context, as is needed after a `CommError`.
+
+    Returns:
+        A context whose ranks are those of the group.
+
+    Communicates:
+        All ranks of the group make the first call together, and each call with `renew`.
+
+    Raises:
+        ValueError: The group has a context with other options already.
+
+    Example:
+        >>> smt.context().world_size
+        4
     """
     group = _resolve("context", process_group)
     seconds, staging = _bridge.read_limits(timeout, staging_bytes)

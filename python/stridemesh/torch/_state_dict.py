@@ -25,10 +25,29 @@ _KEPT_PLANS = 4
 def from_state_dict(
     state: StateDict | None, *, process_group: dist.ProcessGroup | None = None
 ) -> dict[str, DistTensor]:
-    """from_dtensor() of every tensor, with one exchange for all of them.
+    """Returns `from_dtensor()` of every tensor of a state dict, with one exchange for all.
 
-    All ranks of the group call it, each with the tensors that it knows, or with None. A plain
-    tensor becomes replicated on the ranks that pass it. If any does not fit, all ranks raise.
+    Args:
+        state: The tensors that this rank knows, or None. A plain tensor becomes replicated on the
+            ranks that pass it, and its copies are not compared.
+        process_group: The group whose context is used, by default the whole job.
+
+    Returns:
+        A dict of `DistTensor` by name.
+
+    Aliases:
+        The results are on the memory of the state's tensors.
+
+    Communicates:
+        No tensor data. All ranks of the group call it.
+
+    Raises:
+        ValueError: A shard does not fit. All ranks raise it.
+
+    Example:
+        >>> state = {"w": distribute_tensor(torch.arange(8), mesh, [Shard(0)])}
+        >>> smt.from_state_dict(state)["w"].local().tolist()
+        [0, 1]
     """
     op = "from_state_dict"
     job = job_of_group(op, process_group)
@@ -169,15 +188,39 @@ def copy_state_dict_(
     strict: bool = True,
     process_group: dist.ProcessGroup | None = None,
 ) -> SkippedKeys:
-    """Writes each tensor of `source` into the one of its name in `target`, as one Transfer.
+    """Writes each tensor of a state dict into the one of the same name in another.
 
-    Meshes, placements, dtypes and devices may differ; each rank receives only what it lacks. All
-    ranks of the group call it, with None for a model that they have no part in. A plain tensor
-    counts as replicated on the ranks that pass it. A name that several meshes hold is written on
-    each, and read from one; such copies must be equal. With `strict`, both sides must have the same
-    names. Otherwise the result lists those that the source lacks, and those that the target lacks.
+    Meshes, placements, dtypes and devices may differ. A plain tensor counts as replicated on the
+    ranks that pass it. A name that several meshes hold is written on each and read from one. A
+    later call on tensors of the same names and layouts reuses the plan, which keeps none of them
+    alive.
 
-    A later call on tensors of the same names and layouts reuses the plan, which keeps none alive.
+    Args:
+        target: The state dict to write, or None on a rank that has no part in it.
+        source: The state dict to read, or None likewise.
+        strict: Whether both sides must have the same names.
+        process_group: The group whose context is used, by default the whole job.
+
+    Returns:
+        A `SkippedKeys` with the names that the source lacks, and those that the target lacks.
+
+    Aliases:
+        It writes the tensors of `target` in place.
+
+    Communicates:
+        All ranks of the group call it, and each receives only what it lacks. Copies of one source
+        are compared by checksum.
+
+    Raises:
+        ValueError: Names or shapes differ, or copies of a source do. All ranks raise it before any
+            write.
+
+    Example:
+        >>> source = {"w": distribute_tensor(torch.arange(4.0), mesh, [Shard(0)])}
+        >>> target = {"w": torch.zeros(4, dtype=torch.bfloat16)}
+        >>> skipped = smt.copy_state_dict_(target, source)
+        >>> target["w"].tolist()
+        [0.0, 1.0, 2.0, 3.0]
     """
     job = job_of_group(_OP, process_group)
     call = _Call(target, source)

@@ -64,16 +64,34 @@ class _Side:
 
 
 class Transfer:
-    """A stridemesh.Transfer between modules or state dicts, in context(process_group).
+    """A `stridemesh.Transfer` between modules or state dicts, planned once and run many times.
 
-    All ranks of the group make it, and run it. A side is a module, its `state_dict` method or any
-    other function that gives a state dict, a dict of DTensors and plain tensors, a list of Blocks,
-    or None. A plain tensor is a replica of the whole tensor, and each rank reads the nearest one.
-    With `strict`, a wanted element that no rank holds is an error.
+    If PyTorch replaces a tensor of a module or function, all ranks plan again at the next run. A
+    dict cannot know its module, so the transfer stays with the tensors in it.
 
-    If PyTorch has replaced a tensor of a module or function, all ranks plan again. A dict cannot
-    know its module, so the transfer stays with the tensors in it, and keeps them alive. If PyTorch
-    has freed or replaced the memory of one, a run raises ValueError on all ranks, before any write.
+    Args:
+        targets: A module, its `state_dict` method or any other function that gives a state dict, a
+            dict of DTensors and plain tensors, a list of `Block`, or None.
+        sources: What this rank has, in the same forms. A plain tensor is a replica of the whole
+            tensor, and each rank reads the nearest one.
+        strict: Whether a wanted element that no rank has is an error.
+        process_group: The group whose context is used, by default the whole job.
+
+    Aliases:
+        It uses the memory of the tensors, and keeps them alive.
+
+    Communicates:
+        All ranks of the group make it together, and run it together.
+
+    Raises:
+        ValueError: The sides do not fit. All ranks raise it.
+
+    Example:
+        >>> trainer, server = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+        >>> transfer = smt.Transfer(server, trainer)
+        >>> transfer.run()
+        >>> torch.equal(server.weight, trainer.weight)
+        True
     """
 
     def __init__(
@@ -113,29 +131,59 @@ class Transfer:
         return self._plan
 
     def run(self) -> None:
-        """Copies the sources' current values. All ranks call it."""
+        """Copies the current values of the sources into the targets.
+
+        Communicates:
+            All ranks of the group call it. Each receives what its targets lack.
+
+        Raises:
+            ValueError: PyTorch has freed or replaced the memory of a tensor in a dict. All ranks
+                raise it before any write.
+
+        Example:
+            >>> whole = torch.zeros(4)
+            >>> sharded = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)])
+            >>> smt.Transfer({"w": whole}, {"w": sharded}).run()
+            >>> whole
+            tensor([0., 1., 2., 3.])
+        """
         self._current_plan().run()
 
     def start(self) -> _core.CopyHandle:
-        """run() beside the caller's own work, as in stridemesh.Transfer.
+        """Starts `run()` in the background.
 
-        If any rank has passed a module or function, it returns only once all ranks have called.
+        PyTorch must neither write the sources nor use the targets until `wait()` has returned.
+
+        Returns:
+            A `CopyHandle`, whose `wait()` raises what the run raised.
+
+        Communicates:
+            All ranks of the group call it. If any has passed a module or function, it returns only
+            once all have called.
+
+        Example:
+            >>> whole = torch.zeros(4)
+            >>> sharded = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)])
+            >>> handle = smt.Transfer({"w": whole}, {"w": sharded}).start()
+            >>> handle.wait()
+            >>> whole
+            tensor([0., 1., 2., 3.])
         """
         return self._current_plan().start()
 
     @property
     def bytes_sent(self) -> int:
-        """To other ranks, in each run."""
+        """The bytes that this rank sends to others in each run."""
         return self._plan.bytes_sent
 
     @property
     def bytes_received(self) -> int:
-        """From other ranks, in each run."""
+        """The bytes that this rank receives from others in each run."""
         return self._plan.bytes_received
 
     @property
     def bytes_copied(self) -> int:
-        """Within this rank, in each run."""
+        """The bytes that this rank copies within itself in each run."""
         return self._plan.bytes_copied
 
     @property

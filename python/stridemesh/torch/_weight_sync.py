@@ -52,15 +52,38 @@ class _Sources:
 
 
 class Publisher(_core.Publisher):
-    """Offers a model's weights to the Subscribers of other jobs. See docs/weight-sync.md.
+    """Offers versions of a model's weights to the `Subscriber` of each engine in other jobs.
 
-    All ranks of the group make it and publish together; with no process group the program is one
-    rank. `sources` is a module, its `state_dict` method or any other function that gives a state
-    dict, a dict of tensors, or a list of Blocks. The first three follow tensors that PyTorch
-    replaces. The result of a state_dict() call cannot, and is refused.
+    It is a `stridemesh.Publisher`, with the same methods. A `with` block closes it. Peers must know
+    the ticket's secret, but the bytes are not encrypted.
 
-    `rename` maps that state dict to the one to publish. It gets stand-ins with the global shapes,
-    and may take views of them and join them. `options` are those of stridemesh.Publisher.
+    Args:
+        sources: A module, its `state_dict` method or any other function that gives a state dict, a
+            dict of tensors, or a list of `Block`. The first three follow tensors that PyTorch
+            replaces. The result of a `state_dict()` call cannot, and is refused.
+        ticket: The path at which rank 0 writes the ticket, a file with the address and the secret.
+        rename: A function from that state dict to the one to publish. It gets stand-ins with the
+            global shapes, and may take views of them and join them.
+        process_group: The group that takes part, by default the whole job. A program without one is
+            one rank.
+        **options: The options of `stridemesh.Publisher`, such as `address`, `live` and `quantize`.
+
+    Communicates:
+        All ranks of the group make it, and call its methods together.
+
+    Raises:
+        ValueError: The copies of a plain tensor differ between ranks, or a running Publisher owns
+            the ticket's path.
+
+    Example:
+        >>> generator = torch.manual_seed(0)
+        >>> trainer, engine = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+        >>> with smt.Publisher(trainer, "weights.ticket") as out:
+        ...     missed = out.publish(version=7)
+        ...     print(smt.Subscriber("weights.ticket", engine).pull())  # usually in another job
+        7
+        >>> torch.equal(engine.weight, trainer.weight)
+        True
     """
 
     def __init__(
@@ -95,10 +118,25 @@ class Publisher(_core.Publisher):
         return sources
 
     def publish(self, version: SupportsIndex | None = None, sources: Any = None) -> int:
-        """Offers the current values, and returns once they may change again.
+        """Offers the current values as a new version, and returns once they may change again.
 
-        `version` must be above the last; by default it is by one. `sources` replaces the sources.
-        The result is the number of engines that missed the deadline.
+        Args:
+            version: A number above the last version, by default the next one.
+            sources: New sources, in the forms that the constructor takes.
+
+        Returns:
+            The number of engines that missed the deadline of a `live` Publisher.
+
+        Communicates:
+            All ranks of the group call it.
+
+        Raises:
+            ValueError: The version is not above the last.
+
+        Example:
+            >>> with smt.Publisher({"w": torch.ones(2)}) as out:
+            ...     print(out.publish(version=7), out.version)
+            0 7
         """
         if sources is not None:
             sources = self._side("publish", sources)
@@ -174,18 +212,46 @@ class _Targets:
 
 
 class Subscriber(_core.Subscriber):
-    """Copies the weights of another job's Publisher into an engine. See docs/weight-sync.md.
+    """Copies the weights of another job's `Publisher` into an inference engine.
 
-    All ranks of the group make it and pull together; with no process group the program is one rank.
+    It is a `stridemesh.Subscriber`, with the same properties. The constructor waits for the
+    trainer, connects and plans. Give it either `targets` or `load_weights`.
 
-    `load_weights` is the engine's own loader. It is called with a list of (name, stand-in) pairs,
-    and what it would write is recorded. `model` has the weights that it should write; by default
-    they are found through the loader. Or `targets` has tensors under the published names: it is a
-    module, a function that gives a state dict, or anything that stridemesh.Subscriber takes, but
-    not the result of a state_dict() call, which could go stale.
+    Args:
+        ticket: The path of the Publisher's ticket, or its text.
+        targets: Tensors under the published names: a module, a function that gives a state dict, or
+            anything that `stridemesh.Subscriber` takes. The result of a `state_dict()` call could
+            go stale, and is refused.
+        load_weights: The engine's own loader. It is called with a list of (name, stand-in) pairs,
+            and the copies that it would make are recorded.
+        model: The module or dict whose weights the loader should write. By default they are found
+            through the loader.
+        keep: Glob patterns of the weights that may stay unwritten.
+        strict: Whether any other weight that nothing writes is an error.
+        process_group: The group that takes part, by default the whole job. A program without one is
+            one rank.
+        **options: The options of `stridemesh.Subscriber`, such as `timeout` and `checksums`.
 
-    With `strict`, a weight that nothing writes is an error, unless its name matches a glob pattern
-    in `keep`. `options` are those of stridemesh.Subscriber.
+    Aliases:
+        Each pull writes the engine's weights in place.
+
+    Communicates:
+        All ranks of the group make it and pull together, and all get the same result or error.
+
+    Raises:
+        PullError: No trainer answers within the timeout.
+        ValueError: The loader does something that cannot be recorded, or leaves a weight unwritten.
+
+    Example:
+        >>> fused = torch.zeros(4)
+        >>> def load_weights(weights):
+        ...     for name, weight in weights:
+        ...         fused.chunk(2)["qk".index(name)].copy_(weight)
+        >>> with smt.Publisher({"q": torch.ones(2), "k": torch.full((2,), 2.0)}) as out:
+        ...     missed = out.publish(version=7)
+        ...     engine = smt.Subscriber(out.ticket, load_weights=load_weights, model={"qk": fused})
+        ...     print(engine.pull(), fused)
+        7 tensor([1., 1., 2., 2.])
     """
 
     def __init__(
@@ -215,11 +281,34 @@ class Subscriber(_core.Subscriber):
         *,
         again: bool = False,
     ) -> int:
-        """Brings the weights to the version that was published last, and returns its number.
+        """Brings the weights to the version that was published last.
 
-        It waits up to `timeout` seconds for one that is at least `version`. `targets` replaces the
-        targets. `again` copies even the version of the last pull, for weights that were overwritten
-        since. PullError says whether the weights are whole.
+        Call it while nothing reads them. If PyTorch has moved or replaced a weight, it plans again
+        and copies everything.
+
+        Args:
+            version: The lowest version that will do. It waits until there is one.
+            timeout: The most seconds to wait, by default the Subscriber's.
+            targets: New targets, in place of the earlier ones or of the loader.
+            again: Whether to copy even the version of the last pull, for weights that have been
+                overwritten since.
+
+        Returns:
+            The number of the version that the weights now hold on all ranks.
+
+        Communicates:
+            All ranks of the group call it. Each receives only the bytes that it keeps.
+
+        Raises:
+            PullError: The trainer is gone or late. The error's `is_whole` says whether the weights
+                can be used.
+
+        Example:
+            >>> w = torch.zeros(2)
+            >>> with smt.Publisher({"w": torch.ones(2)}) as out:
+            ...     missed = out.publish(version=7)
+            ...     print(smt.Subscriber(out.ticket, {"w": w}).pull(timeout=30), w)
+            7 tensor([1., 1.])
         """
         if targets is not None:
             self._targets = _Targets(self._job, targets, None, None, self._keep, self._strict)

@@ -180,47 +180,169 @@ AnyTensor embedded(X weight, A a) {
 
 // clang-format off
 constexpr auto kGatherRows = std::to_array<Row>({
-    {"x.gather.index(dim:integer, index:ids)",
-     "x[i, index[i, j, k], k] for dim 1, and likewise for the others.", copied, gathered_along,
+    {"x.gather.index(dim:integer, index:ids)", R"(
+With `dim` and `index`, picks elements along a dim as `torch.gather` does: for dim 1, the result
+at `[i, j, k]` is `x[i, index[i, j, k], k]`. Without them, joins the shards of a `DistTensor`.
+dim: The dim that the indices refer to.
+index: Integers with as many dims as `x`, and no larger than it outside `dim`.
+Returns: A tensor of the shape of `index`. Without an index, a `DenseTensor` with the whole
+  value on every rank of the mesh, and None on other ranks.
+Communicates: Each rank receives the named elements that it lacks, or without an index all
+  that it lacks. All ranks of the mesh call it.
+IndexError: `dim` or an index is out of range.
+ValueError: The shape of `index` does not fit.
+>>> sm.gather([[1, 2], [3, 4]], 1, [[1], [0]]).tolist()
+[[2], [3]]
+>>> sm.arange(4, mesh, 'S0').gather().tolist()
+[0, 1, 2, 3])",
+     copied, gathered_along,
      "(3,4) 1 4(3,2); (4,3) 0 4(5,2)"},
-    {"x.take_along_dim(indices:ids, dim:integer=None)",
-     "gather() with broadcasting. Without `dim` it indexes the flattened x.", copied, taken_along,
+    {"x.take_along_dim(indices:ids, dim:integer=None)", R"(
+Picks elements along a dim, as `gather()` does, but broadcasts the other dims.
+indices: Integers with as many dims as `x`, such as the result of `argsort()`.
+dim: The dim that the indices refer to. With None they index the flattened `x`.
+Like: index_select
+Returns: The picked elements, in the broadcast shape with the length of `indices` in `dim`.
+ValueError: The shapes do not broadcast.
+>>> sm.take_along_dim([[1, 2], [3, 4]], [[1, 0]], 1).tolist()
+[[2, 1], [4, 3]])",
+     copied, taken_along,
      "(2,4) 4(1,3) 1"},
-    {"x.take(index:ids)", "The elements at these places of the flattened x.", copied,
+    {"x.take(index:ids)", R"(
+Returns the elements at some places of the flattened tensor.
+index: Integers in any shape, which count the elements of `x` in row-major order.
+Returns: A tensor of the shape of `index`.
+Communicates: Each rank receives the named elements that it lacks.
+IndexError: An index is out of range.
+>>> sm.take([[1, 2], [3, 4]], [3, 0]).tolist()
+[4, 1])",
+     copied,
      [](X x, A a) { return embedding(flatten(with_dim(x)), a.tensor(1)); }, "(2,3) 6(2,2)"},
-    {"x.masked_select(mask:ids)", "x[mask], where both broadcast.", copied, selected_by_mask,
+    {"x.masked_select(mask:ids)", R"(
+Returns the elements at which a mask is true, in row-major order.
+mask: A tensor of bool. It and `x` broadcast against each other.
+Returns: A vector, whose shards may be uneven.
+Communicates: As `x[mask]`. All ranks of the context call it, since its shape depends on the
+  data.
+TypeError: The mask is not of bool.
+ValueError: The shapes do not broadcast.
+>>> sm.masked_select([[1, 2], [3, 4]], [False, True]).tolist()
+[2, 4])",
+     copied, selected_by_mask,
      "(2,4) ?(4)"},
-    {"x.scatter_(dim:integer, index:ids, src:operand, reduce:add=None)",
-     "x[i, index[i, j, k], k] = src[i, j, k] for dim 1. The last of equal indices wins. Returns x.",
+    {"x.scatter_(dim:integer, index:ids, src:operand, reduce:add=None)", R"(
+Writes elements to the places that an index names along a dim: for dim 1,
+`x[i, index[i, j, k], k] = src[i, j, k]`. The last of equal indices wins.
+x: The tensor to scatter into.
+dim: The dim that the indices refer to.
+index: Integers with as many dims as `x`, and no larger than it outside `dim`.
+src: A tensor at least as large as `index` in every dim, or a number.
+reduce: With 'add', the values are added and none is lost.
+Communicates: The values go to the ranks that hold their places.
+IndexError: `dim` or an index is out of range.
+ValueError: The shape of `index` does not fit `x` or `src`.
+>>> sm.scatter_(sm.zeros((2, 2)), 1, [[1], [0]], 7).tolist()
+[[0.0, 7.0], [7.0, 0.0]])",
      copied, put_elements, "(2,4) 1 r(2,2) (2,2)"},
-    {"x.scatter(dim:integer, index:ids, src:operand, reduce:add=None)", "scatter_() on a copy.",
+    {"x.scatter(dim:integer, index:ids, src:operand, reduce:add=None)", R"(
+Returns a copy of `x` into which `scatter_()` has written.
+Like: scatter_
+Returns: A tensor of the shape of `x`, sharded like it.
+>>> sm.scatter(sm.zeros((2, 2)), 1, [[1], [0]], 7).tolist()
+[[0.0, 7.0], [7.0, 0.0]])",
      copied, [](X x, A a) { return put_elements(clone(x), a); }, "(4,2) 0 4(2,2) 7"},
-    {"x.scatter_add_(dim:integer, index:ids, src)", "scatter_() that adds. Returns x.", copied,
+    {"x.scatter_add_(dim:integer, index:ids, src)", R"(
+Adds elements to the places that an index names along a dim: for dim 1,
+`x[i, index[i, j, k], k] += src[i, j, k]`.
+src: A tensor at least as large as `index` in every dim.
+Like: scatter_
+>>> sm.scatter_add_(sm.zeros(3), 0, [2, 2], sm.ones(2)).tolist()
+[0.0, 0.0, 2.0])",
+     copied,
      add_elements, "(2,3) 1 3(2,4) (2,4)"},
-    {"x.scatter_add(dim:integer, index:ids, src)", "scatter_add_() on a copy.", copied,
+    {"x.scatter_add(dim:integer, index:ids, src)", R"(
+Returns a copy of `x` to which `scatter_add_()` has added.
+Like: scatter_add_
+Returns: A tensor of the shape of `x`, sharded like it.
+>>> sm.scatter_add(sm.zeros(3), 0, [2, 2], sm.ones(2)).tolist()
+[0.0, 0.0, 2.0])",
+     copied,
      [](X x, A a) { return add_elements(clone(x), a); }, "(3) 0 3(5) (5)"},
-    {"x.index_copy_(dim:integer, index:ids, source)",
-     "Writes each slice of `source` to the slice that `index` names. Returns x.", copied,
+    {"x.index_copy_(dim:integer, index:ids, source)", R"(
+Writes each slice of `source` to the slice of `x` that a vector of indices names.
+x: The tensor whose slices are replaced.
+Like: index_add_
+>>> sm.index_copy_(sm.zeros(3), 0, [2, 0], [5, 6]).tolist()
+[6.0, 0.0, 5.0])",
+     copied,
      put_slices, "(2,4) 1 r(2) (2,2)"},
-    {"x.index_copy(dim:integer, index:ids, source)", "index_copy_() on a copy.", copied,
+    {"x.index_copy(dim:integer, index:ids, source)", R"(
+Returns a copy of `x` into which `index_copy_()` has written.
+Like: index_copy_
+Returns: A tensor of the shape of `x`, sharded like it.
+ValueError: `source` has another shape.
+>>> sm.index_copy(sm.zeros(3), 0, [2, 0], [5, 6]).tolist()
+[6.0, 0.0, 5.0])",
+     copied,
      [](X x, A a) { return put_slices(clone(x), a); }, "(4) 0 r(2) (2)"},
-    {"x.index_fill_(dim:integer, index:ids, value:operand)",
-     "Fills the slices that `index` names. Returns x.", copied, put_slices, "(2,4) 1 4(2) 7"},
-    {"x.index_fill(dim:integer, index:ids, value:operand)", "index_fill_() on a copy.", copied,
+    {"x.index_fill_(dim:integer, index:ids, value:operand)", R"(
+Fills the slices of a dim that a vector of indices names.
+x: The tensor whose slices are filled.
+index: A vector of integers.
+value: A number, or a tensor with no dims.
+Like: index_add_
+ValueError: `index` has more than one dim, or `value` more than one element.
+>>> sm.index_fill_(sm.zeros((2, 3)), 1, [0, 2], 7).tolist()
+[[7.0, 0.0, 7.0], [7.0, 0.0, 7.0]])",
+     copied, put_slices, "(2,4) 1 4(2) 7"},
+    {"x.index_fill(dim:integer, index:ids, value:operand)", R"(
+Returns a copy of `x` in which `index_fill_()` has filled some slices.
+Like: index_fill_
+Returns: A tensor of the shape of `x`, sharded like it.
+>>> sm.index_fill(sm.zeros((2, 3)), 1, [0, 2], 7).tolist()
+[[7.0, 0.0, 7.0], [7.0, 0.0, 7.0]])",
+     copied,
      [](X x, A a) { return put_slices(clone(x), a); }, "(4) 0 r(2) ()"},
-    {"x.index_add(dim:integer, index:ids, source, alpha:number=1)", "index_add_() on a copy.",
+    {"x.index_add(dim:integer, index:ids, source, alpha:number=1)", R"(
+Returns a copy of `x` to which `index_add_()` has added.
+x: The tensor to add to.
+Like: index_add_
+Returns: A tensor of the shape of `x`, sharded like it.
+ValueError: `source` has another shape.
+>>> sm.index_add(sm.zeros(3), 0, [2, 2], sm.ones(2)).tolist()
+[0.0, 0.0, 2.0])",
      copied, add_slices, "(3) 0 3(4) (4) 2"},
-    {"x.index_put(indices:indices, values:operand, accumulate:flag=False)",
-     "index_put_() on a copy.", copied,
+    {"x.index_put(indices:indices, values:operand, accumulate:flag=False)", R"(
+Returns a copy of `x` into which `index_put_()` has written.
+x: The input tensor.
+Like: index_put_
+Returns: A tensor of the shape of `x`, sharded like it.
+ValueError: The values do not fit the selection.
+>>> sm.index_put(sm.zeros(3), ([0, 2],), 7).tolist()
+[7.0, 0.0, 7.0])",
+     copied,
      [](X x, A a) { return index_put_(clone(x), a.indices(1), a[2], a.flag(3)); },
      "(3) 3(4) (4) True"},
-    {"one_hot(x, num_classes:integer=-1)",
-     "A new last dim that is 1 at each class and else 0. By default the largest class ends it.",
+    {"one_hot(x, num_classes:integer=-1)", R"(
+Encodes classes as rows that are 1 at the class and 0 elsewhere.
+x: Integer classes in any shape.
+num_classes: The length of a row. -1 means one more than the largest class, which waits for
+  a GPU.
+Returns: A tensor of int64 with a new last dim.
+Communicates: The ranks agree that the classes are in range, and with -1 on the largest.
+IndexError: A class is negative or too large.
+TypeError: The classes are not integers.
+>>> sm.one_hot([2, 0], 3).numpy()
+array([[0, 0, 1],
+       [1, 0, 0]]))",
      copied, one_hot_rows, "4(2,3) 5; 3(4)"},
     {"embedding.padding_idx(weight, ids:ids, sparse:flag=False, padding_idx:integer=None,"
-     " max_norm:real=None, norm_type:real=2, scale_grad_by_freq:flag=False)",
-     "The row `padding_idx` gets no gradient. Rows that are read are first shrunk in place to\n"
-     "`max_norm`, and their gradients may be divided by how often they are read.", viewed,
+     " max_norm:real=None, norm_type:real=2, scale_grad_by_freq:flag=False)", R"(
+padding_idx: A row that gets no gradient.
+max_norm: Rows that are read are first shrunk in place, so that their norm is at most this.
+norm_type: The order of that norm.
+scale_grad_by_freq: Whether a row's gradient is divided by how often the row is read.)",
+     viewed,
      embedded, "(5,2) 4(6) False 4"},
 });
 // clang-format on

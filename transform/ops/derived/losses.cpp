@@ -122,14 +122,42 @@ AnyTensor normalized_groups(X x, A a) {
 
 // clang-format off
 constexpr auto kLossRows = std::to_array<Row>({
-    {"mse_loss(x, target, reduction:mean|sum|none=mean)", "The squared error.", floats,
+    {"mse_loss(x, target, reduction:mean|sum|none=mean)", R"(
+Returns the squared error, `(x - target) ** 2`.
+x: The predictions.
+target: The right values, which broadcast against `x`.
+reduction: 'mean' or 'sum' of the losses, or 'none' for one loss for each element.
+Returns: A tensor with no dims, or with `reduction='none'` the loss of each element.
+Communicates: Nothing if the operands are sharded alike or replicated. A mean or sum over
+  shards is Partial, and is reduced when an op needs its value.
+ValueError: The shapes do not fit.
+>>> sm.mse_loss([1.0, 2.0], [1.0, 5.0]).item()
+4.5)",
+     floats,
      [](X x, A a) { return joined(square(x - a[1]), a); }, "(2,2) (2,2)"},
-    {"l1_loss(x, target, reduction:mean|sum|none=mean)", "The absolute error.", floats,
+    {"l1_loss(x, target, reduction:mean|sum|none=mean)", R"(
+Returns the absolute error, `abs(x - target)`.
+Like: mse_loss
+>>> sm.l1_loss([1.0, 2.0], [1.0, 5.0]).item()
+1.5)",
+     floats,
      [](X x, A a) { return joined(abs(x - a[1]), a); }, "(4) (4) sum"},
-    {"smooth_l1_loss(x, target, reduction:mean|sum|none=mean, beta:real=1.0)",
-     "huber_loss() with the delta `beta`, divided by that.", floats, smooth_l1, "(4) (4) none 1.5"},
-    {"huber_loss(x, target, reduction:mean|sum|none=mean, delta:real=1.0)",
-     "Half the squared error up to `delta`, and linear beyond it.", floats,
+    {"smooth_l1_loss(x, target, reduction:mean|sum|none=mean, beta:real=1.0)", R"(
+Returns `huber_loss()` with `delta=beta`, divided by `beta`.
+beta: The error at which the loss turns from quadratic to linear. 0 gives `l1_loss()`.
+Like: mse_loss
+ValueError: `beta` is negative, or the shapes do not fit.
+>>> sm.smooth_l1_loss([0.5, 3.0], [0.0, 0.0], 'none').numpy()
+array([0.125, 2.5  ]))",
+     floats, smooth_l1, "(4) (4) none 1.5"},
+    {"huber_loss(x, target, reduction:mean|sum|none=mean, delta:real=1.0)", R"(
+Returns half the squared error where the error is small, and a linear loss beyond that.
+delta: The error at which the loss turns from quadratic to linear.
+Like: mse_loss
+ValueError: `delta` is not positive, or the shapes do not fit.
+>>> sm.huber_loss([0.5, 3.0], [0.0, 0.0], 'none', delta=2).numpy()
+array([0.125, 4.   ]))",
+     floats,
      [](X x, A a) {
        if (a.real("delta") > 0) return joined(huber(x, a, a.real("delta")), a);
        fail<ValueError>(a.name, "delta must be positive, but it is ", a.number("delta"));
@@ -140,29 +168,103 @@ constexpr auto kLossRows = std::to_array<Row>({
      }, "",
      {[](X g, X x, X y) { return g * (x - y) / maximum((1 - x) * x, 1e-12); },
       [](X g, X x, X) { return -g * logit(x); }}},
-    {"binary_cross_entropy(x, target, weight=None, reduction:mean|sum|none=mean)",
-     "The loss of probabilities. As in PyTorch, a logarithm is at least -100.", floats, binary_loss,
+    {"binary_cross_entropy(x, target, weight=None, reduction:mean|sum|none=mean)", R"(
+Returns `-target * log(x) - (1 - target) * log(1 - x)`. As in PyTorch, a logarithm is at least
+-100.
+x: Predicted probabilities.
+target: The right probabilities, in the shape of `x`.
+weight: A factor for each loss, which broadcasts to the shape of `x`.
+Like: mse_loss
+Communicates: As `mse_loss()`. The ranks also agree that the probabilities are in range.
+ValueError: An element of `x` is not between 0 and 1, or the shapes do not fit.
+>>> sm.binary_cross_entropy([0.5, 0.9], [1.0, 1.0], reduction='none').numpy()
+array([0.69314718, 0.10536052]))",
+     floats, binary_loss,
      "u(4) u(4)"},
     {"binary_cross_entropy_with_logits(x, target, weight=None, reduction:mean|sum|none=mean,"
-     " pos_weight=None)", "binary_cross_entropy() of sigmoid(x), without overflow.", floats,
+     " pos_weight=None)", R"(
+Returns `binary_cross_entropy()` of `sigmoid(x)`, without overflow.
+x: Predicted logits.
+target: The right probabilities, in the shape of `x`.
+weight: A factor for each loss, which broadcasts to the shape of `x`.
+pos_weight: A factor for the positive term, which broadcasts against `target`.
+Like: mse_loss
+>>> sm.binary_cross_entropy_with_logits([0.0, 2.0], [1.0, 1.0], reduction='none').numpy()
+array([0.69314718, 0.12692801]))",
+     floats,
      binary_loss_of_logits, "(4) u(4) None sum"},
-    {"kl_div(x, target, reduction:mean|sum|none|batchmean=mean, log_target:flag=False)",
-     "target * (log(target) - x), for log-probabilities x.", floats, divergence,
+    {"kl_div(x, target, reduction:mean|sum|none|batchmean=mean, log_target:flag=False)", R"(
+Returns the terms of the Kullback-Leibler divergence, `target * (log(target) - x)`.
+x: Predicted log-probabilities.
+target: The right probabilities.
+reduction: 'mean', 'sum' or 'none', or 'batchmean' for the sum divided by the size of dim 0.
+log_target: Whether `target` holds log-probabilities too.
+Like: mse_loss
+>>> sm.kl_div(np.log([0.5, 0.5]), [1.0, 0.0], 'none').numpy()
+array([0.69314718, 0.        ]))",
+     floats, divergence,
      "(2,2) u(2,2) batchmean"},
     {"nll_loss(x, target:ids, weight=None, reduction:mean|sum|none=mean,"
-     " ignore_index:integer=-100)",
-     "Minus the log-probabilities x (rows, classes, ...) of the classes `target` (rows, ...).",
+     " ignore_index:integer=-100)", R"(
+Returns the negative log-likelihood: minus the log-probability of each row's right class.
+x: Log-probabilities of shape (rows, classes, ...).
+weight: A factor for each class.
+Like: cross_entropy
+Communicates: Each row's log-probability of its target, if another rank holds it, and the
+  sums.
+>>> sm.nll_loss([[-1.0, -2.0], [-3.0, -4.0]], [0, 1]).item()
+2.5)",
      floats, likelihood_loss, "(4,3) 3(4) None mean 1"},
-    {"glu(x, dim:integer=-1)", "The first half of `dim` times the sigmoid of the second.", floats,
+    {"glu(x, dim:integer=-1)", R"(
+Returns the gated linear unit: the first half of a dim times the sigmoid of its second half.
+dim: The dim to halve.
+Returns: A tensor whose `dim` is half as long.
+Communicates: Nothing, unless `dim` is sharded. Then one half moves to the other.
+ValueError: The size of `dim` is odd.
+>>> sm.glu([2.0, 4.0, 0.0, 0.0]).numpy()
+array([1., 2.]))",
+     floats,
      gated, "(2,4)"},
-    {"normalize(x, p:real=2.0, dim:dims=1, eps:real=1e-12)",
-     "x over its p-norm along `dim`, or over `eps` if that is larger.", floats,
+    {"normalize(x, p:real=2.0, dim:dims=1, eps:real=1e-12)", R"(
+Divides vectors by their p-norm.
+p: The order of the norm.
+dim: The dim or dims that a vector lies along.
+eps: The smallest divisor, so that a vector of zeros stays zero.
+Returns: A tensor of the shape of `x`.
+Communicates: One number for each vector if `dim` is sharded.
+>>> sm.normalize([[3.0, 4.0]]).numpy()
+array([[0.6, 0.8]]))",
+     floats,
      [](X x, A a) { return x / clamp_min(norm(x, a.real(1), a.dims(2), true), a.real(3)); },
      "(2,3)"},
-    {"cosine_similarity(x1, x2, dim:integer=1, eps:real=1e-8)",
-     "The cosine of the angle between vectors along `dim`.", floats, cosines, "(2,3) (1,3)"},
-    {"group_norm(x, num_groups:integer, weight=None, bias=None, eps:real=1e-5)",
-     "Normalizes groups of the channels in dim 1, then scales and shifts each channel.", copied,
+    {"cosine_similarity(x1, x2, dim:integer=1, eps:real=1e-8)", R"(
+Returns the cosine of the angle between pairs of vectors.
+x1: The first vectors.
+x2: The second vectors, which broadcast against the first.
+dim: The dim that a vector lies along.
+eps: The smallest norm to divide by.
+Returns: A tensor of the broadcast shape without `dim`.
+Communicates: The norms if `dim` is sharded, and an operand whose layout differs from the
+  other's.
+ValueError: The shapes do not broadcast.
+>>> sm.cosine_similarity([[3.0, 4.0], [0.0, 2.0]], [[1.0, 0.0]]).numpy()
+array([0.6, 0. ]))",
+     floats, cosines, "(2,3) (1,3)"},
+    {"group_norm(x, num_groups:integer, weight=None, bias=None, eps:real=1e-5)", R"(
+Normalizes groups of channels to mean 0 and variance 1, and then scales and shifts each channel.
+x: Floats of shape (batch, channels, ...).
+num_groups: The number of groups that the channels are divided into.
+weight: A factor for each channel, or None.
+bias: A term for each channel, or None.
+eps: It is added to the variance.
+Returns: A tensor of the shape and dtype of `x`.
+Communicates: Nothing if only the batch is sharded. Otherwise the statistics of each group,
+  and the channels of a group that a shard boundary divides.
+ValueError: The channels do not divide into the groups, or the weight or bias has another
+  shape.
+>>> sm.group_norm([[0.0, 2.0, 10.0, 30.0]], 2, eps=0).numpy()
+array([[-1.,  1., -1.,  1.]]))",
+     copied,
      normalized_groups, "(1,4,2) 2 (4) (4)"},
 });
 // clang-format on

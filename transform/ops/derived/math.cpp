@@ -49,54 +49,202 @@ AnyTensor over_squared_radius(X x, X y) {
 // In the order of MathOp.
 // clang-format off
 constexpr std::array<Row, kMathOpCount> kMathRows{{
-    {"x.sin()", "The sine.", floats, {}, "(5)", {[](X g, X x, X) { return g * cos(x); }}},
-    {"x.cos()", "The cosine.", floats, {}, "(5)", {[](X g, X x, X) { return -g * sin(x); }}},
-    {"x.tan()", "The tangent.", floats, {}, "u(5)",
+    {"x.sin()", R"(
+Returns the sine of each element, which is an angle in radians. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([0.0, np.pi / 6])
+>>> sm.sin(x).numpy()
+array([0. , 0.5]))",
+     floats, {}, "(5)", {[](X g, X x, X) { return g * cos(x); }}},
+    {"x.cos()", R"(
+Returns the cosine of each element, which is an angle in radians. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([0.0, np.pi / 3])
+>>> sm.cos(x).numpy()
+array([1. , 0.5]))",
+     floats, {}, "(5)", {[](X g, X x, X) { return -g * sin(x); }}},
+    {"x.tan()", R"(
+Returns the tangent of each element, which is an angle in radians. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([0.0, np.pi / 4])
+>>> sm.tan(x).numpy()
+array([0., 1.]))",
+     floats, {}, "u(5)",
      {[](X g, X x, X) { return g / square(cos(x)); }}},
-    {"x.asin()", "The inverse sine.", floats, {}, "u(5)",
+    {"x.asin()", R"(
+Returns the inverse sine in radians, or NaN for an element outside [-1, 1]. Integers give
+float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([-0.5, 0.5])
+>>> sm.asin(x).numpy()
+array([-0.52359878,  0.52359878]))",
+     floats, {}, "u(5)",
      {[](X g, X x, X) { return g * rsqrt((1 - x) * (1 + x)); }}},
-    {"x.acos()", "The inverse cosine.", floats, {}, "u(5)",
+    {"x.acos()", R"(
+Returns the inverse cosine in radians, or NaN for an element outside [-1, 1]. Integers give
+float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([-0.5, 0.5])
+>>> sm.acos(x).numpy()
+array([2.0943951 , 1.04719755]))",
+     floats, {}, "u(5)",
      {[](X g, X x, X) { return -g * rsqrt((1 - x) * (1 + x)); }}},
-    {"x.atan()", "The inverse tangent.", floats, {}, "(5)",
+    {"x.atan()", R"(
+Returns the inverse tangent of each element, in radians. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([-1.0, 0.0, 2.0])
+>>> sm.atan(x).numpy()
+array([-0.78539816,  0.        ,  1.10714872]))",
+     floats, {}, "(5)",
      {[](X g, X x, X) { return g / (1 + x * x); }}},
-    {"x.sinh()", "The hyperbolic sine.", floats, {}, "(5)",
+    {"x.sinh()", R"(
+Returns the hyperbolic sine of each element. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([-1.0, 0.0, 2.0])
+>>> sm.sinh(x).numpy()
+array([-1.17520119,  0.        ,  3.62686041]))",
+     floats, {}, "(5)",
      {[](X g, X x, X) { return g * cosh(x); }}},
-    {"x.cosh()", "The hyperbolic cosine.", floats, {}, "(5)",
+    {"x.cosh()", R"(
+Returns the hyperbolic cosine of each element. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([-1.0, 0.0, 2.0])
+>>> sm.cosh(x).numpy()
+array([1.54308063, 1.        , 3.76219569]))",
+     floats, {}, "(5)",
      {[](X g, X x, X) { return g * sinh(x); }}},
-    {"x.asinh()", "The inverse hyperbolic sine.", floats, {}, "(5)",
+    {"x.asinh()", R"(
+Returns the inverse hyperbolic sine of each element. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([-1.0, 0.0, 2.0])
+>>> sm.asinh(x).numpy()
+array([-0.88137359,  0.        ,  1.44363548]))",
+     floats, {}, "(5)",
      {[](X g, X x, X) { return g / hypot(x, 1); }}},
-    {"x.acosh()", "The inverse hyperbolic cosine.", floats, {}, "g(5)",
+    {"x.acosh()", R"(
+Returns the inverse hyperbolic cosine, or NaN for an element below 1. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([1.0, 4.0])
+>>> sm.acosh(x).numpy()
+array([0.        , 2.06343707]))",
+     floats, {}, "g(5)",
      {[](X g, X x, X) { return g * rsqrt((x - 1) * (x + 1)); }}},
-    {"x.atanh()", "The inverse hyperbolic tangent.", floats, {}, "u(5)",
+    {"x.atanh()", R"(
+Returns the inverse hyperbolic tangent, or NaN for an element outside [-1, 1]. Integers give
+float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([-0.5, 0.5])
+>>> sm.atanh(x).numpy()
+array([-0.54930614,  0.54930614]))",
+     floats, {}, "u(5)",
      {[](X g, X x, X) { return g / ((1 - x) * (1 + x)); }}},
-    {"x.erf()", "The error function.", floats, {}, "(5)",
+    {"x.erf()", R"(
+Returns the error function of each element. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([-1.0, 0.0, 2.0])
+>>> sm.erf(x).numpy()
+array([-0.84270079,  0.        ,  0.99532227]))",
+     floats, {}, "(5)",
      {[](X g, X x, X) { return g * erf_slope(x); }}},
-    {"x.erfc()", "1 - erf(x), with no loss for large x.", floats, {}, "(5)",
+    {"x.erfc()", R"(
+Returns `1 - erf(x)`, without loss of precision for large elements. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([-1.0, 0.0, 2.0])
+>>> sm.erfc(x).numpy()
+array([1.84270079, 1.        , 0.00467773]))",
+     floats, {}, "(5)",
      {[](X g, X x, X) { return -g * erf_slope(x); }}},
-    {"x.expm1()", "exp(x) - 1, with no loss for small x.", floats, expm1_by_exp, "(5)",
+    {"x.expm1()", R"(
+Returns `exp(x) - 1`, without loss of precision for elements near 0. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([1e-20, 1.0])
+>>> sm.expm1(x).numpy()
+array([1.00000000e-20, 1.71828183e+00]))",
+     floats, expm1_by_exp, "(5)",
      {[](X g, X x, X) { return g * exp(x); }}},
-    {"x.log1p()", "log(1 + x), with no loss for small x.", floats, log1p_by_log, "+(5)",
+    {"x.log1p()", R"(
+Returns `log(1 + x)`, without loss of precision for elements near 0. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([1e-20, 1.0])
+>>> sm.log1p(x).numpy()
+array([1.00000000e-20, 6.93147181e-01]))",
+     floats, log1p_by_log, "+(5)",
      {[](X g, X x, X) { return g / (1 + x); }}},
-    {"x.log2()", "The logarithm to base 2.", floats,
+    {"x.log2()", R"(
+Returns the logarithm of each element to base 2. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([1.0, 8.0])
+>>> sm.log2(x).numpy()
+array([0., 3.]))",
+     floats,
      [](X x, A) { return log(x) / std::numbers::ln2; }, "+(5)",
      {[](X g, X x, X) { return g / (x * std::numbers::ln2); }}},
-    {"x.log10()", "The logarithm to base 10.", floats,
+    {"x.log10()", R"(
+Returns the logarithm of each element to base 10. Integers give float32.
+TypeError: `x` holds complex numbers.
+>>> x = np.array([1.0, 1000.0])
+>>> sm.log10(x).numpy()
+array([0., 3.]))",
+     floats,
      [](X x, A) { return log(x) / std::numbers::ln10; }, "+(5)",
      {[](X g, X x, X) { return g / (x * std::numbers::ln10); }}},
-    {"x.floor()", "Rounds down.", promoted, floor_by_division, "(5); 9(3)", {no_slope}},
-    {"x.ceil()", "Rounds up.", promoted, ceil_by_division, "(5)", {no_slope}},
-    {"x.trunc()", "Rounds toward 0.", promoted,
+    {"x.floor()", R"(
+Rounds each element down to an integer, and keeps the dtype.
+TypeError: `x` holds bool or complex numbers.
+>>> x = np.array([-1.5, 0.5, 2.7])
+>>> sm.floor(x).numpy()
+array([-2.,  0.,  2.]))",
+     promoted, floor_by_division, "(5); 9(3)", {no_slope}},
+    {"x.ceil()", R"(
+Rounds each element up to an integer, and keeps the dtype.
+TypeError: `x` holds bool or complex numbers.
+>>> x = np.array([-1.5, 0.5, 2.7])
+>>> sm.ceil(x).numpy()
+array([-1.,  1.,  3.]))",
+     promoted, ceil_by_division, "(5)", {no_slope}},
+    {"x.trunc()", R"(
+Rounds each element toward 0, and keeps the dtype.
+TypeError: `x` holds bool or complex numbers.
+>>> x = np.array([-1.5, 0.5, 2.7])
+>>> sm.trunc(x).numpy()
+array([-1.,  0.,  2.]))",
+     promoted,
      [](X x, A a) { return where(x < 0, ceil_by_division(x, a), floor_by_division(x, a)); }, "(5)",
      {no_slope}},
-    {"x.round()", "Rounds to the nearest integer, and halves to the even one.", promoted,
+    {"x.round()", R"(
+Rounds each element to the nearest integer, and a half to the even one. The dtype stays.
+TypeError: `x` holds bool or complex numbers.
+>>> x = np.array([-1.5, 0.5, 2.7])
+>>> sm.round(x).numpy()
+array([-2.,  0.,  3.]))",
+     promoted,
      round_by_division, "(5)", {no_slope}},
-    {"x.atan2(other)", "The angle of the point (other, x).", floats, {}, "(2,3) (3)",
+    {"x.atan2(other)", R"(
+Returns the angle in radians between the positive first axis and the point `(other, x)`.
+Integers give float32.
+TypeError: The operands promote to complex numbers.
+>>> x = np.array([1.0, -1.0])
+>>> sm.atan2(x, [0.0, -1.0]).numpy()
+array([ 1.57079633, -2.35619449]))",
+     floats, {}, "(2,3) (3)",
      {[](X g, X x, X y) { return g * over_squared_radius(y, x); },
       [](X g, X x, X y) { return -g * over_squared_radius(x, y); }}},
-    {"x.hypot(other)", "sqrt(x * x + other * other), without overflow.", floats, {}, "(2,3) (3)",
+    {"x.hypot(other)", R"(
+Returns `sqrt(x * x + other * other)`, without overflow in the squares. Integers give float32.
+TypeError: The operands promote to complex numbers.
+>>> x = np.array([3.0, 5.0])
+>>> sm.hypot(x, [4.0, 12.0]).numpy()
+array([ 5., 13.]))",
+     floats, {}, "(2,3) (3)",
      {[](X g, X x, X y) { return g * (x / hypot(x, y)); },
       [](X g, X x, X y) { return g * (y / hypot(x, y)); }}},
-    {"x.copysign(other)", "The magnitude of x with the sign of `other`.", floats,
+    {"x.copysign(other)", R"(
+Returns the magnitude of `x` with the sign of `other`. Integers give float32.
+TypeError: The operands promote to complex numbers.
+>>> x = np.array([1.0, -2.0])
+>>> sm.copysign(x, [-5.0, 5.0]).numpy()
+array([-1.,  2.]))",
+     floats,
      [](X x, A a) { return where((a[1] < 0) | (1 / a[1] < 0), -abs(x), abs(x)); },
      "(2,3) (3); (3) -2",
      {[](X g, X x, X y) { return g * sign_of(x) * copysign(1, y); }, no_slope}},

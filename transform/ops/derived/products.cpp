@@ -194,42 +194,148 @@ AnyTensor einstein_sum(X /*first*/, A a) {
 
 // clang-format off
 constexpr auto kProductRows = std::to_array<Row>({
-    {"x.mm(mat2)", "matmul() of two matrices.", copied,
+    {"x.mm(mat2)", R"(
+Returns the product of two matrices, with no broadcasting.
+x: A matrix of shape (m, k).
+mat2: A matrix of shape (k, n).
+Returns: A matrix of shape (m, n).
+Communicates: As `matmul()`, after a Partial operand has been reduced.
+ValueError: The shapes do not fit.
+>>> sm.mm([[1, 2], [3, 4]], [[0, 1], [1, 0]]).tolist()
+[[2, 1], [4, 3]])",
+     copied,
      [](X, A a) { return product_of(a, 0, 2, 2); }, "(2,3) (3,2)"},
-    {"x.bmm(mat2)", "matmul() of two batches of matrices.", copied,
+    {"x.bmm(mat2)", R"(
+Returns the products of two batches of matrices, with no broadcasting.
+x: Matrices of shape (batch, m, k).
+mat2: Matrices of shape (batch, k, n).
+Returns: Matrices of shape (batch, m, n).
+Like: mm
+>>> sm.bmm(sm.ones((5, 2, 3)), sm.ones((5, 3, 4))).shape
+(5, 2, 4))",
+     copied,
      [](X, A a) { return product_of(a, 0, 3, 3); }, "(2,1,2) (2,2,2)"},
-    {"x.mv(vec)", "matmul() of a matrix and a vector.", copied,
+    {"x.mv(vec)", R"(
+Returns the product of a matrix and a vector.
+vec: A vector of k.
+Returns: A vector of m.
+Like: mm
+>>> sm.mv([[1, 2], [3, 4]], [1, 10]).tolist()
+[21, 43])",
+     copied,
      [](X, A a) { return product_of(a, 0, 2, 1); }, "(2,3) (3)"},
-    {"x.dot(other)", "matmul() of two vectors.", copied,
+    {"x.dot(other)", R"(
+Returns the sum of the products of two vectors' elements.
+x: A vector.
+other: A vector of the same length.
+Returns: A tensor with no dims.
+Like: mm
+>>> sm.dot([1, 2], [3, 4]).item()
+11)",
+     copied,
      [](X, A a) { return product_of(a, 0, 1, 1); }, "(4) (4)"},
-    {"x.vdot(other)", "dot() of the conjugate of x and `other`.", copied,
+    {"x.vdot(other)", R"(
+Returns `dot()` of the complex conjugate of `x` and of `other`.
+Like: dot
+>>> sm.vdot([1j, 2], [1j, 2]).item()
+(5+0j))",
+     copied,
      [](X x, A a) { return dot(conj(x), a.tensor(1)); }, "(4) (4)"},
-    {"x.addmm(mat1, mat2, beta:number=1, alpha:number=1)", "beta * x + alpha * mm(mat1, mat2)",
+    {"x.addmm(mat1, mat2, beta:number=1, alpha:number=1)", R"(
+Returns `beta * x + alpha * mm(mat1, mat2)`.
+x: A tensor that broadcasts to the shape of the product.
+mat1: A matrix of shape (m, k).
+beta: The factor of `x`. With 0, not even a NaN in `x` counts.
+alpha: The factor of the product.
+Like: mm
+>>> sm.addmm([10, 20], [[1, 2]], [[1, 0], [0, 1]]).tolist()
+[[11, 22]])",
      copied, [](X x, A a) { return plus_scaled(x, a, product_of(a, 1, 2, 2)); },
      "(2) (2,2) (2,2) 0.5 2"},
-    {"x.addmv(mat, vec, beta:number=1, alpha:number=1)", "beta * x + alpha * mv(mat, vec)", copied,
+    {"x.addmv(mat, vec, beta:number=1, alpha:number=1)", R"(
+Returns `beta * x + alpha * mv(mat, vec)`.
+mat: A matrix of shape (m, k).
+vec: A vector of k.
+Returns: A vector of m.
+Like: addmm
+>>> sm.addmv([100, 200], [[1, 2], [3, 4]], [1, 10]).tolist()
+[121, 243])",
+     copied,
      [](X x, A a) { return plus_scaled(x, a, product_of(a, 1, 2, 1)); }, "(2) (2,3) (3) 0 2"},
-    {"x.baddbmm(batch1, batch2, beta:number=1, alpha:number=1)",
-     "beta * x + alpha * bmm(batch1, batch2)", copied,
+    {"x.baddbmm(batch1, batch2, beta:number=1, alpha:number=1)", R"(
+Returns `beta * x + alpha * bmm(batch1, batch2)`.
+batch1: Matrices of shape (batch, m, k).
+batch2: Matrices of shape (batch, k, n).
+Returns: Matrices of shape (batch, m, n).
+Like: addmm
+>>> sm.baddbmm([10], [[[1, 2]]], [[[3], [4]]]).tolist()
+[[[21]]])",
+     copied,
      [](X x, A a) { return plus_scaled(x, a, product_of(a, 1, 3, 3)); }, "(2) (2,1,2) (2,2,2)"},
-    {"x.outer(vec2)", "The product of each element of one vector with each of another.", copied,
+    {"x.outer(vec2)", R"(
+Returns the product of each element of one vector with each element of another.
+x: A vector of m.
+vec2: A vector of n.
+Returns: A matrix of shape (m, n).
+Communicates: One vector is gathered if both are sharded on the same mesh axis.
+ValueError: An operand is not a vector.
+>>> sm.outer([1, 2], [1, 10, 100]).numpy()
+array([[  1,  10, 100],
+       [  2,  20, 200]]))",
+     copied,
      [](X x, A a) {
        if (x.ndim() == 1 && a.tensor(1).ndim() == 1) return unsqueeze(x, 1) * a[1];
        fail<ValueError>(a.name, "the shapes ", x.shape(), " and ", a.tensor(1).shape(),
                         " are not those of vectors");
      }, "(3) (2)"},
-    {"x.cross(other, dim:integer=None)",
-     "The cross product along `dim`, by default the first of size 3.", promoted, cross_product,
+    {"x.cross(other, dim:integer=None)", R"(
+Returns the cross product of vectors of three elements.
+x: The first vectors.
+other: The second vectors, with as many dims. The other dims broadcast.
+dim: The dim of size 3 that a vector lies along, by default the first of that size.
+Returns: A tensor of the broadcast shape.
+Communicates: Nothing if the operands are sharded alike along other dims than `dim`.
+ValueError: There is no such dim of size 3.
+>>> sm.cross([1, 0, 0], [0, 1, 0]).tolist()
+[0, 0, 1])",
+     promoted, cross_product,
      "(2,3) (2,3) 1"},
-    {"x.trace()", "The sum of a matrix's diagonal.", copied,
+    {"x.trace()", R"(
+Returns the sum of the main diagonal of a matrix.
+x: A matrix.
+Returns: A tensor with no dims.
+Communicates: As `sum()` of `diagonal()`, so the result of a sharded matrix may be Partial.
+ValueError: `x` is not a matrix.
+>>> sm.trace([[1, 2], [3, 4]]).item()
+5)",
+     copied,
      [](X x, A a) {
        if (x.ndim() != 2) fail<ValueError>(a.name, "x of shape ", x.shape(), " is no matrix");
        return sum(diagonal(x));
      }, "(3,3)"},
-    {"einsum(equation:text, operands:tensors)",
-     "Sums of products, as in 'bij,bjk->bik'. The operands are multiplied from left to right.",
+    {"einsum(equation:text, operands:tensors)", R"(
+Returns sums of products, in Einstein's notation. The operands are multiplied from left to
+right, so order them to keep the intermediate results small.
+equation: A letter for each dim of each operand and of the result, as in 'bij,bjk->bik'.
+  '...' stands for dims that broadcast. Without '->', the result has the letters that occur
+  once.
+operands: The tensors, one by one or as a list.
+Returns: A tensor with a dim for each letter of the result.
+Communicates: Each product communicates as `matmul()` does.
+ValueError: The equation is malformed, or does not fit the shapes.
+>>> sm.einsum('ij,j->i', [[1, 2], [3, 4]], [1, 10]).tolist()
+[21, 43])",
      copied, einstein_sum, "...ij,kj->...ik (2,1,3)&(2,3); ii,i,j (2,2)&(2)&(2)"},
-    {"linear(x, weight, bias=None)", "x @ weight.T + bias", copied,
+    {"linear(x, weight, bias=None)", R"(
+Returns `x @ weight.T + bias`.
+x: Inputs of shape (..., in_features).
+weight: A matrix of shape (out_features, in_features).
+bias: A vector of `out_features`, or None.
+Returns: A tensor of shape (..., out_features).
+Like: mm
+>>> sm.linear([[1, 2]], [[1, 0], [1, 1]], [10, 20]).tolist()
+[[11, 23]])",
+     copied,
      [](X x, A a) {
        const AnyTensor product = matmul(x, one_of("t", a.tensor(1)));
        return a.has("bias") ? product + a["bias"] : product;

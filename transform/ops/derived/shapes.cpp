@@ -246,64 +246,227 @@ AnyTensor stacked(A a, int ndim) {
 
 // clang-format off
 constexpr auto kShapeRows = std::to_array<Row>({
-    {"x.chunk(chunks:integer, dim:integer=0) -> list",
-     "At most this many views along `dim`, of one size but for the last.", viewed, chunks_of,
+    {"x.chunk(chunks:integer, dim:integer=0) -> list", R"(
+Divides a dim into pieces of one size, of which the last may be shorter.
+chunks: The largest number of pieces.
+dim: The dim to divide.
+Returns: A tuple of tensors, which may have fewer than `chunks`.
+Aliases: Each result is a view of `x`.
+Communicates: Nothing.
+ValueError: `chunks` is not positive.
+>>> [piece.tolist() for piece in sm.chunk(sm.arange(5), 3)]
+[[0, 1], [2, 3], [4]])",
+     viewed, chunks_of,
      "(2,5) 3 1"},
-    {"x.movedim(source:dims, destination:dims)", "A view with these dims in new places.", viewed,
+    {"x.movedim(source:dims, destination:dims)", R"(
+Returns a view in which some dims have new places, and the others keep their order.
+source: The dim or dims to move.
+destination: Their places in the result.
+Returns: A tensor whose dims keep their sharding.
+Aliases: The result is a view of `x`.
+Communicates: Nothing.
+IndexError: A dim is out of range.
+ValueError: The two lists differ in length, or one repeats a dim.
+>>> sm.movedim(sm.zeros((2, 3, 4)), 0, -1).shape
+(3, 4, 2))",
+     viewed,
      with_moved_dims, "(2,1,3) [0,2] [1,0]"},
-    {"x.unflatten(dim:integer, sizes:dims)", "view() that divides one dim into several.", viewed,
+    {"x.unflatten(dim:integer, sizes:dims)", R"(
+Divides one dim into several, as `view()` would.
+dim: The dim to divide.
+sizes: The sizes of the new dims. One may be -1.
+Like: view
+ValueError: The product of the sizes is not the size of `dim`.
+>>> sm.unflatten(sm.zeros((2, 12)), 1, (3, -1)).shape
+(2, 3, 4))",
+     viewed,
      unflattened, "(1,6) 1 [2,-1]"},
-    {"x.t()", "The transpose of a matrix, as a view.", viewed,
+    {"x.t()", R"(
+Returns the transpose of a matrix, as a view.
+x: A tensor of at most two dims.
+Returns: A tensor whose dims keep their sharding.
+Aliases: The result is a view of `x`.
+Communicates: Nothing.
+ValueError: `x` has more than two dims.
+>>> sm.t([[1, 2, 3]]).tolist()
+[[1], [2], [3]])",
+     viewed,
      [](X x, A a) {
        if (x.ndim() > 2) fail<ValueError>(a.name, "a tensor of shape ", x.shape(), " is no matrix");
        return transpose(x);
      }, "(2,3)"},
-    {"x.broadcast_to(shape:dims)", "expand(x, shape)", viewed,
+    {"x.broadcast_to(shape:dims)", R"(
+Returns `x` broadcast to a shape, as `expand()` does.
+Like: expand
+Aliases: The result is a view of `x`.
+Communicates: Nothing.
+>>> sm.broadcast_to([1, 2], (2, 2)).tolist()
+[[1, 2], [1, 2]])",
+     viewed,
      [](X x, A a) { return expand(x, a.dims(1)); }, "(3) [2,3]"},
-    {"x.expand_as(other)", "expand(x, other.shape)", viewed,
+    {"x.expand_as(other)", R"(
+Returns `x` expanded to the shape of another tensor, as `expand()` does.
+other: A tensor, of which only the shape counts.
+Like: broadcast_to
+ValueError: `x` does not broadcast to that shape.
+>>> sm.expand_as([1, 2], sm.zeros((2, 2))).tolist()
+[[1, 2], [1, 2]])",
+     viewed,
      [](X x, A a) { return expand(x, a.tensor(1).shape()); }, "(3) 2(2,3)"},
-    {"x.view_as(other)", "view(x, other.shape)", viewed,
+    {"x.view_as(other)", R"(
+Returns the same elements in the shape of another tensor, as `view()` does.
+other: A tensor, of which only the shape counts.
+Like: view
+>>> sm.view_as(sm.arange(4), sm.zeros((2, 2))).tolist()
+[[0, 1], [2, 3]])",
+     viewed,
      [](X x, A a) { return view(x, a.tensor(1).shape()); }, "(6) 2(2,3)"},
-    {"x.reshape_as(other)", "reshape(x, other.shape)", viewed,
+    {"x.reshape_as(other)", R"(
+Returns the same elements in the shape of another tensor, as `reshape()` does.
+other: A tensor, of which only the shape counts.
+Like: reshape
+>>> sm.reshape_as(sm.arange(4), sm.zeros((2, 2))).tolist()
+[[0, 1], [2, 3]])",
+     viewed,
      [](X x, A a) { return reshape(x, a.tensor(1).shape()); }, "(3,2) 2(2,3)"},
-    {"meshgrid(tensors:tensors, indexing:ij|xy=ij) -> list",
-     "Views that repeat each vector along the dims of the others. 'xy' swaps the first two dims.",
+    {"meshgrid(tensors:tensors, indexing:ij|xy=ij) -> list", R"(
+Returns coordinate grids, which repeat each vector along the dims of the others.
+tensors: The vectors, one by one or as a list.
+indexing: With 'ij', vector i varies along dim i. 'xy' swaps the first two dims.
+Returns: A tuple with a grid for each vector, all of one shape.
+Aliases: Each grid is an expanded view of its vector.
+Communicates: Nothing.
+ValueError: A tensor has more than one dim.
+>>> [grid.tolist() for grid in sm.meshgrid(sm.arange(2), sm.arange(3))]
+[[[0, 0, 0], [1, 1, 1]], [[0, 1, 2], [0, 1, 2]]])",
      viewed, grids_of, "(2)&(3) xy"},
-    {"x.tril(diagonal:integer=0)", "x with zeros above this diagonal of its last two dims.", copied,
+    {"x.tril(diagonal:integer=0)", R"(
+Returns the lower triangle of matrices, with zeros above it.
+x: Matrices in the last two dims.
+diagonal: The last diagonal to keep: 0 is the main one, and positive ones lie above it.
+Returns: A tensor of the shape of `x`, sharded like it.
+Communicates: Nothing, unless `x` is Partial.
+ValueError: `x` has fewer than two dims.
+>>> sm.tril([[1, 2], [3, 4]]).numpy()
+array([[1, 0],
+       [3, 4]]))",
+     copied,
      [](X x, A a) { return triangle(x, a, false); }, "(3,3) -1"},
-    {"x.triu(diagonal:integer=0)", "x with zeros below this diagonal of its last two dims.", copied,
+    {"x.triu(diagonal:integer=0)", R"(
+Returns the upper triangle of matrices, with zeros below it.
+diagonal: The first diagonal to keep: 0 is the main one, and positive ones lie above it.
+Like: tril
+>>> sm.triu([[1, 2], [3, 4]]).numpy()
+array([[1, 2],
+       [0, 4]]))",
+     copied,
      [](X x, A a) { return triangle(x, a, true); }, "(2,4) 1"},
-    {"x.diag_embed(offset:integer=0, dim1:integer=-2, dim2:integer=-1)",
-     "Matrices of zeros that have the rows of x as diagonals.", copied, on_diagonals,
+    {"x.diag_embed(offset:integer=0, dim1:integer=-2, dim2:integer=-1)", R"(
+Returns square matrices of zeros that have the rows of `x` as their diagonals.
+offset: Which diagonal: 0 is the main one, and positive ones lie above it.
+dim1: The dim of the result that counts the rows.
+dim2: The dim of the result that counts the columns.
+Returns: A tensor with one more dim than `x`.
+Communicates: The elements that lie on another rank in the result.
+>>> sm.diag_embed([1, 2], 1).numpy()
+array([[0, 1, 0],
+       [0, 0, 2],
+       [0, 0, 0]]))",
+     copied, on_diagonals,
      "(2,2) 1 0 2"},
-    {"x.diag(diagonal:integer=0)", "The matrix with this diagonal, or the diagonal of a matrix.",
+    {"x.diag(diagonal:integer=0)", R"(
+Returns the matrix that has a vector as its diagonal, or a copy of the diagonal of a matrix.
+x: A vector or a matrix.
+diagonal: Which diagonal: 0 is the main one, and positive ones lie above it.
+Returns: A square matrix for a vector, and a vector for a matrix.
+Communicates: As `diag_embed()` or `diagonal()`.
+ValueError: `x` is neither a vector nor a matrix.
+>>> sm.diag([1, 2]).tolist(), sm.diag([[1, 2], [3, 4]]).tolist()
+([[1, 0], [0, 2]], [1, 4]))",
      copied,
      [](X x, A a) {
        if (x.ndim() == 1) return diag_embed(x, a.integer(1));
        if (x.ndim() != 2) fail<ValueError>(a.name, "x of shape ", x.shape(), " is no matrix");
        return diagonal(x, a.integer(1));
      }, "(3) -1; (3,3)"},
-    {"x.roll(shifts:dims, dims:dims=None)",
-     "Shifts elements around the ends of these dims, or of the flattened x.", copied, rolled,
+    {"x.roll(shifts:dims, dims:dims=None)", R"(
+Shifts elements along some dims. Those that leave one end come back at the other.
+shifts: How far to shift toward higher indices, for each of the dims.
+dims: The dim or dims to shift along. With None, the flattened `x` is shifted.
+Returns: A tensor of the shape of `x`, sharded along the same dims.
+Communicates: Along a sharded dim, the elements that change ranks.
+ValueError: There is not one shift for each dim.
+>>> sm.roll([0, 1, 2, 3], 1).tolist()
+[3, 0, 1, 2])",
+     copied, rolled,
      "(2,4) [1,-1] [0,1]; (3,2) 1"},
-    {"pad(x, pad:dims, mode:constant|reflect|replicate|circular=constant, value:number=None)",
-     "Adds margins. `pad` has the widths before and after the last dim, and then those of the\n"
-     "dims before it. A negative width crops.", copied, padded,
+    {"pad(x, pad:dims, mode:constant|reflect|replicate|circular=constant, value:number=None)", R"(
+Adds margins to the last dims, or crops them.
+pad: The widths before and after the last dim, then those of the dim before it, and so on. A
+  negative width crops.
+mode: What fills the margins: a 'constant', the mirror image ('reflect'), the edge
+  ('replicate'), or the other end ('circular').
+value: The constant, by default 0.
+Returns: A tensor that is sharded along the same dims as `x`.
+Communicates: Along a sharded dim, the elements that change ranks.
+ValueError: The widths are not pairs for dims of `x`, or are too large for the mode.
+>>> sm.pad([1, 2, 3], (2, 1), 'reflect').tolist()
+[3, 2, 1, 2, 3, 2])",
+     copied, padded,
      "(2,3) [1,-1,0,2] constant 7; (1,4) [2,1] reflect; (1,3) [2,1] replicate;"
      " (1,4) [1,2] circular"},
-    {"x.tile(dims:dims)", "Repeats x this often along each of its last dims.", copied, tiled,
+    {"x.tile(dims:dims)", R"(
+Repeats the whole of a tensor along its last dims.
+dims: The number of copies along each of the last dims. More numbers than dims add leading
+  dims.
+Returns: A tensor that is sharded along the same dims as `x`.
+Communicates: Nothing, unless `x` is Partial.
+ValueError: A number is negative.
+>>> sm.tile([[1, 2], [3, 4]], (2,)).numpy()
+array([[1, 2, 1, 2],
+       [3, 4, 3, 4]]))",
+     copied, tiled,
      "(2,3) [2]"},
-    {"x.repeat(repeats:dims)", "tile() with a count for every dim.", copied,
+    {"x.repeat(repeats:dims)", R"(
+Repeats the whole of a tensor, as `tile()` does, but needs a number for every dim.
+repeats: The number of copies along each dim, as a sequence or one by one.
+Like: tile
+ValueError: There are fewer numbers than dims, or one is negative.
+>>> sm.repeat([1, 2], (2, 2)).numpy()
+array([[1, 2, 1, 2],
+       [1, 2, 1, 2]]))",
+     copied,
      [](X x, A a) {
        if (a.dims(1).ndim() >= x.ndim()) return tiled(x, a);
        fail<ValueError>(a.name, "the repeats ", a.dims(1), " are too few for shape ", x.shape());
      }, "(3) [2,2]"},
-    {"x.repeat_interleave(repeats:operand, dim:integer=None, output_size:integer=None)",
-     "Repeats each slice of `dim`, or each element: all equally often, or by a vector of counts.",
+    {"x.repeat_interleave(repeats:operand, dim:integer=None, output_size:integer=None)", R"(
+Repeats each slice of a dim, so that its copies follow each other.
+repeats: One number of copies for all slices, or a vector with a number for each.
+dim: The dim whose slices are repeated. With None, they are the elements of the flattened
+  `x`.
+output_size: The sum of the repeats, if it is known. It spares reading that from a tensor.
+Returns: A tensor whose `dim` is as long as the sum of the repeats.
+Communicates: Nothing for a number. For a vector, its sums, and the slices as in
+  `index_select()`.
+ValueError: A number is negative, or the repeats do not fit the dim or `output_size`.
+>>> sm.repeat_interleave([7, 8, 9], [2, 0, 1]).tolist()
+[7, 7, 9])",
      copied, interleaved, "(2,3) 2 1; (4) 3(4)"},
-    {"hstack(tensors:tensors)", "cat() along dim 1, or of vectors along dim 0.", copied,
+    {"hstack(tensors:tensors)", R"(
+Joins tensors along dim 1, or vectors along dim 0.
+Like: cat
+Returns: A tensor that is sharded like the largest input.
+>>> sm.hstack([[[1], [2]], [[3], [4]]]).tolist()
+[[1, 3], [2, 4]])",
+     copied,
      [](X, A a) { return stacked(a, 1); }, "(2,1)&(2,2)"},
-    {"vstack(tensors:tensors)", "cat() along dim 0, where a vector is a row.", copied,
+    {"vstack(tensors:tensors)", R"(
+Joins tensors along dim 0, where a vector counts as one row.
+Like: hstack
+>>> sm.vstack([[1, 2], [3, 4]]).tolist()
+[[1, 2], [3, 4]])",
+     copied,
      [](X, A a) { return stacked(a, 2); }, "(2)&(2,2)"},
 });
 // clang-format on

@@ -390,32 +390,95 @@ AnyTensor drawn_classes(X x, A a) {
 
 // clang-format off
 constexpr auto kSortingRows = std::to_array<Row>({
-    {"x.sort(dim:integer=-1, descending:flag=False, stable:flag=False) -> indices",
-     "The values in order along `dim`, and their indices. It is always stable.", copied,
+    {"x.sort(dim:integer=-1, descending:flag=False, stable:flag=False) -> indices", R"(
+Sorts along a dim. The sort is stable, and NaN counts as the largest value.
+dim: The dim to sort along.
+descending: Whether the largest value comes first.
+stable: It changes nothing, and is accepted because PyTorch has it.
+Returns: A named tuple `(values, indices)` of the shape of `x`. The indices are of int64.
+Communicates: Nothing, unless `dim` is sharded. Then each element moves once or twice, and
+  no rank holds the whole tensor.
+TypeError: `x` is complex.
+>>> [part.tolist() for part in sm.sort([30, 10, 20])]
+[[10, 20, 30], [1, 2, 0]])",
+     copied,
      all_in_order, "(7); (4,3) 0 True; 3(2,9) 1 True True"},
-    {"x.argsort(dim:integer=-1, descending:flag=False, stable:flag=False)",
-     "The indices of sort().", copied,
+    {"x.argsort(dim:integer=-1, descending:flag=False, stable:flag=False)", R"(
+Returns the indices that sort a tensor along a dim, as `sort()` finds them.
+Returns: A tensor of int64 in the shape of `x`.
+Like: sort
+>>> sm.argsort([30, 10, 20]).tolist()
+[1, 2, 0])",
+     copied,
      [](X x, A a) {
        const GradMode off(false);
        return all_in_order(x, a)[1];
      }, "3(9) 0 False True"},
-    {"x.topk(k:integer, dim:integer=-1, largest:flag=True, sorted:flag=True) -> indices",
-     "The k largest or smallest values along `dim`, in order, and their indices.", copied,
+    {"x.topk(k:integer, dim:integer=-1, largest:flag=True, sorted:flag=True) -> indices", R"(
+Returns the largest or smallest values along a dim, in order. Equal ones keep their order.
+k: How many values to return.
+dim: The dim to search.
+largest: Whether to return the largest values, or else the smallest.
+sorted: It changes nothing, since the result is always sorted.
+Returns: A named tuple `(values, indices)`, whose `dim` has the size `k`.
+Communicates: If `dim` is sharded, the best `k` of each shard. For a large `k` it is as
+  `sort()`.
+ValueError: `k` is out of range for the size of `dim`.
+TypeError: `x` is complex.
+>>> [part.tolist() for part in sm.topk([30, 10, 20], 2)]
+[[30, 20], [0, 2]])",
+     copied,
      [](X x, A a) {
        return in_order(a, x, dim_of(x, a), a.flag("largest"), 0, checked_count(x, a, 0));
      }, "(2,5) 2; (6) 3 0 False"},
-    {"x.kthvalue(k:integer, dim:integer=-1, keepdim:flag=False) -> indices",
-     "The k-th smallest value along `dim`, counted from 1, and its index.", copied, kth_smallest,
+    {"x.kthvalue(k:integer, dim:integer=-1, keepdim:flag=False) -> indices", R"(
+Returns the k-th smallest value along a dim, and its index.
+k: The place in sorted order, counted from 1.
+keepdim: Whether `dim` stays in the result, with size 1.
+Returns: A named tuple `(values, indices)` without `dim`, unless `keepdim` is set.
+Like: topk
+>>> [part.item() for part in sm.kthvalue([30, 10, 20], 2)]
+[20, 2])",
+     copied, kth_smallest,
      "(2,4) 2"},
-    {"x.median(dim:integer=None, keepdim:flag=False) -> any",
-     "The lower median, or along `dim` those and their indices. It keeps NaN.", copied,
+    {"x.median(dim:integer=None, keepdim:flag=False) -> any", R"(
+Returns the median, or NaN if there is one. Of two middle values it takes the lower.
+dim: The dim to search, or None for all elements.
+Returns: A tensor with no dims. With a dim, a named tuple `(values, indices)`.
+Communicates: If `dim` is sharded, up to what `sort()` moves.
+ValueError: There are no elements.
+Like: kthvalue
+>>> sm.median([4, 1, 3, 2]).item()
+2)",
+     copied,
      lower_median, "(2,3); (4,2) 0"},
     {"searchsorted(sorted_sequence, values:operand, out_int32:flag=False, right:flag=False,"
-     " side:left|right=None, sorter:ids=None)",
-     "Where each value would go in the sorted last dim: before equal elements, or after them.",
+     " side:left|right=None, sorter:ids=None)", R"(
+Returns the places at which values would go into a sorted sequence to keep it sorted.
+sorted_sequence: A vector in ascending order, or such rows in the last dim.
+values: A tensor or a number. With several rows, it has their leading dims.
+out_int32: Whether the result is of int32, and not int64.
+right: Whether a value goes after the elements that equal it, and not before them.
+side: 'left' or 'right', another way to give `right`.
+sorter: Indices that sort the sequence, if that is not sorted itself.
+Returns: A tensor of the shape of `values`.
+Communicates: In a sharded sequence, a count for each value. Values that are sharded too
+  fetch the elements that they probe.
+ValueError: The shapes do not fit.
+>>> sm.searchsorted([10, 20, 30], [20, 25]).tolist()
+[1, 2])",
      promoted, search_sorted, "s(7) (2,3); s(2,4) (2,3) True True"},
-    {"bucketize(x:operand, boundaries, out_int32:flag=False, right:flag=False)",
-     "searchsorted(boundaries, x)", promoted,
+    {"bucketize(x:operand, boundaries, out_int32:flag=False, right:flag=False)", R"(
+Returns the bucket that each element falls into: `searchsorted(boundaries, x)`.
+x: A tensor or a number.
+boundaries: A vector in ascending order.
+right: Whether an element that equals a boundary goes to the bucket after it.
+Returns: A tensor of the shape of `x`.
+ValueError: `boundaries` is not a vector.
+Like: searchsorted
+>>> sm.bucketize([5, 15, 99], [10, 20]).tolist()
+[0, 1, 2])",
+     promoted,
      [](X x, A a) {
        if (a.tensor(1).ndim() != 1) {
          fail<ValueError>(a.name, "boundaries of shape ", a.tensor(1).shape(), " are no vector");
@@ -423,9 +486,32 @@ constexpr auto kSortingRows = std::to_array<Row>({
        return insertion_places(a.tensor(1), x, a, a.flag("right"));
      }, "(2,3) s(4)"},
     {"isin(elements:operand, test_elements:operand, assume_unique:flag=False, invert:flag=False)",
-     "Whether each element is among the test elements.", promoted, is_among, "9(2,4) 9(5)"},
-    {"x.multinomial(num_samples:integer, replacement:flag=False, seed:number=None)",
-     "Draws classes from each row of weights. They depend on the seed and not on the layout.",
+     R"(
+Returns whether each element occurs among the test elements.
+elements: A tensor or a number.
+test_elements: A tensor in any shape, or a number.
+assume_unique: It changes nothing, and is accepted because PyTorch has it.
+invert: Whether to return the opposite.
+Returns: A tensor of bool in the shape of `elements`.
+Communicates: Sharded test elements are sorted and searched, as by `sort()` and
+  `searchsorted()`.
+>>> sm.isin([1, 2, 3], [3, 1]).tolist()
+[True, False, True])",
+     promoted, is_among, "9(2,4) 9(5)"},
+    {"x.multinomial(num_samples:integer, replacement:flag=False, seed:number=None)", R"(
+Draws classes at random, with probabilities in proportion to their weights. One seed gives the
+same classes in every layout.
+x: A vector of weights, or a matrix with a row of weights for each distribution.
+num_samples: How many classes to draw from each row.
+replacement: Whether a class may be drawn more than once.
+seed: The seed. Without one it takes the next of a fixed sequence, as `rand()` does.
+Returns: A tensor of int64 whose last dim has the size `num_samples`.
+Communicates: With sharded classes, as `topk()`, or with replacement as `cumsum()` and
+  `searchsorted()`.
+ValueError: A weight is negative or not finite, a row is all 0, or there are too few
+  classes.
+>>> sm.multinomial([0.0, 1.0, 0.0], 3, replacement=True).tolist()
+[1, 1, 1])",
      promoted, drawn_classes, "+(2,5) 3 False 7; +(5) 6 True 7"},
 });
 // clang-format on

@@ -44,7 +44,7 @@ using Formula = AnyTensor (*)(X g, X x, X y);
 
 struct Row {
   const char* signature;
-  const char* doc;
+  const char* doc;  ///< See Note [Doc text] in python/docstrings.h.
   Inputs inputs;
   /// It gets the first tensor, and the call.
   std::variant<AnyTensor (*)(X, A), OpResults (*)(X, A)> body;

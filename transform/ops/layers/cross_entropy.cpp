@@ -260,8 +260,22 @@ class Classification {
 
 const OpDef& kCrossEntropyOp = define_builtin({
     .name = "cross_entropy",
-    .doc = "The loss of logits (rows, classes, ...) for the integer classes `target` (rows, ...).\n"
-           "`weight` has a factor for each class. Pass it by name: PyTorch's order differs.",
+    .doc = R"(
+Returns the cross-entropy loss of logits for integer classes.
+logits: Unnormalized scores of shape (rows, classes, ...).
+target: The right class of each row, of shape (rows, ...).
+reduction: 'mean' or 'sum' of the losses, or 'none' for one loss for each row.
+ignore_index: Rows with this target count for nothing, and get the gradient 0.
+weight: A factor for each class. Pass it by name, since PyTorch has it in another place.
+label_smoothing: The share of the target's probability that is spread over all classes.
+Returns: A tensor with no dims, or with `reduction='none'` one of the target's shape.
+Communicates: With sharded classes, two or three numbers a row. The logits are never
+  gathered.
+IndexError: A target is out of range.
+ValueError: The shapes do not fit.
+>>> logits = np.array([[0.0, 0.0], [0.0, 2.0]])
+>>> sm.cross_entropy(logits, [0, 1], reduction='none').numpy()
+array([0.69314718, 0.12692801]))",
     .params = {{"logits"},
                {"target"},
                {"reduction", ArgType::choice, Reduction::mean, Access::in, {"mean", "sum", "none"}},

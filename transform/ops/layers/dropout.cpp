@@ -60,8 +60,18 @@ void dropout_kernel(const KernelArgs& local) {
 
 const OpDef& kDropoutOp = define_builtin({
     .name = "dropout",
-    .doc = "Zeroes the elements where rand(x.shape, seed=seed) is below p, and divides the rest by "
-           "1 - p.",
+    .doc = R"(
+Zeroes random elements, and divides the others by `1 - p`. An element is zeroed where the
+float32 `rand(x.shape, seed=seed)` is below `p`, so the result is the same in every layout.
+p: The probability that an element is zeroed.
+seed: The seed of the random values.
+Returns: A tensor of the shape of `x`.
+Communicates: Nothing, unless `x` is Partial or its shards are not intervals, as
+  block-cyclic ones.
+ValueError: `p` is not between 0 and 1.
+>>> x = np.ones(6)
+>>> sm.dropout(x, 0.5, seed=2).numpy()
+array([0., 0., 2., 0., 0., 0.]))",
     .params = {{"x"}, {"p", ArgType::real}, {"seed", ArgType::integer}},
     .rule = dropout_rule,
     .kernels = {on_any_device(dropout_kernel)},

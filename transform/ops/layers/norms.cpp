@@ -222,7 +222,20 @@ OpGradient normalized_gradient(const char* of, std::size_t place) {
 
 const OpDef& kLayerNormOp = define_builtin({
     .name = "layer_norm",
-    .doc = "Normalizes over the last dims, which have `normalized_shape`, then scales and shifts.",
+    .doc = R"(
+Normalizes the last dims to mean 0 and variance 1, and then scales and shifts them.
+normalized_shape: The sizes of the last dims, which are normalized together.
+weight: Factors of that shape, or None.
+bias: Terms of that shape that are added last, or None.
+eps: It is added to the variance.
+Returns: A tensor of the shape and dtype of `x`, sharded like it.
+Communicates: Two numbers a row if a normalized dim is sharded. Otherwise only a sharded
+  weight or bias moves.
+ValueError: A shape does not fit `normalized_shape`.
+>>> x = np.arange(6.0).reshape(2, 3)
+>>> sm.layer_norm(x, 3).numpy()
+array([[-1.22473569,  0.        ,  1.22473569],
+       [-1.22473569,  0.        ,  1.22473569]]))",
     .params = {{"x"},
                {"normalized_shape", ArgType::dims},
                {"weight", ArgType::tensor, kOptional},
@@ -242,8 +255,17 @@ const OpDef& kLayerNormOp = define_builtin({
 
 const OpDef& kRmsNormOp = define_builtin({
     .name = "rms_norm",
-    .doc = "Divides by the root mean square over the last dims, which have `normalized_shape`, "
-           "then scales.\nBy default `eps` is the machine epsilon of float32, or of float64.",
+    .doc = R"(
+Divides the last dims by their root mean square, and then scales them.
+eps: It is added to the mean square. The default is the machine epsilon of float32, or of
+  float64 for that dtype.
+Like: layer_norm
+Communicates: One number a row if a normalized dim is sharded. Otherwise only a sharded
+  weight moves.
+>>> x = np.array([[3.0, -3.0], [1.0, 7.0]])
+>>> sm.rms_norm(x, 2).numpy()
+array([[ 1. , -1. ],
+       [ 0.2,  1.4]]))",
     .params = {{"x"},
                {"normalized_shape", ArgType::dims},
                {"weight", ArgType::tensor, kOptional},

@@ -185,9 +185,20 @@ GradientValue rope_gradient(const AnyTensor& dout, const GradientArgs& args) {
 
 const OpDef& kRopeOp = define_builtin({
     .name = "rope",
-    .doc = "Rotary position embedding of x (..., sequence, head_dim), in Hugging Face's "
-           "rotate-half form.\nThe first position is `start`. The default frequencies are "
-           "theta ** (-2 * i / head_dim).",
+    .doc = R"(
+Applies rotary position embedding, in the rotate-half form of Hugging Face. Elements `i` and
+`i + head_dim / 2` turn by the angle `position * frequencies[i]`.
+x: Floats of shape (..., sequence, head_dim).
+start: The position of the first element of the sequence, such as the length of a KV cache.
+theta: The base of the default frequencies, `theta ** (-2 * i / head_dim)`.
+frequencies: A vector of `head_dim / 2` frequencies to use instead. It gets no gradient.
+Returns: A contiguous tensor of the shape of `x`.
+Communicates: Nothing, unless the last dim is sharded, or the sequence is block-cyclic.
+ValueError: `head_dim` is odd.
+>>> x = np.array([[1.0, 0.0], [1.0, 0.0]])
+>>> sm.rope(x).numpy()
+array([[1.        , 0.        ],
+       [0.54030231, 0.84147098]]))",
     .params = {{"x"},
                {"start", ArgType::integer, 0},
                {"theta", ArgType::real, 10000.0},

@@ -96,8 +96,22 @@ const OpDef& define_softmax(const char* name, const char* doc, bool takes_log) {
 
 }  // namespace
 
-const OpDef& kSoftmaxOp = define_softmax("softmax", "exp(x) over its sum along `dim`.", false);
-const OpDef& kLogSoftmaxOp =
-    define_softmax("log_softmax", "log(softmax(x)), without overflow.", true);
+const OpDef& kSoftmaxOp = define_softmax("softmax", R"(
+Returns `exp(x)` divided by its sum along a dim, without overflow.
+dim: The dim along which the result sums to 1.
+Returns: A tensor of the shape of `x`, sharded like it.
+Communicates: Two numbers a row if `dim` is sharded.
+>>> x = np.log([1.0, 3.0])
+>>> sm.softmax(x, 0).numpy()
+array([0.25, 0.75]))",
+                                         false);
+const OpDef& kLogSoftmaxOp = define_softmax("log_softmax", R"(
+Returns `log(softmax(x, dim))`, without overflow or underflow.
+dim: The dim to normalize along.
+Like: softmax
+>>> x = np.array([0.0, 1000.0])
+>>> sm.log_softmax(x, 0).numpy()
+array([-1000.,     0.]))",
+                                            true);
 
 }  // namespace stridemesh::detail

@@ -89,7 +89,17 @@ OpGradient swiglu_gradient(const char* of, std::size_t place) {
 
 const OpDef& kSwigluOp = define_builtin({
     .name = "swiglu",
-    .doc = "silu(gate) * up, for tensors of one shape.",
+    .doc = R"(
+Returns `silu(gate) * up` in one pass, as in the feed-forward block of Llama.
+gate: The floats that go through `silu()`.
+up: Floats of the same shape.
+Returns: A tensor of that shape.
+Communicates: Nothing if the operands are sharded alike. Otherwise one moves to the other's
+  layout.
+ValueError: The shapes differ.
+>>> gate = np.array([0.0, 1.0])
+>>> sm.swiglu(gate, [5.0, 2.0]).numpy()
+array([0.        , 1.46211716]))",
     .params = {{"gate"}, {"up"}},
     .rule = swiglu_rule,
     .kernels = {on_any_device(swiglu_kernel)},
