@@ -91,9 +91,9 @@ Text function_name(const OpDef& op) { return Text(op.name).substr(0, op.name.fin
 
 /// The definitions behind one Python function.
 std::span<const OpDef* const> overloads_of(const OpDef& op) {
-  const auto found = std::ranges::equal_range(ops_by_name(), function_name(op), {},
-                                              [](const OpDef* own) { return function_name(*own); });
-  return {found.begin(), found.end()};
+  const auto name_of = [](const OpDef* own) { return function_name(*own); };
+  return {std::ranges::lower_bound(ops_by_name(), function_name(op), {}, name_of),
+          std::ranges::upper_bound(ops_by_name(), function_name(op), {}, name_of)};
 }
 
 bool has_parameter(const OpDef& op, Text name) {
