@@ -4,14 +4,17 @@
 
 #include <stridemesh/kernels/combine.h>
 #include <stridemesh/kernels/cuda/elements.h>
+#include <stridemesh/kernels/cuda/float8.h>
 #include <stridemesh/kernels/cuda/packs.h>
 
 namespace stridemesh::detail::cuda {
 
-/// convert(), with the same results, but quick between float and the 16-bit floats.
+/// convert(), with the same results, but quick between float and the 16-bit floats, and to float8.
 template <class To, class From>
 STRIDEMESH_THREAD_CODE To quick_convert(From value) {
-  if constexpr (kIsSmallFloat<From> && !std::is_same_v<To, float>) {
+  if constexpr (kIsCastToFloat8<To, From>) {
+    return same_bits<To>(static_cast<std::uint8_t>(float8_pair<To>(value, From{})));
+  } else if constexpr (kIsSmallFloat<From> && !std::is_same_v<To, float>) {
     return quick_convert<To>(quick_convert<float>(value));
   } else if constexpr (std::is_same_v<From, BFloat16>) {
     return same_bits<float>(std::uint32_t{value.bits} << 16);
@@ -41,10 +44,19 @@ struct Cast {
 
   template <int kLanes>
   STRIDEMESH_THREAD_CODE Pack<To, kLanes> operator()(const Pack<From, kLanes>* in) const {
-    Pack<To, kLanes> result;
-    STRIDEMESH_UNROLLED
-    for (int i = 0; i < kLanes; ++i) result.lane[i] = quick_convert<To>(in->lane[i]);
-    return result;
+    if constexpr (kIsCastToFloat8<To, From>) {
+      Pack<std::uint16_t, kLanes / 2> pairs;
+      STRIDEMESH_UNROLLED
+      for (int i = 0; i < kLanes; i += 2) {
+        pairs.lane[i / 2] = float8_pair<To>(in->lane[i], in->lane[i + 1]);
+      }
+      return same_bits<Pack<To, kLanes>>(pairs);
+    } else {
+      Pack<To, kLanes> result;
+      STRIDEMESH_UNROLLED
+      for (int i = 0; i < kLanes; ++i) result.lane[i] = quick_convert<To>(in->lane[i]);
+      return result;
+    }
   }
 
   STRIDEMESH_THREAD_CODE static From read(const std::byte* address) { return load<From>(address); }
@@ -119,10 +131,10 @@ struct Combine {
   }
 };
 
-/// Launches the cast if it is between these two types, either way.
-template <class A, class B, class Launcher>
-bool launch_cast_between(LoopPlan plan, DType to, DType from, Launcher& launch) {
-  const auto attempt = [&]<class To, class From>(Cast<To, From> cast) {
+/// Launches the cast if it is from `From` to one of `Tos`.
+template <class From, class... Tos, class Launcher>
+bool launch_cast_from(LoopPlan plan, DType to, DType from, Launcher& launch) {
+  const auto attempt = [&]<class To>(Cast<To, From> cast) {
     if (to != kElementDType<To> || from != kElementDType<From>) return false;
     if (arrange_for_tiles(plan)) {
       launch(ElementTileKernel(plan, cast));
@@ -131,15 +143,17 @@ bool launch_cast_between(LoopPlan plan, DType to, DType from, Launcher& launch) 
     }
     return true;
   };
-  return attempt(Cast<A, B>{}) || attempt(Cast<B, A>{});
+  return (attempt(Cast<Tos, From>{}) || ...);
 }
 
 template <class Launcher>
 void launch_cast(const LoopPlan& loops, DType to, DType from, Launcher& launch) {
+  using E4M3 = Float8E4M3FN;
+  using E5M2 = Float8E5M2;
   for_each_piece(loops, launch.max_elements, [&](const LoopPlan& plan) {
-    if (launch_cast_between<float, BFloat16>(plan, to, from, launch) ||
-        launch_cast_between<float, Float16>(plan, to, from, launch) ||
-        launch_cast_between<BFloat16, Float16>(plan, to, from, launch)) {
+    if (launch_cast_from<float, BFloat16, Float16, E4M3, E5M2>(plan, to, from, launch) ||
+        launch_cast_from<BFloat16, float, Float16, E4M3, E5M2>(plan, to, from, launch) ||
+        launch_cast_from<Float16, float, BFloat16, E4M3, E5M2>(plan, to, from, launch)) {
       return;
     }
     if (from == DType::uint64) {

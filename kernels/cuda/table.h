@@ -20,7 +20,7 @@ inline constexpr int kFloatLanes = 8;
 enum class BoxMode : std::uint8_t {
   rows,      ///< An aligned word of a contiguous row of the target, as in rows.h.
   units,     ///< 1 to 16 bytes, which are only moved.
-  floats,    ///< kFloatLanes elements of float32, float16 or bfloat16.
+  floats,    ///< kFloatLanes elements of float32, float16 or bfloat16. The target may be float8.
   elements,  ///< One element of any dtype.
 };
 
@@ -244,6 +244,7 @@ class BoxWorker {
 
   using Floats = Pack<float, kFloatLanes>;
   using Halves = Pack<std::uint16_t, kFloatLanes>;
+  using Bytes = Pack<std::uint8_t, kFloatLanes>;
   struct TwoWords {
     Word low;
     Word high;
@@ -261,6 +262,11 @@ class BoxWorker {
   STRIDEMESH_THREAD_CODE static Halves rounded(const Floats& x, DType dtype) {
     return dtype == DType::bfloat16 ? same_bits<Halves>(Cast<BFloat16, float>{}(&x))
                                     : same_bits<Halves>(Cast<Float16, float>{}(&x));
+  }
+
+  STRIDEMESH_THREAD_CODE static Bytes rounded_to_float8(const Floats& x, DType dtype) {
+    return dtype == DType::float8_e5m2 ? same_bits<Bytes>(Cast<Float8E5M2, float>{}(&x))
+                                       : same_bits<Bytes>(Cast<Float8E4M3FN, float>{}(&x));
   }
 
   STRIDEMESH_THREAD_CODE void reduce_floats(int first) const {
@@ -307,8 +313,10 @@ class BoxWorker {
         const auto words = same_bits<TwoWords>(totals[k]);
         store_lanes(address, to.step, lesser(lanes[k], int{kHalf}), words.low);
         store_lanes(address + kHalf * to.step, to.step, lanes[k] - kHalf, words.high);
-      } else {
+      } else if (kind_.to == DType::float16 || kind_.to == DType::bfloat16) {
         store_lanes(address, to.step, lanes[k], rounded(totals[k], kind_.to));
+      } else {
+        store_lanes(address, to.step, lanes[k], rounded_to_float8(totals[k], kind_.to));
       }
     }
   }

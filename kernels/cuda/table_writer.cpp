@@ -103,7 +103,7 @@ void TableWriter::add_batch(std::span<const BoxOp> ops) {
 
 void TableWriter::add(BoxOp box, bool is_alone) {
   const bool is_copy = box.operands.size() == 2;
-  const bool has_floats = has_float_lanes(box.to) && has_float_lanes(box.from);
+  const bool has_floats = has_float_lanes(box.from) && accumulator_of(box.to) == DType::float32;
   BoxKind kind{has_floats ? BoxMode::floats : BoxMode::elements,
                box.to,
                box.from,

@@ -58,6 +58,19 @@ std::vector<T> elements_of(const DenseTensor& x) {
   return elements;
 }
 
+/// Every float16 and bfloat16, and every upper half of a float32. The ties of float8 lie among
+/// those halves, so the lower ones are 0 and its two neighbours.
+Tensors inputs_for_float8() {
+  const DenseTensor floats = rehoused(empty({std::int64_t{3} << 16}, DType::uint32));
+  const DenseTensor halves = rehoused(empty({std::int64_t{1} << 16}, DType::uint16));
+  for (std::uint32_t i = 0; i < floats.numel(); ++i) {
+    floats.data<std::uint32_t>()[i] = (i / 3 << 16) + i % 3 - 1;
+    halves.data<std::uint16_t>()[i / 3] = i / 3;
+  }
+  return {view(floats, DType::float32), view(halves, DType::float16),
+          view(halves, DType::bfloat16)};
+}
+
 class CudaKernels : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
@@ -103,14 +116,14 @@ class CudaKernels : public testing::TestWithParam<bool> {
     return misaligned(random, random_tensor(random, shape, dtype, is_input));
   }
 
-  void check_cast(const DenseTensor& out, const DenseTensor& in) {
+  void check_cast(const DenseTensor& out, const DenseTensor& in, bool any_nan = true) {
     const std::vector<std::int64_t> from = positions_of(in);
     const DenseTensor expected = expected_from(out, [&](std::byte* element, std::size_t i) {
       const Scalar value = Scalar(in.dtype(), element_at(in, from[i])).to(out.dtype());
       std::memcpy(element, value.data(), element_size(out.dtype()));
     });
     run("cast", {out, in}, {}, [&](Simulator& launch) { cuda::launch_cast(out, in, launch); });
-    EXPECT_TRUE(same_storage(out, expected, true)) << to_string(in) << " to " << to_string(out);
+    EXPECT_TRUE(same_storage(out, expected, any_nan)) << to_string(in) << " to " << to_string(out);
   }
 
   Random random{1};
@@ -149,7 +162,7 @@ class CudaTables : public CudaKernels {
   }
 
   /// Runs the boxes as one batch, and compares each target with a plain loop over Scalars.
-  void check(std::int64_t most_elements = cuda::TableWriter::kMostElements) {
+  void check(std::int64_t most_elements = cuda::TableWriter::kMostElements, bool any_nan = true) {
     Tensors expected;
     for (std::size_t b = 0; b < boxes_.size(); ++b)
       expected.push_back(result_of(boxes_[b], ops_[b]));
@@ -157,7 +170,7 @@ class CudaTables : public CudaKernels {
     for (std::size_t b = 0; b < boxes_.size(); ++b) {
       const Tensors& box = boxes_[b];
       const bool only_moves = box.size() == 2 && box[0].dtype() == box[1].dtype();
-      ASSERT_TRUE(same_storage(box[0], expected[b], !only_moves))
+      ASSERT_TRUE(same_storage(box[0], expected[b], any_nan && !only_moves))
           << box.size() - 1 << " of " << to_string(box[1]) << " to " << to_string(box[0]);
     }
     boxes_.clear();
@@ -298,6 +311,17 @@ TEST_P(CudaTables, StoreAlignedRowsAWordAtATime) {
   EXPECT_EQ(tally.bytes - tally.word_bytes, on_gpu() ? 0 : table_bytes);
 }
 
+TEST_P(CudaTables, CastToFloat8InPacksWithTheHostsBits) {
+  for (const DType to : {DType::float8_e4m3fn, DType::float8_e5m2}) {
+    for (const DenseTensor& in : inputs_for_float8()) {
+      add({rehoused(random_bytes(random, in.shape(), to)), in});
+    }
+  }
+  check(cuda::TableWriter::kMostElements, false);
+  // All loads of elements take 16 bytes.
+  EXPECT_GE(tally.word_bytes, on_gpu() ? 0 : 2 * (3 * 4 + 2 + 2) << 16);
+}
+
 TEST_P(CudaTables, LeaveALargeTransposeToTheTiledKernel) {
   add({block({256, 256}, DType::complex128), transpose(block({256, 256}, DType::complex128))});
   add({block({30, 20}, DType::float32), transpose(block({20, 30}, DType::float32))});
@@ -421,6 +445,19 @@ TEST_P(CudaKernels, CastSixteenBitFloatsAtEveryTie) {
   for (const DType narrow_type : {DType::float16, DType::bfloat16}) {
     check_cast(block(floats.shape(), narrow_type), view(floats, DType::float32));
     check_cast(block(halves.shape(), DType::float32), view(halves, narrow_type));
+  }
+}
+
+TEST_P(CudaKernels, CastToFloat8InPacksWithTheHostsBits) {
+  split_launches = false;
+  for (const DType to : {DType::float8_e4m3fn, DType::float8_e5m2}) {
+    for (const DenseTensor& in : inputs_for_float8()) {
+      const DenseTensor out = rehoused(random_bytes(random, in.shape(), to));
+      check_cast(out, in, false);
+      EXPECT_EQ(tally.word_bytes, on_gpu() ? 0 : in.nbytes());
+      // Through tiles, an element at a time.
+      check_cast(view(out, {256, -1}), transpose(view(in, {-1, 256})), false);
+    }
   }
 }
 
