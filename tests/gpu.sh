@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs all that needs a GPU, and ends within 10 minutes. One GPU is enough. See docs/gpu.md.
 #
-#   tests/gpu.sh [OPTION]... [job] [bench] [tests] [verify] [python] [sanitize]      default: all
+#   tests/gpu.sh [OPTION]... [job] [bench] [tests] [tiles] [verify] [python] [sanitize]   default: all
 #   tests/gpu.sh build     builds it all, and runs nothing
 #   tests/gpu.sh pack      on a machine with a network: puts what a bare host lacks in build-deps/
 #
@@ -66,6 +66,8 @@ check() {
 
 check_gtest() { expect=$some_passed check "$@" --gtest_brief=1 --gtest_color=no; }
 
+show_log() { [[ ! -f $logs/$1.log ]] || cat "$logs/$1.log"; }
+
 stop() {
   note "FAILED ${running:-the run}: it was stopped"
   jobs -p | xargs --no-run-if-empty kill
@@ -127,9 +129,21 @@ step_verify() {
 
 step_bench() {
   make_targets bench bench || return 0
-  check bench env PYTHON="$python" STRIDEMESH_BUILD_DIR="$folder" \
-    "$root/bench/run.sh" --device cuda --no-compile
-  [[ ! -f $logs/bench.log ]] || cat "$logs/bench.log"
+  local bench=(env PYTHON="$python" STRIDEMESH_BUILD_DIR="$folder" "$root/bench/run.sh" --device cuda)
+  # torch.compile takes seconds for each case, so it joins only the named copies, where it is the best
+  # peer. The other groups run first and apart, so that a fault of PyTorch's compiler cannot lose them.
+  check bench "${bench[@]}" --no-compile --only={write,random,pack,indexing}
+  show_log bench
+  expect=torch.compile check bench-copies "${bench[@]}" --compile --only=read
+  show_log bench-copies
+}
+
+step_tiles() {
+  local sweep=(tile_sweep)
+  if $emulated; then sweep=(emulated_tile_sweep --quick); fi
+  make_targets tiles "${sweep[0]}" || return 0
+  expect=kTileSizes check tiles "$bin/${sweep[0]}" "${sweep[@]:1}"
+  show_log tiles
 }
 
 step_tests() {
@@ -170,7 +184,7 @@ step_sanitize() {
   local sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
   make_targets sanitize local_tests || return 0
   check_gtest memcheck "${sanitizer[@]}" --tool memcheck "$bin/local_tests" \
-    --gtest_filter='Cuda*/cuda:IndexKernels.*/cuda'
+    --gtest_filter='Cuda*/cuda:IndexKernels.*/cuda:UnfoldGradient.*/cuda'
   # It watches shared memory, and slowly, so it gets only the kernels that use it.
   check_gtest racecheck "${sanitizer[@]}" --tool racecheck "$bin/local_tests" \
     --gtest_filter='*Tiles*/cuda:*Planes/cuda:Cuda*Checksum*/cuda:Cuda*Reduce*/cuda:Index*Mask*/cuda'
@@ -203,13 +217,13 @@ if $emulated; then
   export LD_LIBRARY_PATH
   deadline=${STRIDEMESH_GPU_SECONDS:-3600}
   if [[ -x $venv/bin/python ]]; then : "${PYTHON:=$venv/bin/python}"; fi
-  ((${#steps[@]} > 0)) || steps=(job tests verify python)
+  ((${#steps[@]} > 0)) || steps=(job tests tiles verify python)
   [[ ! " ${steps[*]} " =~ \ (bench|sanitize)\  ]] || refuse "${BASH_REMATCH[1]} needs a real GPU"
 else
   folder=${STRIDEMESH_BUILD_DIR:-$root/build/gpu}
   always_built=() options=(-DSTRIDEMESH_BUILD_BENCH=ON) longest_check=180
   deadline=${STRIDEMESH_GPU_SECONDS:-580}
-  ((${#steps[@]} > 0)) || steps=(job bench tests verify python sanitize)
+  ((${#steps[@]} > 0)) || steps=(job bench tests tiles verify python sanitize)
   if has_gpu; then
     options+=(-DCMAKE_CUDA_ARCHITECTURES=native)
   elif [[ ! ${steps[*]} =~ ^(pack|build| )+$ ]]; then

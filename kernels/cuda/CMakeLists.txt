@@ -6,25 +6,29 @@ if(NOT STRIDEMESH_HAS_CUDA)
   return()
 endif()
 
-# These flags reach only the host code, which plans launches. At -O3 it takes a third of the time.
-string(REPLACE -O3 -O1 CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
+# stridemesh_add_cuda_objects(<target> <source>...). A target of its own hides the CUDA language and
+# these flags from whoever links the objects. It is a macro, since it sets variables of the folder.
+macro(stridemesh_add_cuda_objects target)
+  # These flags reach only the host code, which plans launches. At -O3 it takes a third of the time.
+  string(REPLACE -O3 -O1 CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
+  add_library(${target} OBJECT ${ARGN})
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
+  target_include_directories(${target} PRIVATE ${STRIDEMESH_INCLUDE_DIR})
+  target_link_libraries(${target} PRIVATE Boost::headers)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
+    set(CMAKE_CUDA_STANDARD_DEFAULT "") # Or it may add an older standard after ours.
+    target_compile_options(${target} PRIVATE -std=c++20)
+  else()
+    target_compile_features(${target} PRIVATE cuda_std_20)
+  endif()
+  # Without fused multiply-adds, complex products round as they do on the host.
+  target_compile_options(${target} PRIVATE --fmad=false
+                         $<$<BOOL:${STRIDEMESH_WERROR}>:--Werror=all-warnings>)
+endmacro()
 
-# A target of its own hides the CUDA language and these flags from whoever links the library.
-add_library(stridemesh_cuda_kernels OBJECT compute/elementwise.cu compute/kernels.cu index.cu
-                                           kernels.cu compute/attention.cu compute/layers.cu
-                                           compute/math.cu)
-set_target_properties(stridemesh_cuda_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
-target_include_directories(stridemesh_cuda_kernels PRIVATE ${STRIDEMESH_INCLUDE_DIR})
-target_link_libraries(stridemesh_cuda_kernels PRIVATE Boost::headers)
-if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
-  set(CMAKE_CUDA_STANDARD_DEFAULT "") # Or it may add an older standard after ours.
-  target_compile_options(stridemesh_cuda_kernels PRIVATE -std=c++20)
-else()
-  target_compile_features(stridemesh_cuda_kernels PRIVATE cuda_std_20)
-endif()
-# Without fused multiply-adds, complex products round as they do on the host.
-target_compile_options(stridemesh_cuda_kernels PRIVATE --fmad=false
-                       $<$<BOOL:${STRIDEMESH_WERROR}>:--Werror=all-warnings>)
+stridemesh_add_cuda_objects(
+  stridemesh_cuda_kernels compute/elementwise.cu compute/kernels.cu index.cu kernels.cu
+  compute/attention.cu compute/layers.cu compute/math.cu)
 # A copy that spills registers moves its bytes through local memory too, which only a GPU would show.
 set_source_files_properties(kernels.cu PROPERTIES COMPILE_OPTIONS
                             -Xptxas=--warn-on-spills$<$<BOOL:${STRIDEMESH_WERROR}>:$<COMMA>--warning-as-error>)

@@ -64,10 +64,8 @@ void launch_rearrangement(const CopyPlan& plan, Launcher& launch) {
   }
   if (plan.kind == CopyClass::transpose || plan.kind == CopyClass::interleave) {
     const TransposeAxes axes = transpose_axes(plan);
-    if (TransposeTile<kBytes>::suits(axes)) {
-      if (axes.aligned) return launch(TransposeKernel<kBytes, true>(axes));
-      return launch(TransposeKernel<kBytes, false>(axes));
-    }
+    constexpr TileSize kTile = tile_size_for(kBytes);
+    if (fills_tiles(axes, kTile)) return launch_transpose<kBytes, kTile.x, kTile.y>(axes, launch);
   }
   launch_elements(plan, Move<Unit<kBytes>>{}, launch);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Transposes through a 16 KiB tile of shared memory, with word accesses on both sides.
+// Transposes through a tile of shared memory, with word accesses on both sides.
 //
 // The output is contiguous along x and the input along y. Each axis may be several loops that
 // follow each other in memory on its side, so short dims still fill whole tiles. The tile holds
@@ -57,28 +57,36 @@ inline TransposeAxes transpose_axes(LoopPlan plan) {
   return axes;
 }
 
-template <int kBytes>
-struct TransposeTile {
-  static constexpr int kX = kBytes <= 2 ? 128 : (kBytes <= 8 ? 64 : 32);
-  static constexpr int kY = kItemsPerBlock * kWordBytes / kBytes / kX;
-
-  /// Whether the tiles would be full enough to pay.
-  static bool suits(const TransposeAxes& axes) {
-    const std::int64_t x = axes.x.count();
-    const std::int64_t y = axes.y.count();
-    return 16 * x * y >= ceil_div(x, kX) * kX * ceil_div(y, kY) * kY;
-  }
+/// In elements. Both sides are powers of two, of at least 128 bytes.
+struct TileSize {
+  int x;
+  int y;
 };
 
-template <int kBytes, bool kAligned>
+/// For elements of 1, 2, 4, 8 and 16 bytes. `tests/gpu.sh tiles` prints the best line for a GPU.
+inline constexpr TileSize kTileSizes[] = {{128, 128}, {128, 64}, {64, 64}, {64, 32}, {32, 32}};
+
+constexpr TileSize tile_size_for(int bytes) {
+  return kTileSizes[std::countr_zero(static_cast<unsigned>(bytes))];
+}
+
+/// Whether the tiles would be full enough to pay.
+inline bool fills_tiles(const TransposeAxes& axes, TileSize tile) {
+  const std::int64_t x = axes.x.count();
+  const std::int64_t y = axes.y.count();
+  return 16 * x * y >= ceil_div(x, tile.x) * tile.x * ceil_div(y, tile.y) * tile.y;
+}
+
+template <int kBytes, int kTileX, int kTileY, bool kAligned>
 struct TransposeKernel {
-  static constexpr int kSharedBytes = kItemsPerBlock * kWordBytes;
-  static constexpr int kTileX = TransposeTile<kBytes>::kX;
-  static constexpr int kTileY = TransposeTile<kBytes>::kY;
+  static constexpr int kSharedBytes = kTileX * kTileY * kBytes;
+  static constexpr int kWordsPerThread = kSharedBytes / kWordBytes / kThreads;
   static constexpr int kPerWord = kWordBytes / kBytes;
   static constexpr int kPerBank = kBytes < 4 ? 4 / kBytes : 1;
   static constexpr int kWordsX = kTileX / kPerWord;
   static constexpr int kWordsY = kTileY / kPerWord;
+  static_assert(kWordsX % 8 == 0 && kWordsY % 8 == 0 && kThreads % kWordsX == 0);
+  static_assert(kWordsPerThread > 0 && kWordsPerThread % kPerBank == 0);
 
   explicit TransposeKernel(const TransposeAxes& transposed)
       : axes(transposed),
@@ -89,9 +97,9 @@ struct TransposeKernel {
 
   STRIDEMESH_THREAD_CODE void run(const Thread& thread) const {
     const Corner corner = corner_of(thread.block);
-    Window windows[kItemsPerThread] = {};
+    Window windows[kWordsPerThread] = {};
     STRIDEMESH_UNROLLED
-    for (int k = 0; k < kItemsPerThread; ++k) {
+    for (int k = 0; k < kWordsPerThread; ++k) {
       const Place place = place_of(thread.local_item(k / kPerBank));
       const std::uint32_t x = corner.x + place.x + k % kPerBank;
       const std::uint32_t y = corner.y + place.y;
@@ -106,7 +114,7 @@ struct TransposeKernel {
     }
 
     STRIDEMESH_UNROLLED
-    for (int k = 0; k < kItemsPerThread; k += kPerBank) {
+    for (int k = 0; k < kWordsPerThread; k += kPerBank) {
       using Elements = Pack<Unit<kBytes>, kPerWord>;
       Elements rows[kPerBank];
       STRIDEMESH_UNROLLED
@@ -129,7 +137,7 @@ struct TransposeKernel {
     const int row_bytes = lesser<int>(axes.x.count() - corner.x, kTileX) * kBytes;
     const int position = static_cast<int>(thread.index % kWordsX) * kWordBytes;
     STRIDEMESH_UNROLLED
-    for (int k = 0; k < kItemsPerThread; ++k) {
+    for (int k = 0; k < kWordsPerThread; ++k) {
       const std::uint32_t y = thread.local_item(k) / kWordsX;
       if (corner.y + y >= axes.y.count()) break;
       std::byte* row = axes.out + corner.offsets.of[0] + axes.y.at(corner.y + y).of[0] +
@@ -185,6 +193,12 @@ struct TransposeKernel {
     return thread.shared + (y * kTileX * kBytes + (position ^ (y / kPerWord % 8 * kWordBytes)));
   }
 };
+
+template <int kBytes, int kTileX, int kTileY, class Launcher>
+void launch_transpose(const TransposeAxes& axes, Launcher& launch) {
+  if (axes.aligned) return launch(TransposeKernel<kBytes, kTileX, kTileY, true>(axes));
+  launch(TransposeKernel<kBytes, kTileX, kTileY, false>(axes));
+}
 
 }  // namespace stridemesh::detail::cuda
 // NOLINTEND(modernize-avoid-c-arrays)

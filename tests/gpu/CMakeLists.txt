@@ -10,7 +10,16 @@ add_executable(
                  ../dist/comm/device_checks.cpp ../kernels/cuda/matmul_case.cpp ../kernels/strided.cpp)
 target_link_libraries(emulator_tests PRIVATE test_support stridemesh_emulated GTest::gtest_main)
 
-foreach(target gpu_job_tests emulator_tests)
+# Only `tests/gpu.sh tiles` has nvcc build the sweep's many kernels.
+stridemesh_add_cuda_objects(tile_candidates EXCLUDE_FROM_ALL tile_candidates.cu)
+add_executable(tile_sweep EXCLUDE_FROM_ALL tile_sweep.cpp)
+target_link_libraries(tile_sweep PRIVATE tile_candidates stridemesh CUDA::cudart_static)
+set_target_properties(tile_sweep PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+add_executable(emulated_tile_sweep tile_sweep.cpp ../emulator/tile_candidates.cpp)
+target_include_directories(emulated_tile_sweep PRIVATE .. ../emulator/include)
+target_link_libraries(emulated_tile_sweep PRIVATE stridemesh_emulated)
+
+foreach(target gpu_job_tests emulator_tests emulated_tile_sweep)
   target_compile_options(${target} PRIVATE -O0)
   stridemesh_enable_warnings(${target})
 endforeach()
