@@ -6,12 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 import stridemesh as sm
+from numpy.lib.stride_tricks import sliding_window_view
 
 from memory import Buffer, Layout, TorchTensor, compiled, device_timer, memcpy, torch
 from timing import BASELINE, OURS, Settings, Table, Work, check, scores
 
 SOME = slice(None, None, 255)
-WINDOW, STEP = 512, 128
+# Name, dtype and shape on the CPU, and unfold's dim, size and step.
+UNFOLDS = [
+    ("gradient of the windows", "float32", (64, 131072), 1, 512, 128),
+    ("gradient of the windows, bfloat16", "bfloat16", (64, 131072), 1, 512, 128),
+    ("gradient of short windows", "float32", (64, 131072), 1, 3, 1),
+    ("gradient of windows over rows", "float32", (128, 256, 256), 1, 3, 1),
+]
 
 
 class Operand:
@@ -139,29 +146,41 @@ def matrix_cases(settings: Settings) -> Iterator[Case]:
     )
 
 
-def numpy_unfold_grad(grad: np.ndarray, dout: np.ndarray) -> np.ndarray:
+def numpy_unfold_grad(grad: np.ndarray, dout: np.ndarray, dim: int, step: int) -> np.ndarray:
+    """Adds as many terms of each window at a time as cannot overlap."""
     grad[...] = 0
-    blocks = grad.reshape(len(grad), -1, STEP)
-    for k in range(WINDOW // STEP):
-        blocks[:, k : k + dout.shape[1]] += dout[:, :, k * STEP : (k + 1) * STEP]
+    size = dout.shape[-1]
+    windows = sliding_window_view(grad, size, dim, writeable=True)
+    windows = windows[(slice(None),) * dim + (slice(None, None, step),)]
+    for k in range(0, size, step):
+        windows[..., k : k + step] += dout[..., k : k + step]
     return grad
 
 
-def unfold_cases(settings: Settings) -> Iterator[Case]:
-    rows, length = settings.shrunk(64 if settings.device == "cpu" else 256), 131072
-    x = small_integers(settings, "float32", (rows, length), 8)
-    dout = small_integers(settings, "float32", (rows, (length - WINDOW) // STEP + 1, WINDOW), 9)
-    ours = functools.partial(sm.unfold_grad, x.ours, dout.ours, 1, WINDOW, STEP)
-    expected = numpy_unfold_grad(np.empty((2, length), np.float32), on_host(dout.ours[-2:]))
-    check(np.array_equal(on_host(ours()[-2:]), expected), "unfold_grad")
-    yield Case(
-        "gradient of the windows",
+def unfold_case(
+    settings: Settings, name: str, dtype: str, shape: Sequence[int], dim: int, size: int, step: int
+) -> Case:
+    shape = (settings.shrunk(shape[0] * (1 if settings.device == "cpu" else 4)), *shape[1:])
+    x = small_integers(settings, dtype, shape, 8)
+    dout = small_integers(settings, dtype, x.ours.unfold(dim, size, step).shape, 9)
+    ours = functools.partial(sm.unfold_grad, x.ours, dout.ours, dim, size, step)
+    last = on_host(dout.ours[-2:])
+    expected = numpy_unfold_grad(np.empty((len(last), *shape[1:]), np.float32), last, dim, step)
+    check(np.array_equal(on_host(ours()[-2:]), expected), name)
+    with_numpy = functools.partial(numpy_unfold_grad, x.numpy, dout.numpy, dim, step)
+    return Case(
+        name,
         0.85,
         (x.nbytes + dout.nbytes) // 2,
         ours,
-        lambda: numpy_unfold_grad(x.numpy, dout.numpy),
-        lambda: torch.ops.aten.unfold_backward(dout.torch, (rows, length), 1, WINDOW, STEP),
+        with_numpy if dtype == "float32" else None,
+        lambda: torch.ops.aten.unfold_backward(dout.torch, shape, dim, size, step),
     )
+
+
+def unfold_cases(settings: Settings) -> Iterator[Case]:
+    for case in UNFOLDS:
+        yield unfold_case(settings, *case)
 
 
 def run(settings: Settings) -> Table:

@@ -20,7 +20,7 @@ bool runs_in_batches(const Stage& stage) {
     return is_there(flow.box) && (flow.adds_as < 0 || flow.fold >= 0);
   };
   const auto suits_copy = [&](const LocalCopy& copy) {
-    return !copy.adds && is_there(copy.target) && is_there(copy.source);
+    return is_there(copy.target) && is_there(copy.source);
   };
   const auto suits_fold = [&](const Fold& fold) {
     return !fold.adds && (fold.own.size() == 0 || is_there(fold.own));

@@ -97,14 +97,14 @@ class Rounds final : public StageRunner {
   }
 
   void copy_locally() const {
-    for (const auto& [target, source, adds] : stage_.copies) {
+    for (const auto& [target, source] : stage_.copies) {
       const bool crosses = target.tensor().device() != source.tensor().device();
       const std::int64_t most =
           crosses ? kLongestCopyAcross / element_size(target.dtype()) : target.size();
       const std::int64_t step = most / target.largest_step(most) * target.largest_step(most);
       for (std::int64_t first = 0; first < target.size(); first += step) {
         const Range range{first, std::min(first + step, target.size())};
-        adds ? add_range(target, source, range) : copy_range(target, source, range);
+        copy_range(target, source, range);
       }
     }
   }

@@ -51,7 +51,7 @@ Stage& Schedule::stage(const Route& route) {
 void Schedule::add_copy(Order order, LocalCopy copy) {
   const DeviceType to = copy.target.tensor().device().type;
   const DeviceType from = copy.source.tensor().device().type;
-  const bool is_direct = to == DeviceType::cpu && from == DeviceType::cpu && !copy.adds;
+  const bool is_direct = to == DeviceType::cpu && from == DeviceType::cpu;
   stage({order, Phase::direct, to == from ? to : DeviceType::cpu, is_direct})
       .copies.push_back(std::move(copy));
 }

@@ -47,7 +47,6 @@ inline std::int64_t scaled(std::int64_t count, std::int64_t numerator, std::int6
 struct LocalCopy {
   Box target;
   Box source;
-  bool adds = false;
 };
 
 /// The reduction of one box's partial values, in their order.

@@ -140,10 +140,11 @@ void add_task(Schedule& schedule, const Task& task) {
                       identity_of(task.spec.target.layout.reduce, task.target.dtype()));
   }
   for (const int kept : task.plan.kept) {
+    if (task.spec.accumulates()) break;
     const Piece& piece = task.plan.pieces[kept];
     piece.for_each_slab({0, piece.size()}, [&](const Slab& slab) {
-      schedule.add_copy(kOrder, {Box(task.target, slab, kTarget, true),
-                                 Box(task.source, slab, kSource, false), task.spec.accumulates()});
+      schedule.add_copy(
+          kOrder, {Box(task.target, slab, kTarget, true), Box(task.source, slab, kSource, false)});
     });
   }
   if (!task.plan.communicates) return;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <stridemesh/dense/geometry_views.h>
+#include <stridemesh/dense/int_math.h>
 #include <stridemesh/dist/layout/layout_views.h>
 #include <stridemesh/dist/ops/as_strided.h>
 #include <stridemesh/dist/ops/grads.h>
@@ -50,6 +51,49 @@ Distribution summed_layout(Distribution layout, const Dims& shape) {
   return layout;
 }
 
+/// Windows that reach past their rank's shard are summed there too, and the fetch of the halo then
+/// runs backwards and adds those sums to the start of the next shards.
+void sum_sharded_windows(std::string_view op, const DistTensor& grad, const DistTensor& windows,
+                         const detail::Holdings& holdings) {
+  const int d = holdings.windows->dim;
+  const std::int64_t step = holdings.windows->step;
+  const Distribution& layout = DistAccess::layout(grad);
+  const Device device = grad.device();
+  // Only the ends of these two buffers are touched.
+  const DType carried = accumulator_of(grad.dtype());
+  const DenseTensor covered = window_buffer(holdings, carried, device);
+  const DistTensor sums = carried == grad.dtype()
+                              ? grad
+                              : detail::allocate(op, layout, carried, device, grad.memory_layout());
+
+  // Narrow floats stay in float32 over this many indices, which earlier ranks still add to.
+  std::int64_t shared = 0;
+  if (grad.has_local()) {
+    const detail::Range own = layout.held(layout.mesh.position(), d).bounds();
+    const detail::Range reach = holdings.indices(layout.mesh.position(), d).bounds();
+    // `buffer` starts at the index `origin`.
+    const auto sum_into = [&](const DenseTensor& buffer, std::int64_t origin, detail::Range part) {
+      if (part.empty()) return;
+      detail::sum_windows_into(narrow(buffer, d, part.begin - origin, part.size()), windows.local(),
+                               {d, step, part.begin - reach.begin});
+    };
+    const std::int64_t earlier =
+        std::min(detail::ceil_div(own.begin, step), holdings.layout.shape[d]);
+    if (carried != grad.dtype() && earlier > 0) {
+      const std::int64_t end = (earlier - 1) * step + holdings.windows->size;
+      shared = std::clamp<std::int64_t>(end - own.begin, 0, own.size());
+    }
+    sum_into(sums.local(), own.begin, {own.begin, own.begin + shared});
+    sum_into(grad.local(), own.begin, {own.begin + shared, own.end});
+    sum_into(covered, reach.begin, {own.end, reach.end});
+  }
+
+  detail::Move halo{{holdings, {layout}}, covered, sums.local(), {device.type}, {device.type}};
+  halo.source_history = detail::HistoryRef(windows);
+  detail::run_moves(op, grad.context(), {halo});
+  if (shared > 0) copy_(narrow(grad.local(), d, 0, shared), narrow(sums.local(), d, 0, shared));
+}
+
 }  // namespace
 
 DistTensor expand_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape) {
@@ -78,23 +122,20 @@ DistTensor unfold_grad(const DistTensor& x, const DistTensor& dout, std::int64_t
   unfold_dim(unfolded, d, size, step);
   detail::check_grad_shape(kOp, unfolded.shape, dout.shape());
   if (dout.numel() == 0) return fill_(detail::new_grad(x, dout), 0);
+  detail::check_not_opaque(kOp, x.dtype());
 
-  // Each rank adds up its own windows. The fetch of the halo then runs backwards, and adds.
-  const Distribution layout = DistAccess::layout(x).reduced();
+  // Each rank sums its own windows over its own shard.
+  const Distribution layout = without_stripes(DistAccess::layout(x).reduced(), d);
   const detail::Holdings holdings = detail::window_holdings(layout, {d, size, step});
-  const DType carried = accumulator_of(x.dtype());
-  const DistTensor windows = aligned(kOp, dout, unfolded_layout(holdings), carried);
-  const DenseTensor covered = window_buffer(holdings, carried, dout.device());
-  if (covered.has_storage() && covered.numel() > 0) {
-    detail::accumulate_(unfold(fill_(covered, 0), d, size, step), windows.local());
+  const DType dtype = dout.dtype() == x.dtype() ? x.dtype() : accumulator_of(x.dtype());
+  const DistTensor windows = aligned(kOp, dout, unfolded_layout(holdings), dtype);
+  const DistTensor grad = detail::allocate(kOp, layout, dtype, dout.device(), x.memory_layout());
+  if (layout.is_sharded(d)) {
+    sum_sharded_windows(kOp, grad, windows, holdings);
+  } else if (grad.has_local()) {
+    detail::sum_windows_into(grad.local(), windows.local(), {d, step});
   }
-  const DistTensor sums =
-      fill_(detail::allocate(kOp, layout, carried, dout.device(), x.memory_layout()), 0);
-  detail::Move halo{
-      {holdings, {layout}}, covered, sums.local(), {dout.device().type}, {dout.device().type}};
-  halo.source_history = detail::HistoryRef(windows);
-  detail::run_moves(kOp, x.context(), {halo});
-  return as_grad_of(kOp, x, detail::recorded(kOp, sums, windows, Scalar(d), Scalar(step)));
+  return as_grad_of(kOp, x, detail::recorded(kOp, grad, windows, Scalar(d), Scalar(step)));
 }
 
 DistTensor as_strided_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape,

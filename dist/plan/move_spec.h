@@ -58,7 +58,7 @@ struct MoveSpec {
   /// out.
   bool may_stay_partial = true;
 
-  /// Overlapping source blocks are added to the target, not copied.
+  /// Overlapping source blocks are added to the target, which already holds the rank's own block.
   bool accumulates() const { return source.windows.has_value(); }
 };
 

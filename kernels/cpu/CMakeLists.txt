@@ -1,7 +1,7 @@
 target_sources(stridemesh_kernels PRIVATE
   arithmetic.cpp copy.cpp elementwise.cpp kernels.cpp lookahead.cpp rows.cpp simd.cpp
   tile_shape.cpp tiling.cpp)
-target_sources(stridemesh_kernels PRIVATE index_keys.cpp index_rows.cpp quantize.cpp)
+target_sources(stridemesh_kernels PRIVATE index_keys.cpp index_rows.cpp quantize.cpp window_sums.cpp)
 target_link_libraries(stridemesh_kernels PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
 # Highway includes it once for each instruction set.
 set_source_files_properties(simd.cpp TARGET_DIRECTORY stridemesh_kernels

@@ -7,6 +7,7 @@
 #include <stridemesh/kernels/cuda/copy.h>
 #include <stridemesh/kernels/cuda/launcher.cuh>
 #include <stridemesh/kernels/cuda/table_writer.h>
+#include <stridemesh/kernels/cuda/window_sums.h>
 #include <stridemesh/kernels/index_ops.h>
 
 namespace stridemesh::detail {
@@ -71,6 +72,12 @@ class GpuBoxTable final : public BoxTable {
 
 std::unique_ptr<BoxTable> make_cuda_box_table(int index) {
   return std::make_unique<cuda::GpuBoxTable>(index);
+}
+
+void sum_windows_on_gpu(const DenseTensor& out, const DenseTensor& windows,
+                        const WindowPlace& place) {
+  const cuda::GpuLauncher launcher("unfold_grad", std::array{out, windows});
+  cuda::launch_window_sums(WindowSums(out, windows, place), launcher);
 }
 
 std::vector<Kernel> cuda_kernels() {

@@ -5,6 +5,7 @@
 #include <stridemesh/kernels/builtins.h>
 #include <stridemesh/kernels/layers.h>
 #include <stridemesh/kernels/math_op.h>
+#include <stridemesh/kernels/window_sums.h>
 
 namespace stridemesh::detail {
 
@@ -16,6 +17,8 @@ void layers::run_on_gpu(std::string_view op, const Job& /*job*/,
 }
 void math_on_gpu(MathOp /*op*/, std::span<const DenseTensor> /*tensors*/,
                  std::span<const Scalar> /*numbers*/) {}
+void sum_windows_on_gpu(const DenseTensor& /*out*/, const DenseTensor& /*windows*/,
+                        const WindowPlace& /*place*/) {}
 
 void cuda::attention_weights(const AttentionBlock& /*block*/, const DenseTensor& /*products*/,
                              const DenseTensor& /*weights*/, const DenseTensor& /*factor*/) {}

@@ -72,6 +72,38 @@ TEST(Gradients, OfWindowsAddUpAcrossRanks) {
   });
 }
 
+TEST(Gradients, OfWindowsAreRoundedOnceWhereverTheShardsEnd) {
+  const auto check = [](const ProcessMesh& mesh) {
+    Random random(3);
+    for (int i = 0; i < 40; ++i) {
+      // Shards may be empty, or shorter than a window or a step.
+      const Ints sizes{random.between(0, 9), random.between(0, 3), random.between(0, 9),
+                       random.between(2, 20)};
+      const std::int64_t length = sizes[0] + sizes[1] + sizes[2] + sizes[3];
+      const std::int64_t size = random.between(1, length);
+      const std::int64_t step = random.between(1, i % 2 == 0 ? 2 : 9);
+      const std::int64_t count = (length - size) / step + 1;
+      // bfloat16 has these terms, but few of their sums.
+      const Ints terms = random.values(count * 2 * size, 129, 255);
+      Ints sums(length * 2);
+      for (std::int64_t t = 0; t < std::ssize(terms); ++t) {
+        sums[(t / (2 * size) * step + t % size) * 2 + t / size % 2] += terms[t];
+      }
+      const DType dtype = i % 4 == 3 ? DType::int32 : DType::bfloat16;
+      const DenseTensor whole =
+          to(from_vector(terms, {count, 2, size}), i % 5 == 4 ? DType::float32 : dtype);
+      const DistTensor x =
+          empty({length, 2}, mesh, {i % 8 == 6 ? Shard(1) : Shard(0, sizes)}, dtype);
+      const DistTensor grad =
+          unfold_grad(x, distribute(whole, mesh, {Shard(i % 3)}), 0, size, step);
+      EXPECT_EQ(values_of(grad), to_vector<std::int64_t>(to(from_vector(sums), dtype))) << i;
+      EXPECT_TRUE(grad.dist_attr() == x.dist_attr());
+    }
+  };
+  on_mesh({4}, check);
+  on_mesh({4}, check, on_test_device());
+}
+
 TEST(Gradients, GiveReplicasTheSameBitsInAnyRankOrder) {
   on_ranks(6, [](const Context& ctx) {
     const ProcessMesh mesh(ctx, {2, 3}, {}, {{0, 1, 2, 5, 4, 3}});

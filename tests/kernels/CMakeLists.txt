@@ -1,5 +1,6 @@
 target_sources(local_tests PRIVATE
-  builtins_test.cpp planning_test.cpp registry_test.cpp small_float_test.cpp strided.cpp)
+  builtins_test.cpp planning_test.cpp registry_test.cpp small_float_test.cpp strided.cpp
+  window_sums_test.cpp)
 
 # These need no CUDA: they run the kernels' code on the host. -O3 would triple their build time.
 set(cuda_tests cuda/index_test.cpp cuda/indexing_test.cpp cuda/kernels_test.cpp)

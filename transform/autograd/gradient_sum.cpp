@@ -1,8 +1,10 @@
 #include <algorithm>
 
+#include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/kernels/compute_ops.h>
 #include <stridemesh/kernels/element_op.h>
 #include <stridemesh/transform/autograd/gradient_sum.h>
+#include <stridemesh/transform/ops/overlap_grads.h>
 #include <stridemesh/transform/ops/reductions.h>
 
 namespace stridemesh::detail {
@@ -49,6 +51,28 @@ std::optional<AnyTensor> rearranged_for(const AnyTensor& root, const AnyTensor& 
   }
   if (!sorted.is_contiguous()) return std::nullopt;
   return value.type().view_if_any(permute(value, order), root.shape());
+}
+
+/// If `view` unfolds one dim of the dense `root`, its gradient as one for the root.
+std::optional<AnyTensor> folded_for(const AnyTensor& root, const AnyTensor& view,
+                                    const AnyTensor& value) {
+  const Geometry& base = root.type().geometry(root);
+  const Geometry& seen = view.type().geometry(view);
+  if (root.is_distributed() || view.dtype() != root.dtype() || seen.ndim() != base.ndim() + 1 ||
+      seen.numel() == 0 || !base.is_contiguous(base.layout)) {
+    return std::nullopt;
+  }
+  const std::int64_t size = seen.shape.back();
+  for (int d = 0; d < base.ndim(); ++d) {
+    const std::int64_t step = base.strides[d] > 0 ? seen.strides[d] / base.strides[d] : 0;
+    if (step < 1 || size > base.shape[d]) continue;
+    Geometry unfolded = base;
+    unfold_dim(unfolded, d, size, step);
+    unfolded.layout = seen.layout;
+    if (unfolded != seen) continue;
+    return AnyTensor(unfold_grad(root.as<DenseTensor>(), value.as<DenseTensor>(), d, size, step));
+  }
+  return std::nullopt;
 }
 
 std::unique_ptr<AnySelection> rows_of(std::string_view op, const AnyTensor& table,
@@ -99,11 +123,15 @@ void GradientSum::add(const GradEdge& edge, GradientTerm term) {
   term.is_new |= summed.type().storage_id(summed) != term.value.type().storage_id(term.value);
   term.value = of_type(op_, edge.view, summed);
   if (!reads_root(edge)) {
+    if (root_ == nullptr) return add_to_shadow(edge.view, term.value);
     // A shadow would take three passes over memory.
-    const auto alias =
-        root_ != nullptr ? rearranged_for(*root_, edge.view, term.value) : std::nullopt;
-    if (!alias) return add_to_shadow(edge.view, term.value);
-    term.value = *alias;
+    if (const auto alias = rearranged_for(*root_, edge.view, term.value)) {
+      term.value = *alias;
+    } else if (const auto folded = folded_for(*root_, edge.view, term.value)) {
+      term = {*folded, true};
+    } else {
+      return add_to_shadow(edge.view, term.value);
+    }
   }
 
   const TensorType& type = root_->type();

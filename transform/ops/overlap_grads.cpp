@@ -6,24 +6,9 @@
 #include <stridemesh/transform/ops/view_grads.h>
 
 namespace stridemesh {
-namespace {
 
 using detail::accumulator_of;
 using detail::DenseAccess;
-
-template <class View>
-DenseTensor summed_grad(std::string_view op, const DenseTensor& x, const DenseTensor& dout,
-                        View view_of) {
-  detail::check_grad_shape(op, view_of(x).shape(), dout.shape());
-  const DType carried = accumulator_of(x.dtype());
-  DenseTensor sums = fill_(empty(x.shape(), carried, dout.device(), x.memory_layout()), 0);
-  DenseAccess::share_lod(sums, x);
-  detail::check_has_storage(op, dout);
-  detail::accumulate_(view_of(sums), to(dout, carried));
-  return to(sums, x.dtype());
-}
-
-}  // namespace
 
 void detail::check_grad_shape(std::string_view op, const Dims& result, const Dims& dout) {
   if (result != dout) {
@@ -32,14 +17,25 @@ void detail::check_grad_shape(std::string_view op, const Dims& result, const Dim
 }
 
 DenseTensor expand_grad(const DenseTensor& x, const DenseTensor& dout, const Dims& shape) {
-  return summed_grad("expand_grad", x, dout,
-                     [&](const DenseTensor& t) { return expand(t, shape); });
+  constexpr std::string_view kOp = "expand_grad";
+  detail::check_grad_shape(kOp, expand(x, shape).shape(), dout.shape());
+  const DType carried = accumulator_of(x.dtype());
+  DenseTensor sums = fill_(empty(x.shape(), carried, dout.device(), x.memory_layout()), 0);
+  DenseAccess::share_lod(sums, x);
+  detail::check_has_storage(kOp, dout);
+  detail::accumulate_(expand(sums, shape), to(dout, carried));
+  return to(sums, x.dtype());
 }
 
 DenseTensor unfold_grad(const DenseTensor& x, const DenseTensor& dout, std::int64_t dim,
                         std::int64_t size, std::int64_t step) {
-  return summed_grad("unfold_grad", x, dout,
-                     [&](const DenseTensor& t) { return unfold(t, dim, size, step); });
+  constexpr std::string_view kOp = "unfold_grad";
+  detail::check_grad_shape(kOp, unfold(x, dim, size, step).shape(), dout.shape());
+  detail::check_has_storage(kOp, dout);
+  detail::check_not_opaque(kOp, x.dtype());
+  DenseTensor grad = detail::new_grad(x, dout);
+  detail::sum_windows_into(grad, dout, {detail::wrap_dim(kOp, dim, x.ndim()), step});
+  return grad;
 }
 
 DenseTensor as_strided_grad(const DenseTensor& x, const DenseTensor& dout, const Dims& shape,
