@@ -187,6 +187,38 @@ struct AnyFloats : AllFloat32 {
   }
 };
 
+// load_short() gives fewer than kBlock elements, and then zeros. Neither it nor store_short()
+// touches the memory past them.
+
+#if HWY_TARGET == HWY_AVX3
+using Bytes = hn::Repartition<std::uint8_t, Floats>;
+constexpr std::int64_t kVectorBytes = sizeof(Vector);
+
+template <class Format>
+HWY_INLINE Block load_short(const std::byte* from, std::int64_t count, DType dtype) {
+  const auto* const in = reinterpret_cast<const std::uint8_t*>(from);
+  const std::int64_t bytes = count * Format::size(dtype);
+  const auto beyond = hn::FirstN(Bytes(), std::max<std::int64_t>(bytes - kVectorBytes, 0));
+  std::array<std::uint8_t, sizeof(Block)> padded;
+  hn::StoreU(hn::MaskedLoad(hn::FirstN(Bytes(), bytes), Bytes(), in), Bytes(), padded.data());
+  hn::StoreU(hn::MaskedLoad(beyond, Bytes(), in + kVectorBytes), Bytes(), &padded[kVectorBytes]);
+  return Format::load(reinterpret_cast<const std::byte*>(padded.data()), dtype);
+}
+
+template <class Format>
+HWY_INLINE void store_short(Block x, std::byte* to, std::int64_t count, DType dtype) {
+  auto* const out = reinterpret_cast<std::uint8_t*>(to);
+  const std::int64_t bytes = count * Format::size(dtype);
+  std::array<std::uint8_t, sizeof(Block)> padded{};
+  Format::store(x, reinterpret_cast<std::byte*>(padded.data()), dtype, false);
+  // AnyFloats stores half vectors, and a load that spans two recent stores stalls.
+  const std::conditional_t<std::is_same_v<Format, AnyFloats>, hn::Half<Bytes>, Bytes> d;
+  constexpr std::int64_t kPiece = hn::MaxLanes(d);
+  for (std::int64_t i = 0; i < std::ssize(padded) && i < bytes; i += kPiece) {
+    hn::BlendedStore(hn::LoadU(d, &padded[i]), hn::FirstN(d, bytes - i), d, out + i);
+  }
+}
+#else
 template <class Format>
 HWY_NOINLINE Block load_by_copy(const std::byte* from, std::int64_t count, DType dtype) {
   std::array<std::byte, sizeof(Block)> padded{};
@@ -201,7 +233,7 @@ HWY_NOINLINE void store_by_copy(Block x, std::byte* to, std::int64_t count, DTyp
   std::memcpy(to, padded.data(), count * Format::size(dtype));
 }
 
-/// Only x86 has masked moves that leave the other lanes' memory alone. They move 32-bit words.
+/// AVX2 has masked moves of 32-bit words that leave the other lanes' memory alone. NEON has none.
 template <class Format>
 constexpr bool kHasMasks = HWY_ARCH_X86 != 0 && !std::is_same_v<Format, AnyFloats>;
 
@@ -211,7 +243,6 @@ HWY_INLINE hn::Mask<Words> first_words(std::int64_t count) {
                         hn::Lt(hn::Iota(d, 0), hn::Set(d, static_cast<std::int32_t>(count))));
 }
 
-/// Fewer than kBlock elements, and then zeros.
 template <class Format>
 HWY_INLINE Block load_short(const std::byte* from, std::int64_t count, DType dtype) {
   const auto* const words = reinterpret_cast<const std::uint32_t*>(from);
@@ -248,6 +279,7 @@ HWY_INLINE void store_short(Block x, std::byte* to, std::int64_t count, DType dt
     std::memcpy(to + 2 * (count - 1), &packed[2 * (count - 1)], 2);
   }
 }
+#endif
 
 /// The block at element i of a row, and the last one if it is short.
 struct Full {
@@ -339,9 +371,11 @@ class Row {
   /// Starts to load what lies `bytes` further on, so that memory works during the arithmetic.
   template <class At>
   HWY_INLINE void prefetch(At at, std::int64_t bytes) const {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor.
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(address(at.i)) + bytes));
+    const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(address(at.i)) + bytes;
+    for (std::int64_t line = 0; line < kBlock * Format::size(dtype_); line += kCacheLine) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor.
+      __builtin_prefetch(reinterpret_cast<const void*>(first + line));
+    }
   }
 
  private:

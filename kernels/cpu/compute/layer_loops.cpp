@@ -9,11 +9,7 @@
 #include <stridemesh/dense/int_math.h>
 #include <stridemesh/kernels/cpu/compute/layer_loops.h>
 #include <stridemesh/kernels/cpu/compute/loops.h>
-
-// Vectors of a fixed size with fused multiply-add, or else no loops.
-#define HWY_DISABLED_TARGETS                                                                 \
-  ((HWY_AVX2 - 1) | HWY_SSE4 | HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | \
-   HWY_RVV)
+#include <stridemesh/kernels/cpu/compute/targets.h>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "stridemesh/kernels/cpu/compute/layer_loops.cpp"
@@ -56,9 +52,13 @@ namespace stridemesh::detail::cpu {
 
 HWY_EXPORT(get_layer_loop);
 
-LayerLoop layer_loop() {
+LayerLoop layer_loop([[maybe_unused]] std::int64_t width) {
   LayerLoop loop = nullptr;
   HWY_DYNAMIC_DISPATCH(get_layer_loop)(&loop);
+#if HWY_TARGETS & HWY_AVX2
+  // In a narrow row, a last block that is short costs AVX-512 more than the others save.
+  if (loop != nullptr && width < 4 * kLayerStep && width % kLayerStep != 0) return N_AVX2::run_task;
+#endif
   return loop;
 }
 

@@ -9,7 +9,7 @@
 namespace stridemesh::detail::cpu {
 
 /// The most elements that the loops take in one step.
-inline constexpr std::int64_t kLayerStep = 16;
+inline constexpr std::int64_t kLayerStep = 32;
 /// The positions in one task of Rope.
 inline constexpr std::int64_t kRopePositions = 16;
 
@@ -31,7 +31,7 @@ struct LayerTask {
 /// An AdamW job has one tensor here.
 using LayerLoop = void (*)(const layers::Job& job, const LayerTask& task);
 
-/// Null if this CPU has none.
-LayerLoop layer_loop();
+/// The best for rows of this width, or null if this CPU has none.
+LayerLoop layer_loop(std::int64_t width = kLayerStep);
 
 }  // namespace stridemesh::detail::cpu

@@ -20,15 +20,17 @@ constexpr std::int64_t kLayerTaskElements = 32 << 10;
 using LayerOperands = std::initializer_list<layers::FloatRows>;
 
 struct LayerPlan {
-  LayerPlan(std::int64_t elements, LayerOperands operands)
-      : units(elements),
+  LayerPlan(layers::Extent extent, LayerOperands operands)
+      : width(extent.width),
+        units(extent.rows * extent.width),
         dtype(operands.begin()->dtype),
-        output_bytes(elements * element_size(operands.begin()->dtype)) {
+        output_bytes(units * element_size(operands.begin()->dtype)) {
     for (const layers::FloatRows& rows : operands) {
       if (rows.data != nullptr && rows.dtype != dtype) dtype.reset();
     }
   }
 
+  std::int64_t width;
   std::int64_t units;
   std::int64_t units_per_task = kLayerTaskElements;
   std::optional<DType> dtype;
@@ -40,7 +42,7 @@ struct LayerPlan {
 std::int64_t in_steps(std::int64_t width) { return ceil_div(width, kLayerStep) * kLayerStep; }
 
 LayerPlan by_rows(const layers::Extent& job, LayerOperands operands, int scratch_rows = 0) {
-  LayerPlan plan(job.rows * job.width, operands);
+  LayerPlan plan(job, operands);
   plan.units = job.rows;
   plan.units_per_task = ceil_div(kLayerTaskElements, job.width);
   plan.scratch_floats = scratch_rows * in_steps(job.width);
@@ -105,24 +107,23 @@ struct LayerPlanner {
     return by_rows(job, {job.dx, job.logits, job.weight}, 1);
   }
   LayerPlan operator()(const layers::Swiglu& job) const {
-    return {job.rows * job.width, {job.out, job.gate, job.up}};
+    return {job, {job.out, job.gate, job.up}};
   }
   LayerPlan operator()(const layers::SwigluGrad& job) const {
-    return {job.rows * job.width, {job.dgate, job.dup, job.gate, job.up, job.dout}};
+    return {job, {job.dgate, job.dup, job.gate, job.up, job.dout}};
   }
-  LayerPlan operator()(const layers::Dropout& job) const {
-    return {job.rows * job.width, {job.out, job.x}};
-  }
+  LayerPlan operator()(const layers::Dropout& job) const { return {job, {job.out, job.x}}; }
   LayerPlan operator()(const layers::AdamW& job) const {
     const layers::AdamWTensors& own = job.tensors[0];
-    return {own.count,
+    return {{1, own.count},
             {{own.parameter, 0, own.parameter_dtype},
              {own.gradient, 0, own.gradient_dtype},
              {own.exp_avg, 0, own.exp_avg_dtype},
              {own.exp_avg_sq, 0, own.exp_avg_sq_dtype}}};
   }
   LayerPlan operator()(const layers::Rope& job) const {
-    LayerPlan plan(job.batches * job.heads * job.length * 2 * job.half, {job.out.rows, job.x.rows});
+    LayerPlan plan({job.batches * job.heads * job.length * 2, job.half},
+                   {job.out.rows, job.x.rows});
     plan.units = job.batches * ceil_div(job.length, kRopePositions);
     plan.units_per_task = 1;
     plan.scratch_floats = kRopePositions * 2 * in_steps(job.half);
@@ -132,8 +133,8 @@ struct LayerPlanner {
 };
 
 void run_layer_tasks(const layers::Job& job) {
-  const LayerLoop loop = layer_loop();
   const LayerPlan plan = std::visit(LayerPlanner(), job);
+  const LayerLoop loop = layer_loop(plan.width);
   const std::int64_t tasks = ceil_div(plan.units, plan.units_per_task);
   const auto threads =
       static_cast<int>(std::min<std::int64_t>(threads_for(plan.output_bytes), tasks));

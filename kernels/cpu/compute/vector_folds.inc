@@ -5,10 +5,17 @@ namespace stridemesh::detail::cpu::HWY_NAMESPACE::folds {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+/// AVX-512 keeps to the width of AVX2, so that both add in one order, and short rows fill vectors.
+template <class T>
+using Lanes = hn::CappedTag<T, 32 / sizeof(T)>;
+
 template <ReduceOp kOp, class Vector>
 HWY_INLINE Vector join(Vector a, Vector b) {
   if constexpr (kOp == ReduceOp::sum || kOp == ReduceOp::prod) {
     return kOp == ReduceOp::sum ? hn::Add(a, b) : hn::Mul(a, b);
+  } else if constexpr (HWY_ARCH_X86 != 0) {
+    // These give their second operand in a tie, and if either is NaN.
+    return hn::IfThenElse(hn::Eq(b, b), kOp == ReduceOp::max ? hn::Max(b, a) : hn::Min(b, a), b);
   } else {
     const auto b_wins = kOp == ReduceOp::max ? hn::Gt(b, a) : hn::Lt(b, a);
     return hn::IfThenElse(hn::Or(b_wins, hn::IsNaN(b)), b, a);
@@ -27,7 +34,7 @@ HWY_INLINE hn::TFromD<Tag> join_lanes(Tag tag, hn::Vec<Tag> x) {
 
 template <ReduceOp kOp, class T>
 HWY_INLINE T fold_row(const std::byte* row, std::int64_t length) {
-  const hn::ScalableTag<T> d;
+  const Lanes<T> d;
   constexpr std::int64_t kLanes = hn::MaxLanes(d);
   const T* const in = reinterpret_cast<const T*>(row);
   T result = element<T>(row, 0);
@@ -56,7 +63,7 @@ void each_row(std::byte* out, const Rows& rows) {
 
 template <ReduceOp kOp, class T>
 void each_column(std::byte* out, const Rows& rows) {
-  const hn::ScalableTag<T> d;
+  const Lanes<T> d;
   constexpr std::int64_t kLanes = hn::MaxLanes(d);
   const Rows in = rows;
   const std::int64_t whole = in.length - in.length % kLanes;

@@ -5,11 +5,7 @@
 #include <utility>
 
 #include <stridemesh/kernels/cpu/compute/row_templates.h>
-
-// Vectors of a fixed size with fused multiply-add, or else the plain loops.
-#define HWY_DISABLED_TARGETS                                                                 \
-  ((HWY_AVX2 - 1) | HWY_SSE4 | HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | \
-   HWY_RVV)
+#include <stridemesh/kernels/cpu/compute/targets.h>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "stridemesh/kernels/cpu/compute/vector_loops.cpp"

@@ -212,12 +212,21 @@ void row(const Pointers& rows, std::int64_t count) {
     hn::StoreU(result, Floats(), floats(0) + i);
   }
   if (i == count) return;
-  // The last elements fill a vector too, so that no result depends on where a row ends.
+    // The last elements fill a vector too, so that no result depends on where a row ends.
+#if HWY_TARGET == HWY_AVX3
+  const auto rest = hn::FirstN(Floats(), count - i);
+  Vector result = function<kOp>(hn::MaskedLoad(rest, Floats(), floats(1) + i));
+  if constexpr (kInputsOf<kOp> == 2) {
+    result = hn::Mul(result, hn::MaskedLoad(rest, Floats(), floats(2) + i));
+  }
+  hn::BlendedStore(result, rest, Floats(), floats(0) + i);
+#else
   std::array<std::array<std::byte, kLanes * sizeof(float)>, 3> padded{};
   const std::size_t bytes = (count - i) * sizeof(float);
   for (int k = 1; k <= kInputsOf<kOp>; ++k) std::memcpy(padded[k].data(), floats(k) + i, bytes);
   row<kOp>({padded[0].data(), padded[1].data(), padded[2].data()}, kLanes);
   std::memcpy(floats(0) + i, padded[0].data(), bytes);
+#endif
 }
 
 }  // namespace stridemesh::detail::cpu::HWY_NAMESPACE::math

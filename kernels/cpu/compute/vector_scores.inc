@@ -10,6 +10,7 @@ using math::Floats;
 using math::Vector;
 
 constexpr std::int64_t kLanes = hn::MaxLanes(Floats());
+static_assert(kScoreLanes % kLanes == 0);
 
 /// exp(x) for x up to 0. A weight that is no normal number becomes 0, as those can slow BLAS down.
 HWY_INLINE Vector weight_of(Vector x) {
@@ -19,22 +20,29 @@ HWY_INLINE Vector weight_of(Vector x) {
   return hn::IfThenZeroElse(vanishes, hn::MulAdd(parts.rest, scale, scale));
 }
 
+/// Replaces a vector of scores by their weights, and returns those.
+HWY_INLINE Vector weigh(float* scores, Vector largest) {
+  const Vector weight = weight_of(hn::Sub(hn::LoadU(Floats(), scores), largest));
+  hn::StoreU(weight, Floats(), scores);
+  return weight;
+}
+
 float weights(float* row, std::int64_t count, float& largest) {
   Vector most = all(largest);
-  for (std::int64_t j = 0; j < count; j += 2 * kLanes) {
+  // Vectors go in pairs, which halves the chains of dependent steps. AVX-512 may have one left.
+  const std::int64_t paired = count - count % (2 * kLanes);
+  for (std::int64_t j = 0; j < paired; j += 2 * kLanes) {
     most =
         hn::Max(most, hn::Max(hn::LoadU(Floats(), row + j), hn::LoadU(Floats(), row + j + kLanes)));
   }
+  if (paired < count) most = hn::Max(most, hn::LoadU(Floats(), row + paired));
   most = hn::MaxOfLanes(Floats(), most);
   largest = hn::GetLane(most);
   Vector total = all(0);
-  for (std::int64_t j = 0; j < count; j += 2 * kLanes) {
-    const Vector first = weight_of(hn::Sub(hn::LoadU(Floats(), row + j), most));
-    const Vector second = weight_of(hn::Sub(hn::LoadU(Floats(), row + j + kLanes), most));
-    hn::StoreU(first, Floats(), row + j);
-    hn::StoreU(second, Floats(), row + j + kLanes);
-    total = hn::Add(total, hn::Add(first, second));
+  for (std::int64_t j = 0; j < paired; j += 2 * kLanes) {
+    total = hn::Add(total, hn::Add(weigh(row + j, most), weigh(row + j + kLanes, most)));
   }
+  if (paired < count) total = hn::Add(total, weigh(row + paired, most));
   return hn::GetLane(hn::SumOfLanes(Floats(), total));
 }
 

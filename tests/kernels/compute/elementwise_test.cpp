@@ -315,10 +315,13 @@ TEST_P(ElementKernels, ComplexFunctionsDoNotOverflowOnTheWay) {
 TEST(ElementKernelsOnCpu, ResultsDoNotDependOnThePlaceInARow) {
   const DenseTensor x = empty({19});
   set_numbers(x, [] { return -1.2345678L; });
-  for (const char* op : {"exp", "tanh", "sigmoid", "gelu", "silu"}) {
-    const std::vector<Number> got = numbers_of(run_kernel(op, Device::cpu(), {empty({19}), x})[0]);
-    EXPECT_EQ(got, std::vector(19, got[0])) << op;
-  }
+  for_each_simd_target([&] {
+    for (const char* op : {"exp", "tanh", "sigmoid", "gelu", "silu"}) {
+      const std::vector<Number> got =
+          numbers_of(run_kernel(op, Device::cpu(), {empty({19}), x})[0]);
+      EXPECT_EQ(got, std::vector(19, got[0])) << op;
+    }
+  });
 }
 
 TEST(ElementKernelsOnCpu, AreInternal) {

@@ -21,7 +21,7 @@ namespace layers = detail::layers;
 class LayerCase {
  public:
   explicit LayerCase(std::uint64_t seed) : random_(seed) {
-    constexpr std::array kWidths{1, 7, 16, 45, 256, 1100, 4200};
+    constexpr std::array kWidths{1, 7, 16, 45, 155, 256, 1100, 4200};
     extent.width = kWidths.at(random_.between(0, kWidths.size() - 1));
     extent.rows = random_.between(1, std::min<std::int64_t>(9000 / extent.width, 40));
     if (!random_.one_in(4)) dtype_ = any_float();
