@@ -11,6 +11,7 @@ stridemesh_enable_warnings(local_tests)
 add_subdirectory(dense)
 add_subdirectory(kernels)
 add_subdirectory(transform)
+add_subdirectory(arch)
 add_test(NAME local COMMAND local_tests)
 
 # Its tests call on_ranks(), so each runs on threads and under mpirun.

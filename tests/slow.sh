@@ -14,7 +14,7 @@ tree=$work/bare
 input=""
 view='[::-1, 3::2].T'
 oldest_torch=$(sed -n 's/^torch = \["torch>=\([0-9.]*\)"\]$/\1/p' "$root/pyproject.toml")
-steps=(wheel abi3 pip-git no-unity
+steps=(wheel abi3 pip-git no-unity arm
   bare bare-tests mpich openmpi5 slurm torch opinfo nfs faults checkpoints sanitizers vllm llama)
 
 fail() {
@@ -276,6 +276,8 @@ step_opinfo() {
   STRIDEMESH_TORCH=ON install_torch
   PYTHONPATH=$root/build/python "$venv/bin/python" -B "$root/tests/python/opinfo.py"
 }
+
+step_arm() { "$root/tests/arch/arm.sh" "$work/arm"; }
 
 step_nfs() { "$root/tests/io/nfs.sh"; }
 

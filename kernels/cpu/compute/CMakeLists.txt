@@ -3,10 +3,9 @@ target_sources(stridemesh_kernels PRIVATE
   blas.cpp creation.cpp element_kernel.cpp load_openblas.cpp matmul.cpp reduce.cpp reduce_plan.cpp
   attention.cpp layers.cpp sort.cpp ${loops})
 
-# The compiler vectorises these loops. It may not fuse operations, or the last few elements of a row
-# could round differently from the rest.
+# The compiler vectorises these loops.
 set_source_files_properties(${loops} TARGET_DIRECTORY stridemesh_kernels PROPERTIES
-  COMPILE_OPTIONS "-ftree-vectorize;-fno-math-errno;-fno-trapping-math;-ffp-contract=off"
+  COMPILE_OPTIONS "-ftree-vectorize;-fno-math-errno;-fno-trapping-math"
   SKIP_UNITY_BUILD_INCLUSION ON)
 
 set_source_files_properties(blas.cpp TARGET_DIRECTORY stridemesh_kernels PROPERTIES
