@@ -17,7 +17,7 @@
 namespace stridemesh::detail::cpu {
 namespace {
 
-using Piece = Pieces::Piece;
+using Piece = LoopPieces::Piece;
 
 /// The results for one piece of the kept loops.
 struct Results {

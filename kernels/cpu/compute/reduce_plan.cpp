@@ -23,7 +23,7 @@ bool suits_vectors_better(const Loop& a, const Loop& b) {
   return input_pitch(a) < input_pitch(b);
 }
 
-void limit_extent(Pieces& pieces, std::int64_t most) {
+void limit_extent(LoopPieces& pieces, std::int64_t most) {
   const std::int64_t size = pieces.first().size;
   pieces.extent = std::clamp<std::int64_t>(most, 1, size);
   pieces.per_loop = ceil_div(size, pieces.extent);
@@ -32,7 +32,7 @@ void limit_extent(Pieces& pieces, std::int64_t most) {
 
 }  // namespace
 
-Pieces::Piece Pieces::operator[](std::int64_t index) const {
+LoopPieces::Piece LoopPieces::operator[](std::int64_t index) const {
   const std::int64_t begin = (index < per_loop ? index : index % per_loop) * extent;
   Piece piece{begin * first().strides[0], begin * first().strides[1], begin,
               std::min(extent, first().size - begin)};

@@ -13,7 +13,7 @@ inline constexpr std::int64_t kMaxResults = 2048;
 
 /// Loops that are walked in pieces: a range of the first loop, at one position of the others.
 /// Operand 0 is the output, with strides in elements, and operand 1 the input, in bytes.
-struct Pieces {
+struct LoopPieces {
   struct Piece {
     std::int64_t out;
     std::int64_t in;
@@ -32,8 +32,8 @@ struct Pieces {
 
 /// A tile is one piece of the kept loops by one piece of the reduced loops.
 struct ReducePlan {
-  Pieces kept;
-  Pieces reduced;
+  LoopPieces kept;
+  LoopPieces reduced;
   bool along_reduced = false;  ///< Whether vectors run along the first reduced loop, or kept one.
 };
 
