@@ -93,5 +93,6 @@ def setup(app: Sphinx) -> None:
     app.connect("builder-inited", add_pages)
     app.connect("doctree-read", adapt_markdown)
     app.connect("object-description-transform", cpp_reference.put_parameters_first)
+    app.connect("object-description-transform", python_reference.tidy_types)
     app.connect("autodoc-process-docstring", python_reference.tidy_docstring)
     app.connect("autodoc-process-signature", python_reference.tidy_signature)

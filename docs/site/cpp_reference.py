@@ -29,6 +29,12 @@ SECTION = """
 
 .. doxygenfile:: {header}
    :sections: briefdescription detaileddescription innerclass func public-func
+{concepts}
+"""
+CONCEPT = """
+.. cpp:concept:: template<class T> {name}
+
+   {text}
 """
 
 
@@ -110,6 +116,7 @@ def pages(root: Path, topics: dict[str, Any]) -> tuple[dict[str, str], dict[str,
     compounds = {c.get("id"): c for tree in trees.values() for c in tree.findall("compounddef")}
     free: dict[str, list[ET.Element]] = {header: [] for header in headers}
     declared: dict[str, set[str]] = {header: set() for header in headers}
+    concepts = dict.fromkeys(headers, "")
     for compound in compounds.values():
         name = compound.findtext("compoundname")
         members = compound.findall("sectiondef/memberdef")
@@ -119,6 +126,11 @@ def pages(root: Path, topics: dict[str, Any]) -> tuple[dict[str, str], dict[str,
                 if name in ("nn", "test"):
                     member.find("name").text = f"{name}::{member.findtext('name')}"
                 free[place(member)[0]].append(member)
+        elif compound.get("kind") == "concept":
+            if not comment(compound):
+                report(compound, name)
+            text = compound.find("briefdescription").itertext()
+            concepts[place(compound)[0]] += CONCEPT.format(name=name, text="".join(text).strip())
         elif compound.get("kind") in ("class", "struct") and compound.get("prot") == "public":
             if not comment(compound):
                 report(compound, name)
@@ -133,14 +145,12 @@ def pages(root: Path, topics: dict[str, Any]) -> tuple[dict[str, str], dict[str,
     for path, tree in trees.items():
         ET.ElementTree(tree).write(path, encoding="utf-8")
 
-    bodies = {
-        name: ".. highlight:: cpp\n"
-        + "".join(
-            SECTION.format(heading=heading, line="-" * len(heading), header=header)
-            for heading, header in topic["cpp"].items()
-        )
-        for name, topic in topics.items()
-    }
+    bodies = dict.fromkeys(topics, ".. highlight:: cpp\n")
+    for name, topic in topics.items():
+        for heading, header in topic["cpp"].items():
+            bodies[name] += SECTION.format(
+                heading=heading, line="-" * len(heading), header=header, concepts=concepts[header]
+            )
     return bodies, {name: headers[h] for h in reversed(headers) for name in declared[h]}
 
 

@@ -7,6 +7,9 @@ from types import ModuleType
 from typing import Any, Union
 
 import stridemesh as sm
+from docutils import nodes
+from sphinx.addnodes import desc_content, pending_xref
+from sphinx.application import Sphinx
 from sphinx.ext.autodoc.mock import _MockObject, mock
 from sphinx.ext.napoleon import Config, GoogleDocstring
 
@@ -38,10 +41,10 @@ def entry(module: ModuleType, name: str) -> str:
         return f".. autofunction:: {name}\n\n"
     text = f".. autoclass:: {name}\n   :members:\n   :undoc-members:\n"
     if value in (sm.DenseTensor, sm.DistTensor):
-        ops = [method for method in public_names(value) if hasattr(sm, method)]
+        ops = [n for n in public_names(value) if hasattr(sm, n) and callable(getattr(value, n))]
         links = ", ".join(f":py:func:`{op} <stridemesh.{op}>`" for op in ops)
         text += f"   :exclude-members: {', '.join(ops)}\n\n"
-        text += f"These functions are also its members: {links}.\n"
+        text += f"These functions are also its methods: {links}.\n"
     return text + "\n"
 
 
@@ -79,7 +82,21 @@ def tidy_docstring(*arguments: object) -> None:
     lines[:] = GoogleDocstring(kept, GOOGLE_STYLE).lines()
 
 
-def tidy_signature(*arguments: object) -> tuple[str, ...]:
+def tidy_signature(_: Sphinx, kind: str, *rest: object) -> tuple[str, str] | None:
+    """nanobind gives properties a signature, and methods a `self`."""
+    parameters, result = rest[-2:]
+    if parameters is None:
+        return None
+    if kind in ("property", "attribute"):
+        return "", ""
+    return re.sub(r"^\(self(, /)?(, )?", "(", parameters), result
+
+
+def tidy_types(_: Sphinx, domain: str, kind: str, content: desc_content) -> None:
     """Shows the stub's private aliases, such as `_Tensor`, and all classes by plain names."""
-    prefix = r"\b(stridemesh(\.torch)?\._\w+\.|collections\.abc\.|_(?=[A-Z]))"
-    return tuple(text and re.sub(prefix, "", text) for text in arguments[-2:])
+    prefix = r"^(stridemesh(\.torch)?\._\w+\.|collections\.abc\.|_(?=[A-Z]))"
+    for signature in content.parent[:-1] if domain == "py" else []:
+        for link in list(signature.findall(pending_xref)):
+            link[:] = [nodes.Text(re.sub(prefix, "", link.astext()))]
+            if link["reftarget"] == "bool":  # It would lead to the dtype.
+                link.replace_self(link.children)
