@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include <stridemesh/dense/views.h>
 #include <stridemesh/kernels/loop_plan.h>
@@ -32,7 +33,10 @@ struct WindowSums : WindowPlace {
         size(windows.shape().back()),
         out_stride(out.strides()[dim] * element_size(dtype)),
         window_stride(windows.strides()[dim] * element_size(dtype)),
-        term_stride(windows.strides().back() * element_size(dtype)) {}
+        term_stride(windows.strides().back() * element_size(dtype)) {
+    // Windows that continue each other on both sides are one long window.
+    if (step == size && window_stride == size * term_stride) step = size *= std::exchange(count, 1);
+  }
 
   DType dtype;
   LoopPlan others;      ///< The output's other dims, over the output and the windows.

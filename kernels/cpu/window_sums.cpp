@@ -22,6 +22,7 @@ struct StridedRun {
 template <class T>
 void add_strided_run(StridedRun sums, StridedRun terms, std::int64_t count) {
   using Sum = std::conditional_t<kIsSmallFloat<T>, float, T>;
+#pragma GCC unroll 4
   for (; count > 0; --count, sums.data += sums.stride, terms.data += terms.stride) {
     store(sums.data,
           combine<ReduceOp::sum>(load<Sum>(sums.data), convert<Sum>(load<T>(terms.data))));
@@ -90,13 +91,14 @@ class WindowSummer {
     std::int64_t width;
   };
 
-  /// A tile is long in the output's densest dim, unless that scatters its reads over cache lines.
+  /// A tile spans whole cache lines of whichever operand is densest across the unfolded dim.
   void choose_tile() {
     const std::int64_t elements = kTileBytes / sum_bytes_;
-    std::int64_t least_width = 1;
-    if (across_.strides[0] < std::abs(job_.out_stride)) {
-      least_width = std::abs(across_.strides[1]) < kCacheLine ? elements / 4 : 32;
-    }
+    const bool writes_densely = across_.strides[0] < std::abs(job_.out_stride);
+    const bool reads_densely = std::abs(across_.strides[1]) < kCacheLine;
+    std::int64_t least_width = writes_densely ? 32 : 1;
+    if (across_.strides[1] == bytes_) least_width = 64;
+    if (writes_densely && reads_densely) least_width = elements / 4;
     length_ = std::min(job_.length, elements / std::min(least_width, across_.size));
     width_ = std::min(across_.size, elements / length_);
   }

@@ -50,6 +50,7 @@ struct RandomUnfold {
     const std::int64_t length = random.between(1, random.one_in(3) ? 200 : 24);
     size = random.between(0, std::min<std::int64_t>(length, random.one_in(2) ? 4 : 40)) * grain;
     step = random.between(1, random.one_in(2) ? 3 : 12) * grain;
+    if (size > 0 && random.one_in(8)) step = size;
     Dims shape;
     for (std::int64_t d = random.between(1, 3); d > 0; --d) shape.push_back(random.between(1, 3));
     if (length * grain < 25) shape[random.between(0, shape.ndim() - 1)] = random.between(8, 40);
