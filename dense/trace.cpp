@@ -76,19 +76,26 @@ class Recorder {
   std::string events_;
 };
 
+Recorder* recorder();
+
+Recorder* new_recorder() {
+  if (trace_path() == nullptr) return nullptr;
+  std::string path = trace_path();
+  if (const std::size_t mark = path.find("%r"); mark != std::string::npos) {
+    path.replace(mark, 2, std::to_string(rank_from_launcher()));
+  }
+  auto* const made = new Recorder(path);
+  std::atexit([] { recorder()->flush(/*is_last=*/true); });
+  return made;
+}
+
 /// Null without STRIDEMESH_TRACE. Never destroyed, since static tensors may outlive all else.
 Recorder* recorder() {
-  static Recorder* const instance = []() -> Recorder* {
-    if (trace_path() == nullptr) return nullptr;
-    std::string path = trace_path();
-    if (const std::size_t mark = path.find("%r"); mark != std::string::npos) {
-      path.replace(mark, 2, std::to_string(rank_from_launcher()));
-    }
-    auto* const made = new Recorder(path);
-    std::atexit([] { recorder()->flush(/*is_last=*/true); });
-    return made;
-  }();
-  return instance;
+  return lasting([] {
+    // There must be only one, and a fork must wait until it is made.
+    const std::lock_guard lock(lasting([] { return ForkSafe<>(); }));
+    return lasting([] { return new_recorder(); });
+  });
 }
 
 std::string json_text(std::string_view text) {

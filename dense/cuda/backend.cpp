@@ -12,6 +12,7 @@
 #include <stridemesh/dense/cuda/stream_wait.h>
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dense/gpu_sharing.h>
 
 namespace stridemesh::detail {
@@ -275,8 +276,7 @@ class CudaBackend final : public DeviceBackend {
 };
 
 CudaBackend& backend() {
-  static auto* const instance = new CudaBackend;  // Never destroyed: static tensors may die later.
-  return *instance;
+  return lasting([] { return CudaBackend(); });
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dense/error.h>
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dense/gpu_sharing.h>
 
 namespace stridemesh::detail {
@@ -33,8 +34,7 @@ class MissingCuda final : public DeviceBackend {
 }  // namespace
 
 DeviceBackend& cuda_backend() {
-  static MissingCuda backend;
-  return backend;
+  return lasting([] { return MissingCuda(); });
 }
 
 bool is_capturing(Device /*device*/) { return false; }

@@ -2,6 +2,7 @@
 #include <random>
 #include <set>
 
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dense/text.h>
 #include <stridemesh/io/foreign/dcp.h>
 #include <stridemesh/io/foreign/pickle.h>
@@ -20,9 +21,9 @@ constexpr std::string_view kDcpModule = "torch.distributed.checkpoint.metadata";
 /// of prefix sums, and only an exact cover weighs what the tensor does, but for a chance of 2^-57.
 bool covers_exactly(const std::vector<Chunk>& chunks, const Dims& shape) {
   constexpr std::uint64_t kPrime = (std::uint64_t{1} << 61) - 1;
-  static const std::uint64_t seed =
-      std::uint64_t{std::random_device()()} << 32 | std::random_device()();
-  const auto weight_of = [](const Bounds& box) {
+  const std::uint64_t seed =
+      lasting([] { return std::uint64_t{std::random_device()()} << 32 | std::random_device()(); });
+  const auto weight_of = [&](const Bounds& box) {
     std::uint64_t weight = 1;
     for (std::size_t d = 0; d < box.size(); ++d) {
       const auto sum_below = [&](std::int64_t index) {

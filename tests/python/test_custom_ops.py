@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import stridemesh as sm
 
-from jobs import on_mesh
+from jobs import on_mesh, outputs_of, python
 
 VALUES = np.random.default_rng(0).normal(size=(4, 6))
 
@@ -181,3 +181,31 @@ def test_ranks_outside_a_mesh_follow_a_dense_leaf(world):
     sm.write_back(x, prepared.copy_(w * 2))
     x.sum().backward()
     assert w.grad.tolist() == [2 * (world.context.rank < 2)] * 2
+
+
+def test_the_peers_of_a_rank_that_leaves_hear_of_its_kernels_error():
+    source = """
+        import numpy as np
+
+        @sm.custom_op("...->...")
+        def picky(x):
+            if x.numpy().max() > 1:
+                raise ValueError("too large")
+            return x.numpy()
+
+        def body(ctx):
+            x = sm.distribute(np.arange(4.0), sm.ProcessMesh(ctx, 2), "S0")
+            try:
+                picky(x).gather()
+            except (ValueError, sm.CommError) as error:
+                return f"{type(error).__name__}: {error}"
+
+        ctx = sm.init(device="cpu", timeout=60)
+        errors = sm.run_threads(2, body, timeout=60) if ctx.world_size == 1 else [body(ctx)]
+        print(*errors, sep="|")
+    """
+    threads = outputs_of(1, *python(source))[0].split("|")
+    for peer, own in (threads, outputs_of(2, *python(source))):
+        assert own.strip() == "ValueError: too large"
+        assert peer.startswith("CommError") and "rank 1 failed in picky" in peer, peer
+        assert "too large" in peer

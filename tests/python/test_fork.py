@@ -1,6 +1,8 @@
 """A forked child, such as a DataLoader's worker, computes and exits with no harm to its parent."""
 
+import json
 import textwrap
+from pathlib import Path
 
 from jobs import outputs_of, python, succeed
 
@@ -39,6 +41,47 @@ def test_large_ops_work_after_the_parent_has_used_its_threads() -> None:
         work()
     """
     succeed(*forking(source), OMP_NUM_THREADS="4", OMP_WAIT_POLICY="passive")
+
+
+def test_a_fork_during_the_first_ops_of_another_thread() -> None:
+    source = """
+        def work():
+            x = sm.ones((64, 64))
+            assert sm.layer_norm(x @ x + 1, (64,)).sum().item() == 0
+
+        first = threading.Thread(target=work)
+        first.start()
+        children = []
+        while first.is_alive() and len(children) < 20:
+            children.append(os.fork())
+            if children[-1] == 0:
+                signal.alarm(20)
+                work()
+                os._exit(0)
+        assert all(os.waitpid(child, 0)[1] == 0 for child in children)
+    """
+    succeed(*forking(source), OMP_NUM_THREADS="1")
+
+
+def test_a_fork_while_another_thread_opens_the_trace(tmp_path: Path) -> None:
+    source = """
+        import fcntl, struct, subprocess, time
+
+        # Another process keeps the file locked for a while, and so the thread in its first op.
+        with open(os.environ["STRIDEMESH_TRACE"], "w") as file:
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqq", fcntl.F_WRLCK, 0, 0, 1, 0))
+            holder = subprocess.Popen(["sleep", "0.5"], pass_fds=[file.fileno()])
+        x = sm.from_dlpack(np.ones(2))
+        first = threading.Thread(target=x.exp)
+        first.start()
+        time.sleep(0.1)
+        in_child(x.neg)
+        first.join()
+        holder.wait()
+    """
+    succeed(*forking(source), STRIDEMESH_TRACE=str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert "exp" in [event.get("name") for event in events]
 
 
 def test_a_lone_context_goes_on_in_the_child() -> None:

@@ -79,6 +79,11 @@ void call_real(void* gemm, void* gemv, const Product& p) {
   call_gemm<Int, T>(gemm, p, 0, 1, static_cast<T>(p.scale));
 }
 
+/// Guards the loading of the library, so that a fork waits for that, and the size of its pool.
+ForkSafe<>& blas_mutex() {
+  return lasting([] { return ForkSafe<>(); });
+}
+
 }  // namespace
 
 struct SerialBlas::Library {
@@ -117,24 +122,22 @@ struct SerialBlas::Library {
 
   // A module that the program loads later may share this library, so the last user puts the
   // pool's size back.
-  ForkSafe<> mutex;
   int users = 0;
   int usual_pool_size = 1;
 };
 
 SerialBlas::SerialBlas() {
-  static Library library;
+  const std::lock_guard lock(blas_mutex());
+  Library& library = lasting([] { return Library(); });
   library_ = &library;
-  if (library.threads != BlasThreads::own_pool) return;
-  const std::lock_guard lock(library.mutex);
-  if (library.users++ > 0) return;
+  if (library.threads != BlasThreads::own_pool || library.users++ > 0) return;
   library.usual_pool_size = library.pool_size();
   if (library.usual_pool_size > 1) library.set_pool_size(1);
 }
 
 SerialBlas::~SerialBlas() {
   if (library_->threads != BlasThreads::own_pool) return;
-  const std::lock_guard lock(library_->mutex);
+  const std::lock_guard lock(blas_mutex());
   if (--library_->users == 0 && library_->usual_pool_size > 1) {
     library_->set_pool_size(library_->usual_pool_size);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include <stridemesh/dense/fork.h>
 #include <stridemesh/dense/int_math.h>
 #include <stridemesh/transform/creation.h>
 #include <stridemesh/transform/ops/layers/fused.h>
@@ -165,8 +166,7 @@ class Normalization {
 
   const OpArg& weight() const { return args_[kWeight]; }
   const OpArg& bias() const {
-    static const OpArg none;
-    return centres_ ? args_[kBias] : none;
+    return centres_ ? args_[kBias] : lasting([] { return OpArg(); });
   }
   double eps() const {
     if (args_.has("eps")) return args_.real("eps");
