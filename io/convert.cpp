@@ -22,10 +22,6 @@ namespace {
 constexpr std::string_view kConvertOp = "convert";
 constexpr std::int64_t kTileElements = 2 << 20;
 
-bool has_scalable_dtype(const TensorInfo& tensor) {
-  return tensor.dtype == DType::float8_e4m3fn || tensor.dtype == DType::float8_e5m2;
-}
-
 bool converts_to_folder(const fs::path& to) {
   std::error_code ignored;
   if (fs::is_directory(to, ignored)) return true;
@@ -124,7 +120,7 @@ class Conversion {
   std::vector<TensorInfo> chosen_tensors() {
     std::set<std::string> dequantized;
     for (const TensorInfo& tensor : stored_) {
-      if (options_.dtype && has_scalable_dtype(tensor) && !is_scale_name(tensor.name)) {
+      if (options_.dtype && is_dequantizable(tensor.dtype) && !is_scale_name(tensor.name)) {
         dequantized.insert(scale_owner(tensor.name));
       }
     }
@@ -140,7 +136,7 @@ class Conversion {
       }
       if (names.empty()) continue;
       sources_[names.front()] = k;
-      const bool widens = options_.dtype && has_scalable_dtype(tensor) && !is_scale;
+      const bool widens = options_.dtype && is_dequantizable(tensor.dtype) && !is_scale;
       chosen.push_back({names.front(), widens ? *options_.dtype : tensor.dtype, tensor.shape});
       chosen.back().aliases.assign(names.begin() + 1, names.end());
     }

@@ -43,6 +43,8 @@ class Box {
   std::byte* data(std::int64_t position = 0) const;
   /// The most elements up to `count` that one step of an edge spans.
   std::int64_t largest_step(std::int64_t count) const;
+  /// `count`, rounded down to such steps.
+  std::int64_t whole_steps(std::int64_t count) const { return count - count % largest_step(count); }
 
   /// The largest part at the start of `range`.
   Part first_part(Range range) const;

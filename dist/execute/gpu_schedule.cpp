@@ -25,6 +25,11 @@ void GpuSchedule::add_stage(const Stage& stage, StageRunner& runner, const Stora
   stages_.push_back({&stage, &runner, &staging});
 }
 
+bool GpuSchedule::uses_gpu() const {
+  return std::ranges::any_of(stages_,
+                             [&](const Bound& own) { return own.stage->device == device_; });
+}
+
 bool GpuSchedule::has_moved() const {
   return !is_bound_ || std::ranges::any_of(storages_, [](const Tracked& tracked) {
     return tracked.storage->data() != tracked.address;
@@ -52,8 +57,7 @@ void GpuSchedule::make_lasting(std::string_view op, bool communicates) {
     if (!peer_reads_->connect(op, comm)) peer_reads_.reset();
   }
   // The first run may be on another stream, or in a capture, which cannot wait for the tables.
-  const auto is_on_gpu = [&](const Bound& bound) { return bound.stage->device == device_; };
-  if (std::ranges::any_of(stages_, is_on_gpu)) synchronize(device_);
+  if (uses_gpu()) synchronize(device_);
 }
 
 bool GpuSchedule::is_captured() const {
@@ -87,9 +91,7 @@ void GpuSchedule::check_capturable(std::string_view op) const {
 
 void GpuSchedule::begin_run(std::string_view op, const Wire* wire) {
   if (has_moved()) bind();
-  const auto is_on_gpu = [&](const Bound& bound) { return bound.stage->device == device_; };
-  if (std::ranges::any_of(stages_, is_on_gpu) &&
-      std::ranges::count(streams_, current_stream(device_)) == 0) {
+  if (uses_gpu() && std::ranges::count(streams_, current_stream(device_)) == 0) {
     DeviceBackend& backend = cuda_backend();
     const auto record_use = [&](const Storage& storage) {
       if (storage.device() == device_) backend.record_use(device_.index, storage.data());

@@ -46,6 +46,7 @@ class GpuSchedule {
     const Storage* staging;
   };
 
+  bool uses_gpu() const;
   bool has_moved() const;
   void bind();
 

@@ -38,9 +38,7 @@ std::int64_t turn_size(const Place& to, const Place& from, std::int64_t left, bo
   const std::int64_t size = element_size(to.dtype());
   const bool is_short = is_in_haste && copies_rows(to, from) && cpu::threads_for(left * size) == 1;
   const std::int64_t most = (is_short ? kRowTurnBytes : kTiledTurnBytes) / size;
-  if (left <= most) return left;
-  const std::int64_t step = to.box()->largest_step(most);
-  return most / step * step;
+  return left <= most ? left : to.box()->whole_steps(most);
 }
 
 Lane::Lane(SharedHost& host, std::span<const Flow> flows)

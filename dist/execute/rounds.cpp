@@ -101,7 +101,7 @@ class Rounds final : public StageRunner {
       const bool crosses = target.tensor().device() != source.tensor().device();
       const std::int64_t most =
           crosses ? kLongestCopyAcross / element_size(target.dtype()) : target.size();
-      const std::int64_t step = most / target.largest_step(most) * target.largest_step(most);
+      const std::int64_t step = target.whole_steps(most);
       for (std::int64_t first = 0; first < target.size(); first += step) {
         const Range range{first, std::min(first + step, target.size())};
         copy_range(target, source, range);

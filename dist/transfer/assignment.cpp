@@ -397,12 +397,6 @@ class Assigner {
 
 }  // namespace
 
-Bounds bounds_of(const Region& region) {
-  Bounds bounds;
-  for (const IndexSet& set : region) bounds.push_back(set.bounds());
-  return bounds;
-}
-
 Region region_of(const TransferEntry& target, const Bounds* bounds) {
   Region region;
   const int leading = target.shape.ndim() - target.local.ndim();

@@ -78,8 +78,6 @@ Assignment make_assignment(std::string_view op, const Catalog& catalog, const Ho
 /// The global indices of an entry's elements, within `bounds` if given.
 Region region_of(const TransferEntry& target, const Bounds* bounds = nullptr);
 
-Bounds bounds_of(const Region& region);
-
 /// 0 for `rank` itself, 1 on its host, and 2 elsewhere.
 inline int distance_to(const Hosts& hosts, int rank, int other) {
   return other == rank ? 0 : (hosts.host_of(other) == hosts.host_of(rank) ? 1 : 2);

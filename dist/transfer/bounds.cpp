@@ -17,6 +17,12 @@ bool meets(const Bounds& a, const Bounds& b) {
 
 }  // namespace
 
+Bounds bounds_of_shape(const Dims& shape) {
+  Bounds bounds;
+  for (const std::int64_t size : shape) bounds.push_back({0, size});
+  return bounds;
+}
+
 bool is_empty(const Bounds& box) { return std::ranges::any_of(box, &Range::empty); }
 
 Bounds intersection(const Bounds& a, const Bounds& b) {

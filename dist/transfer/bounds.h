@@ -8,12 +8,22 @@
 
 #include <boost/container/small_vector.hpp>
 
-#include <stridemesh/dist/layout/shard_bounds.h>
+#include <stridemesh/dist/layout/index_set.h>
 
 namespace stridemesh::detail {
 
 /// A range for each dim.
 using Bounds = boost::container::small_vector<Range, 3>;
+
+Bounds bounds_of_shape(const Dims& shape);
+
+/// Around the product of an IndexSet for each dim.
+template <class IndexSets>
+Bounds bounds_of(const IndexSets& sets) {
+  Bounds bounds;
+  for (const IndexSet& set : sets) bounds.push_back(set.bounds());
+  return bounds;
+}
 
 bool is_empty(const Bounds& box);
 Bounds intersection(const Bounds& a, const Bounds& b);

@@ -13,6 +13,11 @@
 
 namespace stridemesh::detail {
 
+/// Whether a load into wider floats applies the scales of such a weight.
+inline bool is_dequantizable(DType dtype) {
+  return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2;
+}
+
 bool is_scale_name(std::string_view name);
 /// What the name of a weight and those of its scales have in common.
 std::string scale_owner(std::string_view name);

@@ -176,16 +176,15 @@ std::uint64_t CheckpointReader::read(std::size_t tensor, const TensorPart& part,
                                      const DenseTensor& target,
                                      const std::optional<StoredScale>& scale) {
   if (target.numel() == 0) return 0;
-  std::optional<Dequantizer> dequantizer;
-  if (scale) {
+  if (scale && (!dequantizer_ || dequantized_ != tensor)) {
+    dequantizer_.reset();
     const DenseTensor scales = empty(tensors_[scale->tensor].shape, tensors_[scale->tensor].dtype);
     read_whole(scale->tensor, scales);
-    dequantizer.emplace(tensors_[tensor], scales, scale->block);
+    dequantizer_.emplace(tensors_[tensor], scales, scale->block);
+    dequantized_ = tensor;
   }
-  Bounds bounds;
-  for (const IndexSet& indices : part) bounds.push_back(indices.bounds());
   std::uint64_t sum = 0;
-  checkpoint_.for_each_box(tensor, bounds, [&](const StoredBox& box) {
+  checkpoint_.for_each_box(tensor, bounds_of(part), [&](const StoredBox& box) {
     TensorPart inside = part;
     DenseTensor piece = target;
     for (int d = 0; d < box.shape.ndim(); ++d) {
@@ -194,7 +193,7 @@ std::uint64_t CheckpointReader::read(std::size_t tensor, const TensorPart& part,
       piece = narrow(piece, d, part[d].count_below(box.origin[d]), inside[d].size());
     }
     if (piece.numel() == 0) return;
-    sum += read_box(tensor, box, inside, piece, dequantizer ? &*dequantizer : nullptr);
+    sum += read_box(tensor, box, inside, piece, scale ? &*dequantizer_ : nullptr);
   });
   return sum;
 }

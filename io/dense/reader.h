@@ -65,6 +65,9 @@ class CheckpointReader {
   HostBlock host_;
   std::shared_ptr<const File> file_;
   std::optional<FileWindow> window_;
+  /// The scales of the last tensor that had some, as it may be read in many parts.
+  std::optional<Dequantizer> dequantizer_;
+  std::size_t dequantized_ = 0;
 };
 
 /// Refuses stored tensors that differ although their targets are tied.

@@ -67,9 +67,8 @@ std::string quoted_names(const std::vector<std::string>& names) {
             "it is an unfinished save of a distributed checkpoint: it has .distcp files, but no ",
             kDcpMetadataName));
   }
-  const auto inner = std::ranges::find_if(names, [&](const std::string& name) {
-    return is_taken(folder / name / kOnlyFileName) || is_taken(folder / name / kIndexName);
-  });
+  const auto inner = std::ranges::find_if(
+      names, [&](const std::string& name) { return holds_model_files(folder / name); });
   const std::string hint = inner == names.end()
                                ? ""
                                : concat("; it holds the checkpoint ", in_quotes(*inner),

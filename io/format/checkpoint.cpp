@@ -51,7 +51,7 @@ Checkpoint::Checkpoint(std::string_view op, const fs::path& path, Format format,
                        const std::optional<Names>& names)
     : op_(op), path_(path) {
   check_path(op, path);
-  refresh_name(path.has_filename() ? path : path.parent_path());
+  refresh_name(without_slash(path));
   LastContents& last = last_contents();
   if (names && format == Format::named) {
     std::unique_lock lock(last.mutex);

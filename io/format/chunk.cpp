@@ -16,10 +16,4 @@ void Listing::add(TensorInfo tensor, Chunk::Locate locate) {
   info.tensors.push_back(std::move(tensor));
 }
 
-Bounds bounds_of_shape(const Dims& shape) {
-  Bounds bounds;
-  for (const std::int64_t size : shape) bounds.push_back({0, size});
-  return bounds;
-}
-
 }  // namespace stridemesh::detail

@@ -51,6 +51,4 @@ struct Listing {
   void add(TensorInfo tensor, Chunk::Locate locate);
 };
 
-Bounds bounds_of_shape(const Dims& shape);
-
 }  // namespace stridemesh::detail

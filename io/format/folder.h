@@ -14,6 +14,10 @@ namespace stridemesh::detail {
 /// At most `most` of the names in `folder`, in no order. There are none if it cannot be read.
 std::vector<std::string> names_in(const std::filesystem::path& folder, std::size_t most = SIZE_MAX);
 
+inline std::filesystem::path without_slash(const std::filesystem::path& path) {
+  return path.has_filename() ? path : path.parent_path();
+}
+
 /// Whether there is anything of that name, even a link that leads nowhere.
 bool is_taken(const std::filesystem::path& path);
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <stridemesh/dense/text.h>
+#include <stridemesh/io/format/folder.h>
 #include <stridemesh/io/format/folder_index.h>
 #include <stridemesh/io/format/json.h>
 
@@ -16,6 +17,10 @@ std::string five_digits(std::size_t number) {
 }
 
 }  // namespace
+
+bool holds_model_files(const std::filesystem::path& folder) {
+  return is_taken(folder / kOnlyFileName) || is_taken(folder / kIndexName);
+}
 
 std::string numbered_file_name(std::size_t file, std::size_t count, std::string_view tag) {
   return concat("model-", five_digits(file + 1), "-of-", five_digits(count), tag.empty() ? "" : ".",

@@ -23,6 +23,9 @@ inline constexpr std::size_t kTagDigits = 11;
 std::string numbered_file_name(std::size_t file, std::size_t count, std::string_view tag = {});
 bool is_numbered_file_name(std::string_view name);
 
+/// Whether it has the only file or an index, sound or not.
+bool holds_model_files(const std::filesystem::path& folder);
+
 struct FolderIndex {
   /// For each tensor, the file that holds it: a normal relative path that stays inside the folder.
   std::map<std::string, std::string> files;

@@ -120,9 +120,9 @@ class Matcher {
   std::optional<StoredScale> find_scale(const Match::Pair& pair) {
     const TensorInfo& weight = tensors_[pair.tensor];
     const DType to = wanted_[pair.wanted].dtype;
-    const bool is_float8 =
-        weight.dtype == DType::float8_e4m3fn || weight.dtype == DType::float8_e5m2;
-    if (!is_float8 || !is_floating_point(to) || element_size(to) < 2) return std::nullopt;
+    if (!is_dequantizable(weight.dtype) || !is_floating_point(to) || element_size(to) < 2) {
+      return std::nullopt;
+    }
     const Contents& contents = *checkpoint_.contents();
     std::optional<std::size_t> found = contents.find(weight.name + "_scale_inv");
     if (!found) found = contents.find(weight.name + "_scale");

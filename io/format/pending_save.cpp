@@ -64,7 +64,7 @@ fs::path absolute_path(const SavePlan& plan) {
   std::error_code error;
   const fs::path path = fs::absolute(plan.path, error);
   if (error) fail_file(plan.op, plan.path, concat("cannot create the file: ", error.message()));
-  return plan.is_folder && !path.has_filename() ? path.parent_path() : path;
+  return plan.is_folder ? without_slash(path) : path;
 }
 
 fs::path checked_target(const SavePlan& plan, const fs::path& path) {

@@ -52,8 +52,7 @@ std::shared_ptr<const Contents> contents_if_complete(std::string_view op,
 
 /// No save of ours leaves such a checkpoint, so the user may not know that a resume passes it over.
 void tell_if_damaged(const fs::path& path) {
-  if (path.extension() == ".safetensors" || is_taken(path / kOnlyFileName) ||
-      is_taken(path / kIndexName)) {
+  if (path.extension() == ".safetensors" || holds_model_files(path)) {
     std::fprintf(stderr, "stridemesh: latest_checkpoint skips %s, which is damaged or incomplete\n",
                  printable(path.native()).c_str());
   }
@@ -73,10 +72,6 @@ int standing_of(const fs::path& path, const Contents& contents) {
     return contents.info.values.empty() ? 2 : 3;  // Weights alone cannot resume a run.
   }
   return path.filename().native().find_first_of(kDigits) != std::string::npos ? 1 : 0;
-}
-
-fs::path without_slash(const fs::path& path) {
-  return path.has_filename() ? path : path.parent_path();
 }
 
 }  // namespace

@@ -109,9 +109,7 @@ class ShareMaker {
         std::max(ceil_div(stored().nbytes(), std::ssize(ranks)), kLongRunBytes);
     // A rank holds a share of every piece that is being reduced.
     const std::int64_t bytes = std::min(fair, job_.block_bytes() / partial_values);
-    Bounds box;
-    for (const std::int64_t size : stored().shape) box.push_back({0, size});
-    divide(box, 0, stored().nbytes(), bytes, ranks);
+    divide(bounds_of_shape(stored().shape), 0, stored().nbytes(), bytes, ranks);
   }
 
   /// `box` has `bytes`, and is one index wide before `dim`.

@@ -38,12 +38,6 @@ std::int64_t elements_in(const Bounds& box) {
   return count;
 }
 
-Bounds box_of_all(const Dims& shape) {
-  Bounds box;
-  for (const std::int64_t size : shape) box.push_back({0, size});
-  return box;
-}
-
 /// The scales that a box of a weight needs.
 Bounds scales_of(Bounds box) {
   for (Range& range : box) range = {range.begin / kScaleBlock, blocks_below(range.end)};
@@ -93,7 +87,7 @@ class SyncLayout {
 
   /// For one of those ranks.
   Bounds box_of(const ModelWeight& weight, detail::Side side, std::int64_t rank) const {
-    Bounds box = box_of_all(weight.shape);
+    Bounds box = detail::bounds_of_shape(weight.shape);
     const int dim = side == kSource ? 0 : weight.parallel_dim;
     if (dim < 0) return box;
     const bool is_tp = side == kTarget && weight.experts == 0;
@@ -181,7 +175,7 @@ SyncTraffic count_traffic(const std::vector<ModelWeight>& model, const SyncLayou
   }
   for (const ModelWeight& weight : model) {
     const std::int64_t layers = std::max<std::int64_t>(weight.layers.size(), 1);
-    const std::int64_t bytes = layout.bytes_of(weight, box_of_all(weight.shape));
+    const std::int64_t bytes = layout.bytes_of(weight, detail::bounds_of_shape(weight.shape));
     total.largest_tensor_bytes = std::max(total.largest_tensor_bytes, bytes);
     for (std::int64_t expert = 0; expert < std::max<std::int64_t>(weight.experts, 1); ++expert) {
       total.parameters += layers * weight.shape.product();
@@ -221,9 +215,9 @@ class PlannedRank {
         if (rank < holders.begin || rank >= holders.end) continue;
         for (std::int64_t k = 0; k < std::max<std::int64_t>(weight.layers.size(), 1); ++k) {
           const std::string name = weight.full_name(weight.layers.begin + k, expert);
-          add(name, box_of_all(weight.shape), box, layout.dtype_of(weight), attr);
+          add(name, detail::bounds_of_shape(weight.shape), box, layout.dtype_of(weight), attr);
           if (!layout.has_scales(weight) || is_empty(box)) continue;
-          add(name + "_scale_inv", scales_of(box_of_all(weight.shape)), scales_of(box),
+          add(name + "_scale_inv", scales_of(detail::bounds_of_shape(weight.shape)), scales_of(box),
               DType::float32, std::nullopt);
         }
       }
