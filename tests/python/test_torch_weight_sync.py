@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
 from jobs import SOURCE_DIR, succeed
-from torch_ranks import assert_holds, job, mesh_of, placements_of, spread
+from torch_ranks import Wrapped, assert_holds, job, mesh_of, placements_of, spread
 
 assert_equal = functools.partial(assert_close, rtol=0, atol=0)
 
@@ -205,27 +205,6 @@ def test_bad_arguments() -> None:
             model.weight.data.copy_(pairs[0][1])
 
         assert smt.Subscriber(out.ticket, load_weights=load, strict=False).unwritten == {"bias": 5}
-
-
-class Wrapped(Tensor):
-    """As the weights of float8 training are."""
-
-    inner: Tensor
-
-    @staticmethod
-    def __new__(cls, inner: Tensor) -> "Wrapped":
-        self = Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
-        self.inner = inner
-        return self
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return cls(op(args[0].inner, *args[1:], **kwargs or {}))
-
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
 
 
 class Scaled(Wrapped):

@@ -32,6 +32,7 @@ from torch.distributed.tensor import (
     distribute_tensor,
 )
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils._pytree import tree_map_only
 
 RANKS = 4
 SECONDS = 120
@@ -159,6 +160,25 @@ def assert_holds(tensor: DTensor, unsharded: torch.Tensor) -> None:
             dist.all_reduce(local, group=mesh.get_group(axis))
     plain = [Replicate() if p.is_partial() else p for p in tensor.placements]
     torch.testing.assert_close(local, spread(unsharded, mesh, plain).to_local())
+
+
+class Wrapped(torch.Tensor):
+    """As the weights of float8 training are."""
+
+    inner: torch.Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner: torch.Tensor) -> "Wrapped":
+        self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        self.inner = inner
+        return self
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["inner"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls(op(*tree_map_only(cls, lambda x: x.inner, args), **kwargs or {}))
 
 
 def _serve(address: str) -> None:
