@@ -21,6 +21,8 @@ thread_local bool uses_own_pool = false;
 
 class CallerAllocator {
  public:
+  bool is_set() const { return is_set_; }
+
   std::shared_ptr<const Allocator> get() {
     if (!is_set_) return nullptr;
     const std::lock_guard lock(mutex_);
@@ -53,6 +55,10 @@ Allocator set_allocator(DeviceType type, Allocator allocator) {
 }
 
 void detail::use_own_pool_on_this_thread() { uses_own_pool = true; }
+
+bool detail::uses_callers_allocator(DeviceType type) {
+  return caller_allocator(type).is_set() && !uses_own_pool;
+}
 
 std::shared_ptr<void> detail::allocate_block(Device device, std::size_t bytes) {
   DeviceBackend& backend = backend_of("allocate", device);

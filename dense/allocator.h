@@ -22,6 +22,9 @@ namespace detail {
 /// For a thread of the library's own: the caller's allocator may need a lock, such as Python's.
 void use_own_pool_on_this_thread();
 
+/// Whether this thread's blocks come from a caller's allocator.
+bool uses_callers_allocator(DeviceType type);
+
 /// From the caller's allocator, or else from the back end.
 std::shared_ptr<void> allocate_block(Device device, std::size_t bytes);
 

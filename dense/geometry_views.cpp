@@ -114,22 +114,28 @@ void permute_dims(Geometry& geometry, const Dims& order) {
 
 Diagonal resolve_diagonal(const Dims& shape, std::int64_t offset, std::int64_t dim1,
                           std::int64_t dim2) {
-  const Dims dims = wrap_dims("diagonal", {dim1, dim2}, shape.ndim());
-  const std::int64_t rows = shape[dims[0]];
-  const std::int64_t columns = shape[dims[1]];
+  const int first = wrap_dim("diagonal", dim1, shape.ndim());
+  const int second = wrap_dim("diagonal", dim2, shape.ndim());
+  if (first == second) {
+    fail<ValueError>("diagonal", "dim ", first, " appears twice in ", Dims{dim1, dim2});
+  }
+  const std::int64_t rows = shape[first];
+  const std::int64_t columns = shape[second];
   offset = std::clamp(offset, -rows, columns);
   const std::int64_t row = std::max<std::int64_t>(-offset, 0);
   const std::int64_t column = std::max<std::int64_t>(offset, 0);
   const std::int64_t length = std::min(rows - row, columns - column);
-  return {static_cast<int>(dims[0]), static_cast<int>(dims[1]), {row, length}, {column, length}};
+  return {first, second, {row, length}, {column, length}};
 }
 
-void join_dims(Geometry& geometry, int dim1, int dim2) {
-  const std::int64_t length = geometry.shape[dim1];
-  const std::int64_t stride = length > 1 ? geometry.strides[dim1] + geometry.strides[dim2] : 1;
-  erase_dim(geometry, std::max(dim1, dim2));
-  erase_dim(geometry, std::min(dim1, dim2));
-  append_dim("diagonal", geometry, length, stride);
+void take_diagonal(Geometry& geometry, const Diagonal& line) {
+  const std::int64_t length = line.along1.length;
+  const std::int64_t down = geometry.strides[line.dim1];
+  const std::int64_t across = geometry.strides[line.dim2];
+  if (length > 0) geometry.offset += line.along1.start * down + line.along2.start * across;
+  line.replace_dims(geometry.shape, length);
+  line.replace_dims(geometry.strides, length > 1 ? down + across : 1);
+  geometry.layout = MemoryLayout::nchw;
 }
 
 void unfold_dim(Geometry& geometry, int dim, std::int64_t size, std::int64_t step) {

@@ -3,6 +3,7 @@
 // Each view as an edit of a Geometry. Dims and indices are already wrapped; the rest is checked
 // here, once for dense and sharded tensors.
 
+#include <algorithm>
 #include <optional>
 #include <string_view>
 
@@ -26,11 +27,23 @@ struct Diagonal {
   int dim2;
   Progression along1;
   Progression along2;
+
+  /// In a list with an entry for each dim, drops those of the two and appends `joint`.
+  template <class List, class Entry>
+  void replace_dims(List& list, const Entry& joint) const {
+    int kept = std::min(dim1, dim2);
+    const auto count = static_cast<int>(list.size());
+    for (int d = kept + 1; d < count; ++d) {
+      if (d != dim1 && d != dim2) list[kept++] = list[d];
+    }
+    list[kept] = joint;
+    list.pop_back();
+  }
 };
 Diagonal resolve_diagonal(const Dims& shape, std::int64_t offset, std::int64_t dim1,
                           std::int64_t dim2);
-/// Replaces two dims of equal size by their main diagonal, as the last dim.
-void join_dims(Geometry& geometry, int dim1, int dim2);
+/// The diagonal becomes the last dim.
+void take_diagonal(Geometry& geometry, const Diagonal& line);
 
 void unfold_dim(Geometry& geometry, int dim, std::int64_t size, std::int64_t step);
 

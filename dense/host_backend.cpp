@@ -1,6 +1,7 @@
 // Host memory. Faulting in a fresh large block costs more than the copy that fills it, so large
 // blocks sit on huge pages and are kept for reuse.
 
+#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
@@ -19,7 +20,6 @@ namespace {
 
 constexpr std::size_t kCacheLine = 64;
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
-constexpr std::size_t kLargestTiny = 896;
 constexpr std::size_t kSmallestPooled = std::size_t{128} << 10;
 
 /// Eight sizes per power of two, so that near sizes share blocks and waste at most an eighth.
@@ -28,23 +28,13 @@ std::size_t size_class(std::size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-/// malloc keeps blocks of up to 1 KiB ready for each thread, which posix_memalign does not use.
-Handle allocate_tiny(std::size_t bytes) {
-  std::size_t room = bytes + kCacheLine;
-  void* block = std::malloc(room);
-  if (block == nullptr) fail<DeviceError>("allocate", "out of host memory for ", bytes, " bytes");
-  void* data = block;
-  return {std::align(kCacheLine, bytes, data, room), [block](void* /*data*/) { std::free(block); }};
-}
-
 class HostBackend final : public DeviceBackend {
  public:
   std::string name() override { return "cpu"; }
   int device_count() override { return 1; }
 
   Handle allocate(int /*index*/, std::size_t bytes) override {
-    if (bytes <= kLargestTiny) return allocate_tiny(bytes);
-    if (bytes < kSmallestPooled) return {allocate_fresh(bytes), std::free};
+    if (bytes < kSmallestPooled) return {allocate_fresh(std::max(bytes, kCacheLine)), std::free};
     const Block block = take(size_class(bytes));
     return {block.data, [this, size = block.size](void* data) {
               const std::lock_guard lock(mutex_);

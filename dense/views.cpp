@@ -67,11 +67,7 @@ DenseTensor unsqueeze(const DenseTensor& x, std::int64_t dim) {
 DenseTensor diagonal(const DenseTensor& x, std::int64_t offset, std::int64_t dim1,
                      std::int64_t dim2) {
   const detail::Diagonal line = detail::resolve_diagonal(x.shape(), offset, dim1, dim2);
-  return edited(x, line.dim1 != 0 && line.dim2 != 0, [&](Geometry& g) {
-    slice_dim(g, line.dim1, line.along1);
-    slice_dim(g, line.dim2, line.along2);
-    join_dims(g, line.dim1, line.dim2);
-  });
+  return edited(x, line.dim1 != 0 && line.dim2 != 0, [&](Geometry& g) { take_diagonal(g, line); });
 }
 
 DenseTensor unfold(const DenseTensor& x, std::int64_t dim, std::int64_t size, std::int64_t step) {

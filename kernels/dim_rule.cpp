@@ -100,7 +100,10 @@ Dims broadcast_labels(const Dims& shape, const Dims& joint) {
 }
 
 bool broadcast_with(Dims& shape, const Dims& other) {
-  if (shape.empty()) shape = other;
+  if (shape.empty()) {
+    shape = other;
+    return true;
+  }
   while (shape.size() < other.size()) shape.insert_at(0, 1);
   const int added = shape.ndim() - other.ndim();
   for (int d = 0; d < other.ndim(); ++d) {

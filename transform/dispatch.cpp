@@ -199,7 +199,8 @@ const AnyTensor& detail::leader_of(const OpArgs& args) {
   if (!args.outputs.empty() && std::ranges::all_of(args.outputs, &AnyTensor::is_distributed)) {
     return args.outputs.front();
   }
-  const AnyTensor* leader = nullptr;
+  const AnyTensor* leader = args.values.empty() ? nullptr : args.values[0].get_if<AnyTensor>();
+  if (leader != nullptr && leader->is_distributed() && args.outputs.empty()) return *leader;
   args.for_each_tensor([&](std::size_t, const AnyTensor& x) {
     if (leader == nullptr || precedence(x) > precedence(*leader)) leader = &x;
   });

@@ -60,14 +60,16 @@ void permute_dims(Distribution& layout, const Dims& order) {
   }
 }
 
-void join_dims(Distribution& layout, int dim1, int dim2) {
-  const std::int64_t length = layout.shape[dim1];
+void take_diagonal(Distribution& layout, const Diagonal& line) {
+  line.replace_dims(layout.shape, line.along1.length);
   for (Split& split : layout.splits) {
-    if (split.dim == dim1 || split.dim == dim2) split.dim = layout.shape.ndim();
+    if (split.dim == line.dim1 || split.dim == line.dim2) {
+      split.slice(split.dim == line.dim1 ? line.along1 : line.along2);
+      split.dim = layout.shape.ndim() - 1;
+    } else {
+      split.dim -= (split.dim > line.dim1 ? 1 : 0) + (split.dim > line.dim2 ? 1 : 0);
+    }
   }
-  erase_dim(layout, std::max(dim1, dim2));
-  erase_dim(layout, std::min(dim1, dim2));
-  layout.shape.push_back(length);
 }
 
 bool try_unsplit(Distribution& layout, int dim) {

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dense/index.h>
 #include <stridemesh/dist/layout/dist_attr.h>
 
@@ -15,7 +16,7 @@ void select_index(Distribution& layout, int dim, std::int64_t index);
 void insert_dim(Distribution& layout, int dim, std::int64_t size);
 void permute_dims(Distribution& layout, const Dims& order);
 /// Neither dim is striped.
-void join_dims(Distribution& layout, int dim1, int dim2);
+void take_diagonal(Distribution& layout, const Diagonal& line);
 
 /// If each Split of `dim` has one owner, marks it as held by one rank, which leaves `dim`
 /// unsharded.

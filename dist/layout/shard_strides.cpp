@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include <stridemesh/dense/geometry_views.h>
 #include <stridemesh/dist/layout/reshape_groups.h>
 #include <stridemesh/dist/layout/shard_strides.h>
 
@@ -100,17 +101,18 @@ void ShardStrides::permute_dims(const Dims& order) {
   for (int d = 0; d < order.ndim(); ++d) dims_[d] = before[order[d]];
 }
 
-void ShardStrides::join_dims(const Distribution& layout, int dim1, int dim2) {
-  const Term a = dims_[dim1].stride;
-  const Term b = dims_[dim2].stride;
+void ShardStrides::take_diagonal(const Distribution& layout, const Diagonal& line) {
+  const Term a = dims_[line.dim1].stride;
+  const Term b = dims_[line.dim2].stride;
   const int last = layout.shape.ndim() - 1;
+  advance(a, line.along1.start, 0);
+  advance(b, line.along2.start, 0);
+  // A shard may begin at any element of the diagonal.
   if (layout.is_sharded(last)) blur_offset(a.factor | b.factor);
   const Term sum = a.unknown == b.unknown || a.factor == 0 || b.factor == 0
                        ? Term{a.factor + b.factor, a.factor == 0 ? b.unknown : a.unknown}
                        : multiple_of(std::gcd(a.factor, b.factor));
-  dims_.erase(dims_.begin() + std::max(dim1, dim2));
-  dims_.erase(dims_.begin() + std::min(dim1, dim2));
-  dims_.push_back(dim_with(sum, layout, last));
+  line.replace_dims(dims_, dim_with(sum, layout, last));
 }
 
 void ShardStrides::unfold_dim(const Distribution& layout, int dim, std::int64_t step) {

@@ -12,6 +12,8 @@
 
 namespace stridemesh::detail {
 
+struct Diagonal;
+
 /// What every rank knows about the strides of every shard, so that all decide alike whether a view
 /// exists. Shards differ in extent, so a stride is kept as a known factor times a named unknown,
 /// and two dims merge on all ranks when one's stride is spelled like the other's span.
@@ -32,7 +34,7 @@ class ShardStrides {
   void select_index(int dim, std::int64_t index, std::int64_t old_grain);
   void insert_repeated_dim(int dim);
   void permute_dims(const Dims& order);
-  void join_dims(const Distribution& layout, int dim1, int dim2);
+  void take_diagonal(const Distribution& layout, const Diagonal& line);
   void unfold_dim(const Distribution& layout, int dim, std::int64_t step);
   /// False, with nothing changed, if some shard may have no such view.
   bool try_view(const Dims& old_shape, const Distribution& layout);

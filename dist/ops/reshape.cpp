@@ -72,10 +72,13 @@ std::optional<DistTensor> detail::try_view(const DistTensor& x, const Dims& shap
 DistTensor view(const DistTensor& x, const Dims& shape) {
   const Dims wanted = detail::infer_shape("view", x.shape(), shape);
   DistTensor alias = x;
-  if (try_alias(alias, x, wanted)) return alias;
-  Geometry model = DistAccess::parts(x).model;
-  view_in_place(model, wanted);  // Throws if one rank has no such view either.
-  return detail::as_snapshot(reshaped_copy("view", x, wanted), x, model);
+  // With one object to return, it is not moved.
+  if (!try_alias(alias, x, wanted)) {
+    Geometry model = DistAccess::parts(x).model;
+    view_in_place(model, wanted);  // Throws if one rank has no such view either.
+    alias = detail::as_snapshot(reshaped_copy("view", x, wanted), x, model);
+  }
+  return alias;
 }
 
 DistTensor reshape(const DistTensor& x, const Dims& shape) {

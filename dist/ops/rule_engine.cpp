@@ -79,7 +79,8 @@ Alignment::Alignment(std::string_view op, std::span<const Labelled> inputs,
     : op_(op),
       inputs_(inputs),
       reduce_(options.reduce),
-      chosen_{(targets.empty() ? inputs : targets).front().tensor->mesh(), {}} {
+      chosen_{
+          (targets.empty() ? inputs : targets).front().tensor->mesh(), {}, {}, {}, ReduceOp::sum} {
   if (options.keeps_partial) {
     const Distribution& first = DistAccess::layout(*inputs.front().tensor);
     chosen_.partial = first.partial;

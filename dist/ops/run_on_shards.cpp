@@ -43,7 +43,7 @@ class ShardedCall {
       if (!x.is_distributed())
         stand_ins_.emplace_back(as_operand(op_, leader, x.as<DenseTensor>()));
       const DistTensor& input = (x.is_distributed() ? x : stand_ins_.back()).as<DistTensor>();
-      check_together(op_, leader, input);
+      if (&input != &leader) check_together(op_, leader, input);
       check_readable(op_, input);
       inputs_.push_back({&input, place});
     });
@@ -54,7 +54,7 @@ class ShardedCall {
       }
       given_.push_back(given != nullptr ? &given->as<DistTensor>() : nullptr);
       if (given == nullptr) continue;
-      check_together(op_, leader, *given_[i]);
+      if (given_[i] != &leader) check_together(op_, leader, *given_[i]);
       check_writable(op_, *given_[i]);
     }
   }

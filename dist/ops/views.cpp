@@ -1,6 +1,7 @@
 // The views that pick or reorder indices. Each makes the same edit four times: to the one-rank
 // model, the layout, what is known of the shards' strides, and this rank's shard.
 
+#include <algorithm>
 #include <cstdlib>
 
 #include <stridemesh/dense/geometry_views.h>
@@ -17,30 +18,35 @@ using detail::Progression;
 using detail::ViewEditor;
 using detail::wrap_dim;
 
-/// Slices the shard from the indices that it had, `before`, to the ones that it has now.
-void follow_slice(ViewEditor& view, int dim, const IndexSet& before, const IndexSet& after,
-                  const Progression& indices) {
-  const std::int64_t count = after.size();
-  const std::int64_t first =
-      before.count_below(indices.start + indices.step * after.next_run().begin);
-  slice_dim(view.shard, dim, {first, count, count > 1 ? indices.step : 1});
-}
-
-/// Makes the edits that are equal on all ranks.
-void slice_metadata(ViewEditor& view, int dim, const Progression& indices) {
-  const std::int64_t length = view.model.shape[dim];
-  const std::int64_t grain = view.layout.grain(dim);
-  slice_dim(view.layout, dim, indices);
-  slice_dim(view.model, dim, indices);
-  view.strides.slice_dim(view.layout, dim, length, grain, indices);
-}
-
 void keep_indices(DistTensor& x, int dim, const Progression& indices) {
   detail::edit_in_place(x, [&](ViewEditor& view) {
     const IndexSet before = view.held(dim);
-    slice_metadata(view, dim, indices);
-    if (view.has_shard) follow_slice(view, dim, before, view.held(dim), indices);
+    const std::int64_t length = view.model.shape[dim];
+    const std::int64_t grain = view.layout.grain(dim);
+    slice_dim(view.layout, dim, indices);
+    slice_dim(view.model, dim, indices);
+    view.strides.slice_dim(view.layout, dim, length, grain, indices);
+    if (!view.has_shard) return;
+    const IndexSet after = view.held(dim);
+    const std::int64_t count = after.size();
+    const std::int64_t first =
+        before.count_below(indices.start + indices.step * after.next_run().begin);
+    slice_dim(view.shard, dim, {first, count, count > 1 ? indices.step : 1});
   });
+}
+
+/// The part of `line` in a shard that has these rows and columns, by the shard's own indices.
+detail::Diagonal within_shard(const detail::Diagonal& line, detail::Range rows,
+                              detail::Range columns) {
+  const std::int64_t row = line.along1.start;
+  const std::int64_t column = line.along2.start;
+  const std::int64_t first = std::max({rows.begin - row, columns.begin - column, std::int64_t{0}});
+  const std::int64_t end = std::min({rows.end - row, columns.end - column, line.along1.length});
+  const std::int64_t count = std::max<std::int64_t>(end - first, 0);
+  return {line.dim1,
+          line.dim2,
+          {row + first - rows.begin, count},
+          {column + first - columns.begin, count}};
 }
 
 /// Turns x into a snapshot if one of `dims` is striped.
@@ -130,18 +136,13 @@ DistTensor diagonal(const DistTensor& x, std::int64_t offset, std::int64_t dim1,
     return diagonal(square, 0, line.dim1, line.dim2);
   }
   return detail::edited(x, [&](ViewEditor& view) {
-    const IndexSet rows = view.held(line.dim1);
-    const IndexSet columns = view.held(line.dim2);
-    slice_metadata(view, line.dim1, line.along1);
-    slice_metadata(view, line.dim2, line.along2);
-    join_dims(view.layout, line.dim1, line.dim2);
-    join_dims(view.model, line.dim1, line.dim2);
-    view.strides.join_dims(view.layout, line.dim1, line.dim2);
-    if (!view.has_shard) return;
-    const IndexSet both = view.held(view.model.ndim() - 1);
-    follow_slice(view, line.dim1, rows, both, line.along1);
-    follow_slice(view, line.dim2, columns, both, line.along2);
-    join_dims(view.shard, line.dim1, line.dim2);
+    if (view.has_shard) {
+      take_diagonal(view.shard, within_shard(line, view.held(line.dim1).bounds(),
+                                             view.held(line.dim2).bounds()));
+    }
+    take_diagonal(view.layout, line);
+    take_diagonal(view.model, line);
+    view.strides.take_diagonal(view.layout, line);
   });
 }
 

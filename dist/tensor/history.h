@@ -51,6 +51,9 @@ struct HistoryHashes {
 
 /// What the views of one tensor share on every rank, with a shard or not.
 struct History : HistoryHashes {
+  // Not defaulted, or make_shared() would zero it first, with an instruction that is slow to start.
+  History() {}  // NOLINT(modernize-use-equals-default)
+
   StorageGradSlot grad;
 };
 

@@ -33,6 +33,12 @@ DType outranking(DType strong, DType weak) {
 /// The dtype that PyTorch gives these operands. A number counts only by its kind, and so does a 0-d
 /// tensor beside one with dims.
 DType promoted_dtype(std::string_view op, std::span<const Operand> operands) {
+  bool are_alike = true;
+  for (const Operand& own : operands) {
+    are_alike &= own.number == nullptr && own.dtype == operands[0].dtype;
+  }
+  if (are_alike && !operands.empty() && kind_of(operands[0].dtype) != 0) return operands[0].dtype;
+
   constexpr std::array kByCategory{DType::bool_, DType::int64, DType::float32, DType::complex64};
   // Of numbers, 0-d tensors and other tensors. Bool yields to every dtype.
   std::array by_priority{DType::bool_, DType::bool_, DType::bool_};

@@ -32,7 +32,7 @@ OpSamples reduction_samples(DenseTensor (*draw)(const Dims&)) {
 OpRule reduction_rule(const OpArgs& args, ReduceOp how, bool is_wide) {
   const AnyTensor& x = args.tensor(0);
   check_kind(args.name, x.dtype(), compares(how) ? kOrdered : kAllKinds);
-  const ReducedDims over = reduced_by(args);
+  const ReducedDims over(args.name, x.shape(), args.dims(1));  // A small op feels a search by name.
   if (compares(how) && !is_wide) over.check_not_empty();
   const DType carried = compares(how) ? x.dtype() : sum_dtype_of(x.dtype());
   OpRule rule =
