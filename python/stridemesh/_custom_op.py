@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -61,6 +62,9 @@ class CustomOp:
     def __init__(self, kernel: Function, dims: str, mutates: Sequence[str], **rule: Any) -> None:
         functools.update_wrapper(self, kernel)
         self._kernel, self._name = kernel, kernel.__name__
+        # The collector cannot see that the op holds the kernel's globals. But at exit Python clears
+        # those of a module that is still alive, so that a context among them ends in order.
+        self._module = sys.modules.get(kernel.__module__)
         everything = inspect.signature(kernel).parameters
         self._extras = [name for name, p in everything.items() if self._is_extra(p)]
         self._signature = inspect.Signature(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import stridemesh as sm
 
-from jobs import on_mesh, outputs_of, python
+from jobs import call, on_mesh, python, succeed
 
 VALUES = np.random.default_rng(0).normal(size=(4, 6))
 
@@ -197,15 +197,15 @@ def test_the_peers_of_a_rank_that_leaves_hear_of_its_kernels_error():
             x = sm.distribute(np.arange(4.0), sm.ProcessMesh(ctx, 2), "S0")
             try:
                 picky(x).gather()
-            except (ValueError, sm.CommError) as error:
-                return f"{type(error).__name__}: {error}"
+            except ValueError:
+                assert ctx.rank == 1
+            except sm.CommError as error:
+                print(error, flush=True)
 
         ctx = sm.init(device="cpu", timeout=60)
-        errors = sm.run_threads(2, body, timeout=60) if ctx.world_size == 1 else [body(ctx)]
-        print(*errors, sep="|")
+        sm.run_threads(2, body, timeout=60) if ctx.world_size == 1 else body(ctx)
     """
-    threads = outputs_of(1, *python(source))[0].split("|")
-    for peer, own in (threads, outputs_of(2, *python(source))):
-        assert own.strip() == "ValueError: too large"
-        assert peer.startswith("CommError") and "rank 1 failed in picky" in peer, peer
-        assert "too large" in peer
+    # Under MPI, a context that has failed makes the job's status an error.
+    for heard in (succeed(*python(source)), call(*python(source, ranks=2)).stdout):
+        assert "rank 1 has already finished; earlier, rank 1 failed in picky" in heard
+        assert "ValueError: too large" in heard
