@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs all that needs a GPU, and ends within 10 minutes. One GPU is enough. See docs/gpu.md.
 #
-#   tests/gpu.sh [OPTION]... [job] [bench] [tests] [tiles] [verify] [python] [sanitize]   default: all
+#   tests/gpu.sh [OPTION]... [job] [bench] [tiles] [tests] [verify] [python] [sanitize]   default: all
 #   tests/gpu.sh build     builds it all, and runs nothing
 #   tests/gpu.sh pack      on a machine with a network: puts what a bare host lacks in build-deps/
 #
@@ -128,7 +128,10 @@ step_verify() {
 }
 
 step_bench() {
-  make_targets bench bench || return 0
+  local targets=(bench)
+  # The sweep is one long compilation, which is free while other cores build the benchmark.
+  [[ " ${steps[*]} " != *" tiles "* ]] || targets+=(tile_sweep)
+  make_targets bench "${targets[@]}" || return 0
   local bench=(env PYTHON="$python" STRIDEMESH_BUILD_DIR="$folder" "$root/bench/run.sh" --device cuda)
   # torch.compile takes seconds for each case, so it joins only the named copies, where it is the best
   # peer. The other groups run first and apart, so that a fault of PyTorch's compiler cannot lose them.
@@ -217,13 +220,13 @@ if $emulated; then
   export LD_LIBRARY_PATH
   deadline=${STRIDEMESH_GPU_SECONDS:-3600}
   if [[ -x $venv/bin/python ]]; then : "${PYTHON:=$venv/bin/python}"; fi
-  ((${#steps[@]} > 0)) || steps=(job tests tiles verify python)
+  ((${#steps[@]} > 0)) || steps=(job tiles tests verify python)
   [[ ! " ${steps[*]} " =~ \ (bench|sanitize)\  ]] || refuse "${BASH_REMATCH[1]} needs a real GPU"
 else
   folder=${STRIDEMESH_BUILD_DIR:-$root/build/gpu}
   always_built=() options=(-DSTRIDEMESH_BUILD_BENCH=ON) longest_check=180
   deadline=${STRIDEMESH_GPU_SECONDS:-580}
-  ((${#steps[@]} > 0)) || steps=(job bench tests tiles verify python sanitize)
+  ((${#steps[@]} > 0)) || steps=(job bench tiles tests verify python sanitize)
   if has_gpu; then
     options+=(-DCMAKE_CUDA_ARCHITECTURES=native)
   elif [[ ! ${steps[*]} =~ ^(pack|build| )+$ ]]; then
