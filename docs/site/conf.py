@@ -44,21 +44,23 @@ autodoc_mock_imports = python_reference.MOCKED
 autodoc_preserve_defaults = True
 
 
-def write_pages(folder: str, bodies: dict[str, str]) -> list[str]:
+def write_pages(folder: str, language: str, bodies: dict[str, str]) -> list[str]:
+    """Returns their entries in the navigation, which need not repeat the language."""
     (ROOT / folder).mkdir(exist_ok=True)
+    entries = []
     for name, body in bodies.items():
         topic = TOPICS.get(name) or python_reference.OWN_TOPICS[name]
+        title = f"{language}: {topic['title']}"
         links = ", ".join(f":doc:`/docs/{page}`" for page in topic["manual"])
-        heading = f"{topic['title']}\n{'=' * len(topic['title'])}"
-        (ROOT / folder / f"{name}.rst").write_text(
-            f"{heading}\n\nIn the manual: {links}.\n\n{body}"
-        )
-    return [f"{folder}/{name}" for name in bodies]
+        head = f"{title}\n{'=' * len(title)}\n\n.. highlight:: {language.lower()}\n\n"
+        (ROOT / folder / f"{name}.rst").write_text(f"{head}In the manual: {links}.\n\n{body}")
+        entries.append(f"{topic['title']} </{folder}/{name}>")
+    return entries
 
 
 def append_navigation(page: str, entries: list[str], caption: str = "") -> None:
     options = f":caption: {caption}" if caption else ""
-    lines = ["\n```{toctree}", ":hidden:", options, *(f"/{entry}" for entry in entries), "```\n"]
+    lines = ["\n```{toctree}", ":hidden:", options, *entries, "```\n"]
     with (ROOT / page).open("a") as file:
         file.write("\n".join(lines))
 
@@ -66,8 +68,8 @@ def append_navigation(page: str, entries: list[str], caption: str = "") -> None:
 def add_pages(_: Sphinx) -> None:
     cpp_pages, topic_of = cpp_reference.pages(ROOT, TOPICS)
     python_pages = python_reference.pages(TOPICS, topic_of)
-    append_navigation("docs/api.md", write_pages("cpp", cpp_pages))
-    append_navigation("docs/python.md", write_pages("python-api", python_pages))
+    append_navigation("docs/api.md", write_pages("cpp", "C++", cpp_pages))
+    append_navigation("docs/python.md", write_pages("python-api", "Python", python_pages))
 
     # The README ends with a table of the pages, which gives their order.
     readme = (ROOT / "README.md").read_text()

@@ -145,7 +145,7 @@ def pages(root: Path, topics: dict[str, Any]) -> tuple[dict[str, str], dict[str,
     for path, tree in trees.items():
         ET.ElementTree(tree).write(path, encoding="utf-8")
 
-    bodies = dict.fromkeys(topics, ".. highlight:: cpp\n")
+    bodies = dict.fromkeys(topics, "")
     for name, topic in topics.items():
         for heading, header in topic["cpp"].items():
             bodies[name] += SECTION.format(

@@ -39,7 +39,12 @@ def entry(module: ModuleType, name: str) -> str:
     value = getattr(module, name)
     if not isinstance(value, type):
         return f".. autofunction:: {name}\n\n"
-    text = f".. autoclass:: {name}\n   :members:\n   :undoc-members:\n"
+    # autodoc does not find the signatures of nanobind's constructors.
+    forms = re.findall(r"^__init__\(self(?:, )?(.*)\) -> None", value.__init__.__doc__ or "", re.M)
+    text = f".. autoclass:: {name}" + (f"({forms[0]})" if forms else "")
+    text += "\n   :members:\n   :undoc-members:\n"
+    if len(forms) > 1:
+        text += "   :special-members: __init__\n"
     if value in (sm.DenseTensor, sm.DistTensor):
         ops = [n for n in public_names(value) if hasattr(sm, n) and callable(getattr(value, n))]
         links = ", ".join(f":py:func:`{op} <stridemesh.{op}>`" for op in ops)
@@ -49,7 +54,7 @@ def entry(module: ModuleType, name: str) -> str:
 
 
 def page(module: ModuleType, names: list[str]) -> str:
-    head = f".. highlight:: python\n.. currentmodule:: {module.__name__}\n\n"
+    head = f".. currentmodule:: {module.__name__}\n\n"
     return head + "".join(entry(module, name) for name in names)
 
 
