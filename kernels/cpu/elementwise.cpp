@@ -31,11 +31,7 @@ class MapKernel final : public TileKernel {
     }
     LoopPlan rows = packed;
     merge_loops(rows);
-    const std::int64_t count = rows.loops[0].size;
-    for_each_position(rows, 1, [&](const Pointers& at) {
-      ahead.advance(count * rows.element_bytes[0]);
-      kernel_(at, count);
-    });
+    for_each_stretch(rows, 0, 1, rows.element_bytes[0], ahead, kernel_);
     if (packed.data[0] != tile.data[0]) copy_tile(copy_between(tile, 0, packed, 0), ahead);
   }
 

@@ -6,10 +6,11 @@
 #include <stridemesh/kernels/combine.h>
 #include <stridemesh/kernels/cpu/simd.h>
 
-// The transposes take vectors of one or two 16-byte blocks. Loops that wait for memory need no
-// more.
+// The transposes and the shuffles need vectors whose size is known when they are compiled.
 #define HWY_DISABLED_TARGETS \
-  ((HWY_AVX2 - 1) | HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+  ((HWY_AVX3_DL - 1) | HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+// It can shuffle bytes across a whole vector.
+#define HWY_WANT_AVX3_DL
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "stridemesh/kernels/cpu/simd.cpp"
@@ -20,6 +21,7 @@
 
 #include <stridemesh/kernels/cpu/simd_floats.inc>
 #include <stridemesh/kernels/cpu/simd_moves.inc>
+#include <stridemesh/kernels/cpu/simd_pieces.inc>
 #include <stridemesh/kernels/cpu/simd_transpose.inc>
 
 HWY_BEFORE_NAMESPACE();
@@ -29,6 +31,9 @@ template <int kSize>
 constexpr Moves kMoves{reverse<kSize>, repeat<kSize>, transpose<kSize>, split<kSize>, merge<kSize>};
 
 constexpr SimdRoutines kRoutines{{kMoves<1>, kMoves<2>, kMoves<4>, kMoves<8>, kMoves<16>},
+                                 copy_pieces<>,
+                                 shuffle,
+                                 kShuffleWidths,
                                  stream,
                                  end_streaming,
                                  find_widen,

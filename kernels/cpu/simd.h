@@ -2,23 +2,58 @@
 
 // The inner loops that are written in Highway. No address here needs any alignment.
 
+#include <bit>
+
 #include <stridemesh/kernels/cpu/lookahead.h>
+#include <stridemesh/kernels/cpu/shuffle.h>
 #include <stridemesh/kernels/reduce_op.h>
 
 namespace stridemesh::detail::cpu {
 
 inline constexpr int kMaxPlanes = 4;
 
-/// Element i of input row j goes to element j of output row i. Rows are contiguous, and are given
-/// by their offsets, so that either side may span several dims.
+/// Where the rows of one side of a transpose start. Either `offsets` lists them all, so that they
+/// may span several dims, or they are `stride` apart and it lists as many as a line has elements.
+struct RowStarts {
+  std::int64_t count;
+  const std::int64_t* offsets;
+  std::int64_t stride;  ///< 0 if all are listed.
+
+  /// The rows from `first` on are at these offsets from `first * stride`.
+  const std::int64_t* from(std::int64_t first) const {
+    return stride == 0 ? offsets + first : offsets;
+  }
+  std::int64_t start(std::int64_t row) const { return row * stride + *from(row); }
+};
+
+/// Element i of input row j goes to element j of output row i. Rows are contiguous.
 struct Transpose {
   std::byte* out;
   const std::byte* in;
-  std::span<const std::int64_t> out_rows;
-  std::span<const std::int64_t> in_rows;
+  RowStarts out_rows;
+  RowStarts in_rows;
+  Loop batch;    ///< Steps from one such matrix to the next.
+  bool streams;  ///< Whether to bypass the cache. The output rows are then whole lines.
+};
+
+/// Two loops over pieces that are contiguous on both sides.
+struct Pieces {
+  std::int64_t bytes;
+  Loop inner;
+  Loop outer;
 };
 
 using Planes = std::array<std::byte*, kMaxPlanes>;
+
+/// How many elements apart a stride puts its elements, if split and merge take that. Else 0.
+inline int ways_of(std::int64_t stride, std::int64_t size) {
+  return stride >= 2 * size && stride <= kMaxPlanes * size && stride % size == 0
+             ? static_cast<int>(stride / size)
+             : 0;
+}
+
+/// A call to a routine along a row pays from this many elements.
+inline constexpr std::int64_t kShortestVectorRow = 16;
 
 /// Moves of elements of one size. `out` is contiguous.
 struct Moves {
@@ -56,6 +91,11 @@ struct SimdRoutines {
   /// For elements of 1, 2, 4, 8 and 16 bytes.
   std::array<Moves, 5> moves;
 
+  void (*copy_pieces)(std::byte* out, const std::byte* in, const Pieces& job, Lookahead& ahead);
+  /// Null where there are no vectors.
+  void (*shuffle)(std::byte* out, const std::byte* in, const Shuffle& tables, const Loop& periods);
+  ShuffleWidths shuffle_widths;
+
   /// A memcpy that writes whole cache lines past the cache.
   void (*stream)(std::byte* out, const std::byte* in, std::int64_t bytes, Lookahead& ahead);
   /// Orders this thread's streamed writes before its later ones.
@@ -77,6 +117,10 @@ struct SimdRoutines {
 
 /// The routines for the best instruction set that this CPU has.
 const SimdRoutines& simd();
+
+inline const Moves& moves_of(std::int64_t element_bytes) {
+  return simd().moves[std::countr_zero(static_cast<std::uint64_t>(element_bytes))];
+}
 
 /// That instruction set, such as "AVX2"; "SCALAR" or "EMU128" where there are no vectors.
 const char* simd_name();

@@ -9,6 +9,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Bytes = hn::ScalableTag<std::uint8_t>;
 constexpr std::int64_t kVectorBytes = hn::MaxLanes(Bytes());
 
+/// Shuffles are cheap only within blocks of this many bytes.
+constexpr int kBlockBytes = 16;
+
 /// Elements of 16 bytes take two lanes.
 template <int kSize>
 using LaneOf = hwy::UnsignedFromSize<std::min(kSize, 8)>;
@@ -24,6 +27,16 @@ template <class D>
 HWY_INLINE void store_vector(hn::Vec<D> v, D /*d*/, std::byte* to) {
   const hn::Repartition<std::uint8_t, D> bytes;
   hn::StoreU(hn::BitCast(bytes, v), bytes, reinterpret_cast<std::uint8_t*>(to));
+}
+
+/// With kStreams, `to` is aligned and the vector bypasses the cache.
+template <bool kStreams, class D>
+HWY_INLINE void write_vector(hn::Vec<D> v, D d, std::byte* to) {
+  if constexpr (kStreams) {
+    hn::Stream(v, d, reinterpret_cast<hn::TFromD<D>*>(to));
+  } else {
+    store_vector(v, d, to);
+  }
 }
 #endif
 

@@ -11,8 +11,8 @@ namespace {
 
 /// Runs this long cost no more per byte than longer ones.
 constexpr std::int64_t kLongRun = 2048;
-/// A tile whose runs are all long stops here, so that it stays in the first-level cache.
-constexpr std::int64_t kSmallTile = 8 << 10;
+/// Memory delivers shorter runs so slowly that a tile twice the size is better.
+constexpr std::int64_t kShortRun = 4 * kCacheLine;
 /// Several steps of a shorter stride end up in one run.
 constexpr std::int64_t kShortStride = 4 * kCacheLine;
 
@@ -112,7 +112,7 @@ Footprint footprint_of(const LoopPlan& tile, int operand) {
   return footprint;
 }
 
-LoopPlan first_tile(const LoopPlan& plan, std::int64_t max_bytes) {
+LoopPlan first_tile(const LoopPlan& plan, TileBytes limits) {
   std::array<LoopOrder, kMaxOperands> orders;
   for (int k = 0; k < plan.operands; ++k) orders[k] = order_of(plan, k);
   LoopPlan tile = plan;
@@ -130,10 +130,11 @@ LoopPlan first_tile(const LoopPlan& plan, std::int64_t max_bytes) {
     for (std::size_t d = 0; !next && d < plan.loops.size(); ++d) {
       if (tile.loops[d].size < plan.loops[d].size) next = Growth{d, kLongRun};
     }
-    if (!next || (next->run_bytes >= kLongRun && bytes >= kSmallTile)) break;
+    if (!next || (next->run_bytes >= kLongRun && bytes >= limits.enough)) break;
 
     std::int64_t& extent = tile.loops[next->loop].size;
     const std::int64_t slice_bytes = bytes / extent;
+    const std::int64_t max_bytes = next->run_bytes < kShortRun ? limits.most : limits.usual;
     const std::int64_t grown =
         grown_extent(plan.loops[next->loop], extent, max_bytes / slice_bytes);
     if (grown <= extent) break;

@@ -19,9 +19,16 @@ struct Footprint {
 
 Footprint footprint_of(const LoopPlan& tile, int operand);
 
-/// The first tile of `plan`: the same loops, shortened until each operand takes at most
-/// `max_bytes` of cache, while the runs of all operands stay as long as they can.
-LoopPlan first_tile(const LoopPlan& plan, std::int64_t max_bytes);
+/// How much cache one operand of a tile may take.
+struct TileBytes {
+  std::int64_t enough;  ///< If all runs are long.
+  std::int64_t usual;
+  std::int64_t most;  ///< If some are very short.
+};
+
+/// The first tile of `plan`: the same loops, shortened until each operand is within the limits,
+/// while the runs of all operands stay as long as they can.
+LoopPlan first_tile(const LoopPlan& plan, TileBytes limits);
 
 /// The order in which tiles follow each other, innermost loop first. It continues the shortest
 /// runs that are read: stepping across them would keep hitting the same cache sets.

@@ -21,10 +21,10 @@ constexpr std::int64_t kShortestFollowed = 4096;
 
 std::byte* thread_buffer(int slot) {
   struct alignas(kCacheLine) Buffer {
-    std::array<std::byte, kMaxTileBytes> bytes;
+    std::array<std::byte, 2 * kMaxTileBytes> bytes;
   };
-  thread_local std::array<std::unique_ptr<Buffer>, kMaxOperands + 1> buffers;
-  if (!buffers[slot]) buffers[slot] = std::make_unique<Buffer>();
+  thread_local std::array<std::unique_ptr<Buffer>, kMaxOperands + 2> buffers;
+  if (!buffers[slot]) buffers[slot] = std::make_unique_for_overwrite<Buffer>();
   return buffers[slot]->bytes.data();
 }
 
@@ -40,38 +40,15 @@ std::int64_t contiguous_bytes(const LoopPlan& tile, int operand) {
 
 enum class Writes : std::uint8_t {
   cached,
-  streamed,  ///< Straight from the input of a copy.
+  streamed,  ///< The kernel itself bypasses the cache.
   staged,    ///< The kernel fills a buffer, which is then streamed.
-  buffered,  ///< A copy fills a buffer, which is then written through the cache.
 };
 
-/// A transpose writes to as many rows at once as a line has elements. Whether those rows all fall
-/// in so few sets of the first-level cache that they evict each other.
-bool transposes_into_few_sets(const LoopPlan& tile) {
-  constexpr std::int64_t kWays = 8;
-  constexpr std::int64_t kSets = 64;
-  const std::int64_t size = tile.element_bytes[0];
-  return std::any_of(tile.loops.begin() + 1, tile.loops.end(), [&](const Loop& loop) {
-    return std::abs(loop.strides[1]) == size && loop.size >= kWays && kCacheLine / size >= kWays &&
-           loop.strides[0] % (kWays * kSets * size) == 0;
-  });
-}
-
 Writes choose_writes(const LoopPlan& plan, const LoopPlan& tile, const TileKernel& kernel) {
-  const std::int64_t run = contiguous_bytes(tile, 0);
   const bool in_place = std::count(plan.data.begin(), plan.data.end(), plan.data[0]) > 1;
-  if (run < kShortestStreamed || in_place) return Writes::cached;
-  if (plan.count() * plan.element_bytes[0] < thresholds().stream) {
-    return kernel.is_copy() && transposes_into_few_sets(tile) ? Writes::buffered : Writes::cached;
-  }
-  if (!kernel.is_copy()) return Writes::staged;
-  // Pieces that meet inside a line must be joined in the buffer first.
-  const std::int64_t piece = contiguous_bytes(tile, 1);
-  const bool whole_lines =
-      (reinterpret_cast<std::intptr_t>(plan.data[0]) | piece) % kCacheLine == 0 &&
-      std::all_of(plan.loops.begin() + 1, plan.loops.end(),
-                  [](const Loop& loop) { return loop.strides[0] % kCacheLine == 0; });
-  return piece >= run || whole_lines ? Writes::streamed : Writes::staged;
+  if (in_place || plan.count() * plan.element_bytes[0] < thresholds().stream) return Writes::cached;
+  if (contiguous_bytes(tile, 0) < kShortestStreamed) return Writes::cached;
+  return kernel.can_stream(tile) ? Writes::streamed : Writes::staged;
 }
 
 bool has_short_runs(const LoopPlan& tile) {
@@ -82,28 +59,24 @@ bool has_short_runs(const LoopPlan& tile) {
   return false;
 }
 
-void stream_rows(const LoopPlan& copy, Lookahead& ahead) {
-  const std::int64_t size = copy.element_bytes[0];
-  const Loop& inner = copy.loops[0];
-  const bool has_rows = inner.strides[0] == size && inner.strides[1] == size;
-  const std::int64_t bytes = has_rows ? inner.size * size : size;  // A last tile may be a sliver.
-  const auto stream = simd().stream;
-  for_each_position(copy, has_rows ? 1 : 0,
-                    [&](const Pointers& at) { stream(at[0], at[1], bytes, ahead); });
+TileBytes tile_bytes(bool is_plain) {
+  const std::int64_t cached = thresholds().cached_tile;
+  const std::int64_t usual = std::min(thresholds().tile, kMaxTileBytes);
+  return is_plain ? TileBytes{cached, cached, cached} : TileBytes{usual / 2, usual, 2 * usual};
 }
 
 class TiledJob {
  public:
-  TiledJob(const LoopPlan& plan, const TileKernel& kernel, std::int64_t bytes)
+  TiledJob(const LoopPlan& plan, const TileKernel& kernel, std::int64_t bytes, bool is_plain)
       : plan_(plan),
         kernel_(kernel),
-        full_(first_tile(plan, std::min(thresholds().tile, kMaxTileBytes))),
+        full_(first_tile(plan, tile_bytes(is_plain))),
         order_(tile_order(full_)),
         writes_(choose_writes(plan, full_, kernel)) {
     for (std::size_t d = 0; d < plan.loops.size(); ++d) {
       grid_.push_back(ceil_div(plan.loops[d].size, full_.loops[d].size));
     }
-    if (streams() || (bytes >= thresholds().prefetch && has_short_runs(full_))) {
+    if (streams() || (!is_plain && bytes >= thresholds().prefetch && has_short_runs(full_))) {
       lines_ = lines_of(full_, streams());
     }
   }
@@ -119,23 +92,37 @@ class TiledJob {
       index[d] = rest % grid_[d];
       rest /= grid_[d];
     }
-    const std::int64_t passes = writes_ == Writes::staged || writes_ == Writes::buffered ? 2 : 1;
-    const std::int64_t work = passes * full_.count() * plan_.element_bytes[0];
+    const std::int64_t work = full_.count() * plan_.element_bytes[0];
+    WriteBehind behind;
+    WriteBehind* const staged = writes_ == Writes::staged ? &behind : nullptr;
     for (std::int64_t t = begin; t < end && !interruption.is_due(); ++t) {
       const LoopPlan tile = tile_at(index);
       for (const std::size_t d : order_) {
         if (++index[d] < grid_[d]) break;
         index[d] = 0;
       }
-      Lookahead ahead = t + 1 < end ? Lookahead(lines_, origin_at(index), work) : Lookahead();
-      run_tile(tile, ahead);
+      Lookahead ahead =
+          t + 1 < end ? Lookahead(lines_, origin_at(index), work, staged) : Lookahead();
+      switch (writes_) {
+        case Writes::cached:
+          kernel_.run(tile, ahead);
+          break;
+        case Writes::streamed:
+          kernel_.stream(tile, ahead);
+          break;
+        case Writes::staged:
+          behind.start(stage(tile, thread_buffer(kMaxOperands + static_cast<int>(t % 2)), ahead));
+          break;
+      }
       ahead.finish();
     }
-    if (streams()) simd().end_streaming();
+    if (!streams()) return;
+    behind.finish();
+    simd().end_streaming();
   }
 
  private:
-  bool streams() const { return writes_ == Writes::streamed || writes_ == Writes::staged; }
+  bool streams() const { return writes_ != Writes::cached; }
 
   Pointers origin_at(const Dims& index) const {
     Pointers at = plan_.data;
@@ -154,16 +141,14 @@ class TiledJob {
     return tile;
   }
 
-  void run_tile(const LoopPlan& tile, Lookahead& ahead) const {
-    if (writes_ == Writes::cached) return kernel_.run(tile, ahead);
-    if (writes_ == Writes::streamed) return stream_rows(tile, ahead);
+  /// Computes the tile into `buffer`, and returns the copy from there to its place.
+  LoopPlan stage(const LoopPlan& tile, std::byte* buffer, Lookahead& ahead) const {
     LoopPlan staged = tile;
-    move_to_buffer(staged, 0, thread_buffer(kMaxOperands));
-    const LoopPlan flush = copy_between(tile, 0, staged, 0);
+    move_to_buffer(staged, 0, buffer);
+    LoopPlan flush = copy_between(tile, 0, staged, 0);
     merge_loops(staged);
     kernel_.run(staged, ahead);
-    if (writes_ == Writes::buffered) return kernel_.run(flush, ahead);
-    stream_rows(flush, ahead);
+    return flush;
   }
 
   const LoopPlan& plan_;
@@ -192,11 +177,13 @@ void run_tiled(const LoopPlan& plan, const TileKernel& kernel) {
   const std::int64_t bytes =
       plan.count() * *std::max_element(plan.element_bytes.begin(), plan.element_bytes.end());
   if (bytes == 0) return;
-  if (bytes <= std::min(thresholds().tile, kMaxTileBytes)) {
-    Lookahead none;
-    return kernel.run(plan, none);
-  }
-  const TiledJob job(plan, kernel, bytes);
+  Lookahead none;
+  if (bytes <= std::min(thresholds().tile, kMaxTileBytes)) return kernel.run(plan, none);
+  // While the work fits the last cache, small tiles and prefetches cost such a kernel more than
+  // they save.
+  const bool is_plain = bytes < thresholds().stream && kernel.touches_lines_once(plan);
+  if (is_plain && bytes <= thresholds().cached_tile) return kernel.run(plan, none);
+  const TiledJob job(plan, kernel, bytes, is_plain);
   const int threads = threads_for(bytes);
   Interruption interruption;
   for_each_task(threads, threads, interruption,

@@ -11,10 +11,11 @@ inline constexpr std::int64_t kMaxTileBytes = 64 << 10;
 
 /// Sizes in bytes at which the method changes.
 struct Thresholds {
-  std::int64_t tile = kMaxTileBytes;  ///< Of one operand in one tile.
-  std::int64_t prefetch = 256 << 10;  ///< Smaller work is likely to be in cache.
-  std::int64_t stream = 8 << 20;      ///< Larger outputs bypass the cache.
-  std::int64_t per_thread = 2 << 20;  ///< The least work that pays for waking a thread.
+  std::int64_t tile = kMaxTileBytes;     ///< Of one operand in a usual tile.
+  std::int64_t cached_tile = 512 << 10;  ///< The same where each line is touched once.
+  std::int64_t prefetch = 256 << 10;     ///< Smaller work is likely to be in cache.
+  std::int64_t stream = 8 << 20;         ///< Larger outputs bypass the cache.
+  std::int64_t per_thread = 2 << 20;     ///< The least work that pays for waking a thread.
 };
 
 /// Tests lower them, to reach every path with small tensors. Not thread-safe.
@@ -28,8 +29,13 @@ class TileKernel {
   virtual ~TileKernel() = default;
   /// Computes a tile, whose loops are merged, and reports progress to `ahead`.
   virtual void run(const LoopPlan& tile, Lookahead& ahead) const = 0;
-  /// Whether the output is operand 1, byte for byte.
-  virtual bool is_copy() const { return false; }
+  /// Whether it needs no buffer, and finishes with each cache line at once, so that tiles of any
+  /// size suit it.
+  virtual bool touches_lines_once(const LoopPlan& /*plan*/) const { return false; }
+  /// Whether stream() can write this tile past the cache, in whole lines and with no buffer.
+  virtual bool can_stream(const LoopPlan& /*tile*/) const { return false; }
+  /// As run(), but past the cache where that can be.
+  virtual void stream(const LoopPlan& tile, Lookahead& ahead) const { run(tile, ahead); }
 };
 
 void run_tiled(const LoopPlan& plan, const TileKernel& kernel);

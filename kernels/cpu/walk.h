@@ -34,21 +34,30 @@ inline void step(Pointers& at, const Loop& loop, std::int64_t count) {
   for (int k = 0; k < kMaxOperands; ++k) at[k] += count * loop.strides[k];
 }
 
+using Position = std::array<std::int64_t, kMaxDims + 1>;
+
+/// Steps `index` and `at` on in the loops from `first` outwards. After the last position it goes
+/// back to the first, and returns false.
+inline bool next_position(const LoopPlan& plan, std::size_t first, Position& index, Pointers& at) {
+  for (std::size_t d = first; d < plan.loops.size(); ++d) {
+    if (++index[d] < plan.loops[d].size) {
+      step(at, plan.loops[d], 1);
+      return true;
+    }
+    step(at, plan.loops[d], 1 - index[d]);
+    index[d] = 0;
+  }
+  return false;
+}
+
 /// Calls `visit(pointers)` at each position of the loops from `first` outwards.
 template <class Visit>
 void for_each_position(const LoopPlan& plan, std::size_t first, const Visit& visit) {
-  std::array<std::int64_t, kMaxDims + 1> index{};
+  Position index{};
   Pointers at = plan.data;
-  for (;;) {
+  do {
     visit(at);
-    std::size_t d = first;
-    for (; d < plan.loops.size() && ++index[d] == plan.loops[d].size; ++d) {
-      step(at, plan.loops[d], 1 - index[d]);
-      index[d] = 0;
-    }
-    if (d >= plan.loops.size()) return;
-    step(at, plan.loops[d], 1);
-  }
+  } while (next_position(plan, first, index, at));
 }
 
 }  // namespace stridemesh::detail::cpu

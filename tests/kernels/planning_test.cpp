@@ -45,7 +45,7 @@ TEST(CpuKernels, TilesHaveLongRunsOnBothSides) {
        {transpose(empty({1000, 3000}, DType::uint8)), transpose(empty({7, 9, 8, 6, 9, 10})),
         transpose(empty({90000, 3}))}) {
     const detail::LoopPlan tile = detail::cpu::first_tile(
-        detail::plan_loops(std::array{empty(x.shape(), x.dtype()), x}), kBytes);
+        detail::plan_loops(std::array{empty(x.shape(), x.dtype()), x}), {kBytes, kBytes, kBytes});
     EXPECT_LE(tile.count() * element_size(x.dtype()), kBytes);
     for (const int operand : {0, 1}) {
       EXPECT_GE(detail::cpu::footprint_of(tile, operand).run_bytes, 128) << to_string(x);

@@ -140,7 +140,7 @@ void for_each_engine(Device device, const std::function<void(Random&)>& body) {
   using detail::cpu::Thresholds;
   const Thresholds usual;
   const Thresholds streamed{.tile = 4096, .prefetch = 0, .stream = 0, .per_thread = 32 << 10};
-  const Thresholds tiled{.tile = 512, .prefetch = 0};
+  const Thresholds tiled{.tile = 512, .cached_tile = 4096, .prefetch = 0};
   for (const Thresholds& limits : {usual, streamed, tiled}) {
     SCOPED_TRACE(detail::concat("tiles of ", limits.tile, " bytes"));
     detail::cpu::thresholds() = limits;
