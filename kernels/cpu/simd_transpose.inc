@@ -44,7 +44,7 @@ HWY_INLINE void transpose_blocks([[maybe_unused]] D d, std::array<hn::Vec<D>, kB
 /// Transposes a square with rows of kRowBytes. A row is kParts vectors of kBlocks blocks.
 template <int kSize, int kRowBytes, bool kStreams>
 HWY_INLINE void transpose_square(std::byte* out, const std::int64_t* out_rows, const std::byte* in,
-                                 const std::int64_t* in_rows) {
+                                 const std::int64_t* in_rows, Lookahead& ahead) {
   constexpr int kBytes = std::min<int>(kRowBytes, kVectorBytes);
   constexpr int kParts = kRowBytes / kBytes;
   constexpr int kBlocks = std::max(kBytes / kBlockBytes, 1);
@@ -52,9 +52,15 @@ HWY_INLINE void transpose_square(std::byte* out, const std::int64_t* out_rows, c
   const hn::FixedTag<LaneOf<kSize>, kBytes / sizeof(LaneOf<kSize>)> d;
   using Vector = hn::Vec<decltype(d)>;
 
+  // The prefetches of a large square, all at once, would stall its loads.
+  constexpr int kSquareBytes = kRowBytes * kRowBytes / kSize;
+  constexpr bool kIsLarge = kSquareBytes > 1024;
+  if (!kIsLarge) ahead.advance(kSquareBytes);
+
   std::array<std::array<std::array<Vector, kSide>, kParts>, kParts * kBlocks> bands;
   HWY_UNROLL(4)
   for (int band = 0; band < kParts * kBlocks; ++band) {
+    if (kIsLarge) ahead.advance(kSquareBytes / 2 / (kParts * kBlocks));
     HWY_UNROLL(4)
     for (int part = 0; part < kParts; ++part) {
       HWY_UNROLL(16)
@@ -68,6 +74,7 @@ HWY_INLINE void transpose_square(std::byte* out, const std::int64_t* out_rows, c
   for (int part = 0; part < kParts; ++part) {
     HWY_UNROLL(4)
     for (int i = 0; i < kSide; ++i) {
+      if (kIsLarge && i % 4 == 0) ahead.advance(kSquareBytes / 2 / (kParts * kSide / 4));
       std::array<std::array<Vector, kBlocks>, kParts> rows;
       HWY_UNROLL(4)
       for (int p = 0; p < kParts; ++p) {
@@ -156,12 +163,12 @@ HWY_NOINLINE void transpose_patches(const Transpose& whole, Lookahead& ahead) {
       const std::byte* const in = job.in + matrix * job.batch.strides[1] + column * kSize;
       const std::int64_t* const out_rows = job.out_rows.from(column);
       for (std::int64_t row = 0, down = second_row;; down += kDown) {
-        ahead.advance(kAcross * kOutBytes);
         std::byte* const to = out + row * kSize;
         const std::byte* const from = in + row * job.in_rows.stride;
         if constexpr (kOutBytes == kInBytes) {
-          transpose_square<kSize, kOutBytes, kStreams>(to, out_rows, from, job.in_rows.from(row));
+          transpose_square<kSize, kOutBytes, kStreams>(to, out_rows, from, job.in_rows.from(row), ahead);
         } else {
+          ahead.advance(kAcross * kOutBytes);
           transpose_strip<kSize, kInBytes == kBlockBytes>(to, out_rows, from,
                                                           job.in_rows.from(row));
         }

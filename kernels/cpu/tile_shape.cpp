@@ -12,7 +12,7 @@ namespace {
 /// Runs this long cost no more per byte than longer ones.
 constexpr std::int64_t kLongRun = 2048;
 /// Memory delivers shorter runs so slowly that a tile twice the size is better.
-constexpr std::int64_t kShortRun = 4 * kCacheLine;
+constexpr std::int64_t kShortRun = 8 * kCacheLine;
 /// Several steps of a shorter stride end up in one run.
 constexpr std::int64_t kShortStride = 4 * kCacheLine;
 

@@ -111,10 +111,13 @@ void copy_transposed(const LoopPlan& tile, CopyPlan& plan, bool streams, Lookahe
     grew = (in_first ? in_rows : out_rows).absorb_loop(plan) ||
            (in_first ? out_rows : in_rows).absorb_loop(plan);
   }
-  // A row of a patch takes about as long as two windows of a shuffle.
-  const auto side = std::bit_floor<std::uint64_t>(std::min(in_rows.count(), out_rows.count()));
-  const std::int64_t row_bytes = static_cast<std::int64_t>(side) * size;
-  if (row_bytes < kCacheLine && try_shuffle(tile, ceil_div(row_bytes, 2), ahead)) return;
+  // The shorter side's rows take about as long as two windows of a shuffle each, or as one where
+  // the other side fills vectors.
+  const std::int64_t shorter = std::min(in_rows.count(), out_rows.count()) * size;
+  const std::int64_t longer = std::max(in_rows.count(), out_rows.count()) * size;
+  const auto row_bytes = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(shorter));
+  const std::int64_t windows = shorter >= 16 && longer >= kCacheLine ? 1 : 2;
+  if (shorter < kCacheLine && try_shuffle(tile, ceil_div(row_bytes, windows), ahead)) return;
 
   Transpose job{{}, {}, out_rows.starts(), in_rows.starts(), loop_or_unit(plan, 0), streams};
   const auto transpose = moves_of(size).transpose;
