@@ -1,9 +1,9 @@
-"""Strided copies beside a memcpy of the same traffic."""
+"""Strided copies beside the fastest plain copy of the same traffic."""
 
 import functools
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,14 @@ import numpy as np
 import stridemesh as sm
 from numpy.lib.stride_tricks import sliding_window_view
 
+import jax_peer
 from memory import (
     Buffer,
     Layout,
     TorchTensor,
     compiled,
     device_timer,
-    memcpy,
+    fastest_copy,
     numpy_dtype,
     set_threads,
     torch,
@@ -32,6 +33,8 @@ class Case:
     name: str
     view: Layout
     writes_view: bool = False
+    recipe: tuple[Sequence[int], Callable[[Any], Any]] | None = None
+    """The base's shape and the function that takes the view, for JAX, which has no strides."""
 
 
 def permuted(*order: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -85,7 +88,8 @@ def listed_cases(settings: Settings, listed: list[Any], writes_view: bool) -> li
         longest = shape.index(max(shape[:-1]))
         shape[longest] = settings.shrunk(shape[longest])
         if not (writes_view and view is windows):
-            cases.append(Case(name, Layout.of(dtype, shape, view), writes_view))
+            recipe = None if writes_view or view is windows else (shape, view)
+            cases.append(Case(name, Layout.of(dtype, shape, view), writes_view, recipe))
     return cases
 
 
@@ -125,8 +129,8 @@ class Workbench:
         self.output = Buffer(settings, nbytes)
         self.expected = Buffer(settings, nbytes)
 
-    def measure(self, case: Case, in_full: bool) -> dict[str, float]:
-        """`in_full` adds two threads and torch.compile."""
+    def measure(self, case: Case, in_full: bool, two_threads: bool) -> dict[str, float]:
+        """`in_full` adds the peers that compile."""
         dense = Layout.of(case.view.dtype, case.view.shape)
         to, origin = (case.view, dense) if case.writes_view else (dense, case.view)
         flips = case.view.flipped_dims
@@ -137,14 +141,19 @@ class Workbench:
         def torch_arguments(target: Buffer) -> tuple[Any, Any, list[int]]:
             return target.torch(to.unflipped()), self.input.torch(origin.unflipped()), flips
 
-        # A memcpy reads and writes each of its bytes.
-        baseline = memcpy(self.output, self.input, (origin.line_bytes() + to.nbytes) // 2)
+        # A plain copy reads and writes each of its bytes.
+        nbytes = (origin.line_bytes() + to.nbytes) // 2
+        baseline = fastest_copy(self.settings, self.output, self.input, nbytes)
         ours = functools.partial(sm.copy_, self.output.ours(to), self.input.ours(origin))
         rivals: dict[str, Work] = {BASELINE: baseline, OURS: ours}
         if self.input.on_host:
-            if in_full and not self.settings.thread_time:
+            if two_threads and not self.settings.thread_time:
                 rivals[TWO_THREADS] = functools.partial(on_two_threads, ours)
             rivals["NumPy"] = with_numpy(self.output)
+            if in_full and case.recipe and jax_peer.is_wanted(self.settings):
+                shape, view = case.recipe
+                base = self.input.numpy(Layout.of(case.view.dtype, shape))
+                rivals["JAX"] = jax_peer.copy_of_view(base, view)
         if torch and not flips:  # Without negative strides, it would copy twice.
             rivals["PyTorch"] = functools.partial(torch_copy, *torch_arguments(self.output))
         if torch and in_full and self.settings.compile:
@@ -156,17 +165,19 @@ class Workbench:
             with_numpy(self.expected)()
         else:
             torch_copy(*torch_arguments(self.expected))
-        timer = device_timer(self.settings)
+        timer = device_timer(self.settings, nbytes)
         timer.once(ours)
         check((self.output.words == self.expected.words).all(), case.name)
         return timer.medians(rivals)
 
 
-def measure_all(settings: Settings, cases: list[Case], in_full: bool = False) -> Table:
+def measure_all(
+    settings: Settings, cases: list[Case], in_full: bool = False, two_threads: bool = False
+) -> Table:
     bench = Workbench(settings, cases)
     table = Table()
     for case in cases:
-        table.seconds[case.name] = bench.measure(case, in_full)
+        table.seconds[case.name] = bench.measure(case, in_full, two_threads)
         table.rows.append({"Case": case.name, **scores(table.seconds[case.name])})
     return table
 
@@ -187,9 +198,7 @@ def add_median_goal(settings: Settings, table: Table) -> None:
     table.at_least(bound, goal, statistics.median(our_scores(table)))
 
 
-def read(settings: Settings) -> Table:
-    table = measure_all(settings, listed_cases(settings, NAMED, False), in_full=True)
-    add_score_goals(settings, table)
+def add_peer_goal(table: Table) -> None:
     shares = [
         (taken / seconds[OURS], case)
         for case, seconds in table.seconds.items()
@@ -198,6 +207,13 @@ def read(settings: Settings) -> Table:
     ]
     share, case = min(shares)
     table.at_least(0.95, f"Lowest speed relative to the best peer ({case})", share)
+
+
+def read(settings: Settings) -> Table:
+    cases = listed_cases(settings, NAMED, False)
+    table = measure_all(settings, cases, in_full=True, two_threads=True)
+    add_score_goals(settings, table)
+    add_peer_goal(table)
     if TWO_THREADS in table.rows[0]:
         speedup = min(seconds[OURS] / seconds[TWO_THREADS] for seconds in table.seconds.values())
         table.at_least(1, "Lowest speedup of two threads", speedup)

@@ -1,5 +1,6 @@
 // What no transfer between two ranks can beat: each byte is copied once, by a plan made before,
-// from a shared mapping, between two spin barriers. bench/limit.py loads it.
+// from a shared mapping, between two spin barriers. bench/limit.py loads it, and bench/memory.py
+// takes its streaming copy.
 
 #include <algorithm>
 #include <atomic>
@@ -93,6 +94,11 @@ extern "C" void limit_barrier(const void* address) {
       std::this_thread::yield();
     }
   }
+}
+
+extern "C" void limit_stream(std::byte* target, const std::byte* source, std::size_t bytes) {
+  const Rows row{target, source, 1, bytes, 0, 0};
+  copy_with_streams({&row, 1});
 }
 
 extern "C" void limit_run(const void* address) {

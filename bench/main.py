@@ -20,6 +20,7 @@ from timing import Settings, Table
 # Each group's module and function.
 ON_ONE_RANK = {
     "read": ("copies", "read"),
+    **{f"classes-{size}": ("copy_classes", size) for size in ("large", "medium", "small")},
     "write": ("copies", "write"),
     "random": ("copies", "random_layouts"),
     "pack": ("copies", "pack"),

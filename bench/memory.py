@@ -122,15 +122,31 @@ def memcpy(target: Buffer, source: Buffer, nbytes: int) -> Work:
     return functools.partial(to.copy_, origin)
 
 
+def fastest_copy(settings: Settings, target: Buffer, source: Buffer, nbytes: int) -> Work:
+    """`memcpy`, or a copy that bypasses the cache: on some CPUs that is nearly twice as fast."""
+    plain = memcpy(target, source, nbytes)
+    if not target.on_host:
+        return plain
+    stream = ctypes.PyDLL(str(settings.programs.parent / "bench" / "liblimit.so")).limit_stream
+    stream.restype = None
+    arguments = map(ctypes.c_size_t, (target.words.ctypes.data, source.words.ctypes.data, nbytes))
+    copies: dict[str, Work] = {"memcpy": plain, "stream": functools.partial(stream, *arguments)}
+    seconds = device_timer(settings, nbytes).medians(copies)
+    return copies[min(seconds, key=seconds.__getitem__)]
+
+
 def compiled(function: Callable[..., object], *tensors: object) -> Work:
     torch.compiler.reset()
     return functools.partial(torch.compile(function, dynamic=False), *tensors)
 
 
-def device_timer(settings: Settings) -> Timer:
+def device_timer(settings: Settings, nbytes: int | None = None) -> Timer:
+    """Work on few enough bytes is repeated within a sample, so that it finds them in the cache."""
     samples = 3 if settings.quick else 9
     if settings.device == "cpu":
-        return Timer(samples, clock=time.thread_time if settings.thread_time else time.perf_counter)
+        calls = 1 if nbytes is None or settings.quick else max(64 * MIB // nbytes, 1)
+        clock = time.thread_time if settings.thread_time else time.perf_counter
+        return Timer(samples, calls, clock=clock)
     return Timer(samples, calls=10, before=torch.cuda.synchronize, after=torch.cuda.synchronize)
 
 

@@ -23,6 +23,7 @@ def _speedups_by_layer(rows: list[Row]) -> list[Row]:
 
 
 OURS = ("stridemesh",)
+COPY_PEERS = ("NumPy", "PyTorch", "torch.compile", "JAX")
 LIMIT = "time relative to the limit (shorter is better)"
 TRANSFERS = ("Transfer", "copy_state_dict_", "reshard_into")
 MODELS = {
@@ -41,9 +42,18 @@ CHARTS = {
     "read": Chart(
         "Strided copies: speed relative to the baseline (longer is better)",
         OURS,
-        ("NumPy", "PyTorch", "torch.compile"),
+        COPY_PEERS,
         one="the baseline",
     ),
+    **{
+        f"classes-{group}": Chart(
+            f"Copies of {size}: speed relative to the baseline (longer is better)",
+            OURS,
+            COPY_PEERS,
+            one="the baseline",
+        )
+        for group, size in [("large", "100 MiB"), ("medium", "5 MiB"), ("small", "400 KiB")]
+    },
     "indexing": Chart(
         "Indexing and elementwise ops: speed relative to the baseline (longer is better)",
         OURS,

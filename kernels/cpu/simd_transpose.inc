@@ -166,7 +166,8 @@ HWY_NOINLINE void transpose_patches(const Transpose& whole, Lookahead& ahead) {
         std::byte* const to = out + row * kSize;
         const std::byte* const from = in + row * job.in_rows.stride;
         if constexpr (kOutBytes == kInBytes) {
-          transpose_square<kSize, kOutBytes, kStreams>(to, out_rows, from, job.in_rows.from(row), ahead);
+          transpose_square<kSize, kOutBytes, kStreams>(to, out_rows, from, job.in_rows.from(row),
+                                                       ahead);
         } else {
           ahead.advance(kAcross * kOutBytes);
           transpose_strip<kSize, kInBytes == kBlockBytes>(to, out_rows, from,

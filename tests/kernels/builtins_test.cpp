@@ -1,5 +1,6 @@
 // The built-in kernels against plain index loops.
 
+#include <algorithm>
 #include <cmath>
 #include <complex>
 #include <cstring>
@@ -73,6 +74,55 @@ TEST_P(Builtins, CopyBetweenPlanesAndPackedGroups) {
           ASSERT_TRUE(copies_right(packed, planes(), device()));
         }
       }
+    }
+  });
+}
+
+/// Up to three short dims, which may be trimmed, flipped and permuted, inside a long one.
+DenseTensor fine_pattern(Random& random, const DenseTensor& elements) {
+  Dims shape{1};
+  const std::int64_t longest = random.one_in(2) ? 5 : 20;
+  for (std::int64_t n = random.between(1, 3); n > 0; --n) {
+    shape.push_back(random.between(2, shape.product() > 40 ? 3 : longest));
+  }
+  shape[0] = elements.numel() / shape.product();
+  const std::int64_t start = random.one_in(2) ? 0 : elements.numel() - shape.product();
+  DenseTensor x = view(narrow(elements, 0, start, shape.product()), shape);
+  for (int d = 0; d < x.ndim(); ++d) {
+    if (random.one_in(6)) x = narrow(x, d, random.between(0, 1), x.shape()[d] - 1);
+    if (random.one_in(5)) x = flip(x, {d});
+  }
+  Dims order = random.permutation(x.ndim());
+  if (!random.one_in(3)) std::iter_swap(order.begin(), std::ranges::find(order, 0));
+  return permute(x, order);
+}
+
+constexpr std::array kOneOfEachSize{DType::uint8, DType::int16, DType::float32, DType::int64,
+                                    DType::complex128};
+
+TEST_P(Builtins, CopyPatternsFinerThanAVector) {
+  for_each_engine(device(), [](Random& random) {
+    for (int i = 0; i < 60; ++i) {
+      const DType dtype = kOneOfEachSize[i % kOneOfEachSize.size()];
+      const DenseTensor x =
+          fine_pattern(random, random_bytes(random, {random.between(3000, 6000)}, dtype));
+      ASSERT_TRUE(copies_right(random_bytes(random, x.shape(), dtype), x, device()));
+      ASSERT_TRUE(copies_right(x, random_bytes(random, x.shape(), dtype), device()));
+    }
+  });
+}
+
+TEST_P(Builtins, TransposeIntoRowsThatStartAlikeWithinALine) {
+  for_each_engine(device(), [](Random& random) {
+    for (const DType dtype : kOneOfEachSize) {
+      const std::int64_t line = 64 / element_size(dtype);
+      const std::int64_t rows = random.between(line, line + 9);
+      const std::int64_t width = random.between(16 * line, 17 * line);
+      const DenseTensor out =
+          narrow(random_bytes(random, {rows, 18 * line}, dtype), 1, random.between(0, line), width);
+      DenseTensor in = transpose(random_bytes(random, {width, rows}, dtype));
+      if (random.one_in(2)) in = flip(in, {random.between(0, 1)});
+      ASSERT_TRUE(copies_right(out, in, device()));
     }
   });
 }
@@ -281,6 +331,27 @@ TEST(CpuKernels, ReadNothingOutsideTheView) {
         // Whole vectors that end at the last element, or start at the first.
         const DenseTensor x = all[Slice(step > 0 ? -63 * step - 1 : -63 * step, {}, step)];
         EXPECT_EQ(to_vector<std::uint8_t>(clone(x)), std::vector<std::uint8_t>(64, 1));
+      }
+    }
+  });
+}
+
+TEST(CpuKernels, ShuffleNothingOutsideTheView) {
+  constexpr std::int64_t kBytes = 1 << 16;
+  Random random(4);
+  const DenseTensor bytes =
+      copy_(untouched_bytes(kBytes), random_bytes(random, {kBytes}, DType::uint8));
+  for_each_simd_target([&] {
+    for (int i = 0; i < 40; ++i) {
+      const DType dtype = kOneOfEachSize[i % kOneOfEachSize.size()];
+      const DenseTensor all = view(bytes, dtype);
+      const DenseTensor x =
+          fine_pattern(random, narrow(all, 0, random.one_in(2) ? 0 : all.numel() - 3000, 3000));
+      const DenseTensor copied = copy_(empty(x.shape(), dtype), x);
+      const Positions from = positions_of(x);
+      for (std::int64_t k = 0; k < std::ssize(from); ++k) {
+        ASSERT_EQ(std::memcmp(element_at(copied, k), element_at(x, from[k]), element_size(dtype)),
+                  0);
       }
     }
   });
