@@ -23,7 +23,7 @@ void copy_pieces(LoopPlan& plan, Lookahead& ahead) {
     const auto shorter = [](const Loop& a, const Loop& b) { return a.size < b.size; };
     std::swap(plan.loops[0], *std::max_element(plan.loops.begin(), plan.loops.end(), shorter));
   }
-  const Pieces pieces{bytes, plan.loops[0], loop_or_unit(plan, 1)};
+  const PieceLoops pieces{bytes, plan.loops[0], loop_or_unit(plan, 1)};
   const auto copy = simd().copy_pieces;
   for_each_position(plan, 2, [&](const Pointers& at) { copy(at[0], at[1], pieces, ahead); });
 }

@@ -36,6 +36,23 @@ void append_lines(LineList& lines, const LoopPlan& tile, int operand, bool ends_
 
 }  // namespace
 
+void Lookahead::keep_pace(std::int64_t bytes) {
+  owed_ += bytes * rate_;
+  const std::int64_t left = end_ - line_;
+  fetch(owed_ >> kFractionBits < left ? owed_ >> kFractionBits : left);
+  owed_ &= (1 << kFractionBits) - 1;
+  if (behind_ != nullptr) behind_->advance(bytes);
+}
+
+void Lookahead::fetch(std::int64_t count) {
+  for (const std::uintptr_t entry : std::span(line_, static_cast<std::size_t>(count))) {
+    // An integer, because past a short last tile the address may lie outside the tensor.
+    const auto address = reinterpret_cast<std::uintptr_t>(next_[entry % kMaxOperands]) + entry;
+    __builtin_prefetch(reinterpret_cast<void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  }
+  line_ += count;
+}
+
 LineList lines_of(const LoopPlan& tile, bool streamed) {
   LineList lines;
   for (int k = 1; k < tile.operands; ++k) append_lines(lines, tile, k, false);

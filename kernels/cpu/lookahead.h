@@ -36,12 +36,7 @@ class Lookahead {
 
   /// Reports that `bytes` were written.
   void advance(std::int64_t bytes) {
-    if (!is_active()) return;
-    owed_ += bytes * rate_;
-    const std::int64_t left = end_ - line_;
-    fetch(owed_ >> kFractionBits < left ? owed_ >> kFractionBits : left);
-    owed_ &= (1 << kFractionBits) - 1;
-    if (behind_ != nullptr) behind_->advance(bytes);
+    if (is_active()) keep_pace(bytes);
   }
 
   void finish() { fetch(end_ - line_); }
@@ -49,14 +44,8 @@ class Lookahead {
  private:
   static constexpr int kFractionBits = 16;
 
-  void fetch(std::int64_t count) {
-    for (const std::uintptr_t entry : std::span(line_, static_cast<std::size_t>(count))) {
-      // An integer, because past a short last tile the address may lie outside the tensor.
-      const auto address = reinterpret_cast<std::uintptr_t>(next_[entry % kMaxOperands]) + entry;
-      __builtin_prefetch(reinterpret_cast<void*>(address));  // NOLINT(performance-no-int-to-ptr)
-    }
-    line_ += count;
-  }
+  void keep_pace(std::int64_t bytes);
+  void fetch(std::int64_t count);
 
   const std::uintptr_t* line_ = nullptr;
   const std::uintptr_t* end_ = nullptr;

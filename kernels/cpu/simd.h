@@ -37,7 +37,7 @@ struct Transpose {
 };
 
 /// Two loops over pieces that are contiguous on both sides.
-struct Pieces {
+struct PieceLoops {
   std::int64_t bytes;
   Loop inner;
   Loop outer;
@@ -91,7 +91,7 @@ struct SimdRoutines {
   /// For elements of 1, 2, 4, 8 and 16 bytes.
   std::array<Moves, 5> moves;
 
-  void (*copy_pieces)(std::byte* out, const std::byte* in, const Pieces& job, Lookahead& ahead);
+  void (*copy_pieces)(std::byte* out, const std::byte* in, const PieceLoops& job, Lookahead& ahead);
   /// Null where there are no vectors.
   void (*shuffle)(std::byte* out, const std::byte* in, const Shuffle& tables, const Loop& periods);
   ShuffleWidths shuffle_widths;

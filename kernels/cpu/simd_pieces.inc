@@ -20,7 +20,7 @@ HWY_INLINE void move_bytes(std::byte* to, const std::byte* from) {
 /// Copies pieces of kWidth bytes or, with kMore, of more than that: then the last move overlaps.
 /// Only pieces of a line or more may take more than two moves.
 template <int kWidth, bool kMore>
-void copy_pieces_of(std::byte* out, const std::byte* in, const Pieces job, Lookahead& ahead) {
+void copy_pieces_of(std::byte* out, const std::byte* in, const PieceLoops job, Lookahead& ahead) {
   const std::int64_t last = job.bytes - kWidth;
   for (std::int64_t row = 0; row < job.outer.size; ++row) {
     ahead.advance(job.inner.size * job.bytes);
@@ -43,7 +43,7 @@ void copy_pieces_of(std::byte* out, const std::byte* in, const Pieces job, Looka
 }
 
 template <int kWidth = kCacheLine>
-void copy_pieces(std::byte* out, const std::byte* in, const Pieces& job, Lookahead& ahead) {
+void copy_pieces(std::byte* out, const std::byte* in, const PieceLoops& job, Lookahead& ahead) {
   if (job.bytes == kWidth) return copy_pieces_of<kWidth, false>(out, in, job, ahead);
   if constexpr (kWidth > 1) {
     if (job.bytes > kWidth) return copy_pieces_of<kWidth, true>(out, in, job, ahead);
