@@ -1,21 +1,37 @@
 """Switches the recording of ops for autograd, on one thread."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ._core import _bridge, is_grad_enabled
 
+# Importing `typing` would be felt in the package's import time.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import ParamSpec, TypeVar
+
+    _P = ParamSpec("_P")
+    _R = TypeVar("_R")
+
 
 @contextlib.contextmanager
-def set_grad_enabled(enabled: bool) -> Iterator[None]:
+def _grad_mode(enabled: bool) -> Iterator[None]:
+    before = is_grad_enabled()
+    _bridge.set_grad_enabled(enabled)
+    try:
+        yield
+    finally:
+        _bridge.set_grad_enabled(before)
+
+
+class set_grad_enabled:
     """Switches the recording of ops for autograd on or off, on the calling thread.
+
+    As in PyTorch, the call itself does so. As a context manager or a decorator, it puts the
+    earlier setting back at the end.
 
     Args:
         enabled: Whether ops are recorded.
-
-    Returns:
-        A context manager, which is also a decorator. Unlike in PyTorch, the call alone does
-        nothing.
 
     Example:
         >>> x = sm.ones(2, requires_grad=True)
@@ -23,12 +39,21 @@ def set_grad_enabled(enabled: bool) -> Iterator[None]:
         ...     print((2 * x).requires_grad)
         True
     """
-    before = is_grad_enabled()
-    _bridge.set_grad_enabled(bool(enabled))
-    try:
-        yield
-    finally:
-        _bridge.set_grad_enabled(before)
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = bool(enabled)
+        self._before = is_grad_enabled()
+        _bridge.set_grad_enabled(self._enabled)
+
+    def __enter__(self) -> None:
+        _bridge.set_grad_enabled(self._enabled)
+
+    def __exit__(self, *_: object) -> None:
+        _bridge.set_grad_enabled(self._before)
+
+    def __call__(self, function: "Callable[_P, _R]") -> "Callable[_P, _R]":
+        _bridge.set_grad_enabled(self._before)
+        return _grad_mode(self._enabled)(function)
 
 
 def no_grad() -> "contextlib._GeneratorContextManager[None]":
@@ -44,4 +69,4 @@ def no_grad() -> "contextlib._GeneratorContextManager[None]":
         >>> weight.tolist()
         [0.5, 0.5]
     """
-    return set_grad_enabled(False)
+    return _grad_mode(False)

@@ -292,3 +292,20 @@ def test_files(tmp_path: Path) -> None:
     assert sm.load(tmp_path / "out.safetensors", names=["c"])["c"].tolist() == [1, 2]
     info = sm.inspect(tmp_path / "out.safetensors")
     assert (info["metadata"], info["tensors"]["w"]["shape"]) == ({"step": "1"}, (3, 4))
+
+
+def test_set_grad_enabled_acts_at_once_and_as_a_guard():
+    @sm.set_grad_enabled(False)
+    def decorated():
+        return sm.is_grad_enabled()
+
+    assert sm.is_grad_enabled()
+    assert [decorated(), decorated(), sm.is_grad_enabled()] == [False, False, True]
+    sm.set_grad_enabled(False)
+    try:
+        assert not sm.is_grad_enabled()
+        with sm.set_grad_enabled(True):
+            assert sm.is_grad_enabled()
+        assert not sm.is_grad_enabled()
+    finally:
+        sm.set_grad_enabled(True)
