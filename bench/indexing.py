@@ -1,4 +1,4 @@
-"""Indexing, a mixed-layout add and the gradient of unfold, beside a memcpy."""
+"""Indexing, a mixed-layout add and the gradient of unfold, beside a plain copy."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 import stridemesh as sm
 from numpy.lib.stride_tricks import sliding_window_view
 
-from memory import Buffer, Layout, TorchTensor, compiled, device_timer, memcpy, torch
+from memory import Buffer, Layout, TorchTensor, compiled, device_timer, fastest_copy, torch
 from timing import BASELINE, OURS, Settings, Table, Work, check, scores
 
 SOME = slice(None, None, 255)
@@ -189,8 +189,8 @@ def run(settings: Settings) -> Table:
         for case in cases(settings):
             source = Buffer(settings, case.baseline_bytes, seed=settings.seed)
             rivals = {
-                BASELINE: memcpy(
-                    Buffer(settings, case.baseline_bytes), source, case.baseline_bytes
+                BASELINE: fastest_copy(
+                    settings, Buffer(settings, case.baseline_bytes), source, case.baseline_bytes
                 ),
                 OURS: case.ours,
                 "NumPy": case.numpy if source.on_host else None,

@@ -114,19 +114,12 @@ class Buffer:
         return elements.as_strided(at.shape, at.strides, at.offset).detach()
 
 
-def memcpy(target: Buffer, source: Buffer, nbytes: int) -> Work:
-    """The C library's copy. On a GPU, PyTorch hands a contiguous copy to the driver."""
-    to, origin = target.words[: nbytes // 8], source.words[: nbytes // 8]
-    if target.on_host:
-        return functools.partial(np.copyto, to, origin)
-    return functools.partial(to.copy_, origin)
-
-
 def fastest_copy(settings: Settings, target: Buffer, source: Buffer, nbytes: int) -> Work:
     """`memcpy`, or a copy that bypasses the cache: on some CPUs that is nearly twice as fast."""
-    plain = memcpy(target, source, nbytes)
-    if not target.on_host:
-        return plain
+    to, origin = target.words[: nbytes // 8], source.words[: nbytes // 8]
+    if not target.on_host:  # PyTorch hands a contiguous copy to the driver.
+        return functools.partial(to.copy_, origin)
+    plain = functools.partial(np.copyto, to, origin)
     stream = ctypes.PyDLL(str(settings.programs.parent / "bench" / "liblimit.so")).limit_stream
     stream.restype = None
     arguments = map(ctypes.c_size_t, (target.words.ctypes.data, source.words.ctypes.data, nbytes))
