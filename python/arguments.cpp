@@ -256,7 +256,7 @@ Placement read(As<Placement>, const Site& site, nb::handle object) {
 
 Placements read(As<Placements>, const Site& site, nb::handle object) {
   if (nb::isinstance<nb::str>(object)) return parse_placements(text_of(object));
-  if (Py_TYPE(object.ptr())->tp_iter == nullptr) return {read(As<Placement>(), site, object)};
+  if (!has_iter(object)) return {read(As<Placement>(), site, object)};
   Placements placements;
   for (const nb::handle item : items_of(site, object)) {
     placements.push_back(read(As<Placement>(), site, item));

@@ -44,3 +44,10 @@ def test_the_wheel_runs_the_main_job(tmp_path: Path) -> None:
     assert json.loads(run("run", "-n", 2, "--device", "cpu", "--json"))["verified"]
     tour = shutil.copy(SOURCE_DIR / "examples/numpy_tour.py", tmp_path)
     assert "resharded" in run("launch", "-n", 4, programs / "python", tour, "--mpi")
+
+
+def test_the_bindings_read_no_python_object_directly() -> None:
+    """Only a build for the stable ABI would refuse that, and it needs Python 3.12."""
+    sources = [*SOURCE_DIR.glob("python/*.cpp"), *SOURCE_DIR.glob("python/*.h")]
+    direct = re.compile(r"->(tp|ob|ma)_|\bPy\w+_(GET|SET|AS)_[A-Z]+\b")
+    assert [path.name for path in sources if direct.search(path.read_text())] == ["stable_abi.h"]
