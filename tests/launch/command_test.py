@@ -67,8 +67,9 @@ class RunTest(CommandTest):
     def test_the_main_job(self) -> None:
         report = self.check_main_job(self.save(ramp((8, 12), "uint8")), 4, "2x2")
         self.assertEqual(report["contiguized"], [True] * 4)
-        if report["device"] == "cpu" and "avx2" in Path("/proc/cpuinfo").read_text().split():
-            self.assertEqual(report["vectors"], "AVX2")
+        flags = Path("/proc/cpuinfo").read_text().split()
+        if report["device"] == "cpu" and "avx2" in flags:
+            self.assertRegex(report["vectors"], "^AVX3" if "avx512bw" in flags else "^AVX2$")
         # The flip swaps the halves, so each rank lacks all of its 5x4 bytes.
         self.assertEqual(report["bytes_moved"], 4 * 20)
 

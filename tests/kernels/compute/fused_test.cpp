@@ -25,7 +25,7 @@ constexpr std::array<std::int64_t, 10> kLayerWidths{3, 8, 15, 16, 32, 129, 143, 
 
 /// Multiples of 1/16, which every dtype holds exactly.
 DenseTensor layer_values(Random& random, const Dims& shape) {
-  const DenseTensor x = empty(shape, DType::float64);
+  DenseTensor x = empty(shape, DType::float64);
   set_numbers(x, [&] { return random.between(-40, 40) / 16.L; });
   return x;
 }
