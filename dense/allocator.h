@@ -13,8 +13,11 @@ namespace stridemesh {
 /// the block. Work on the block may then still be queued on that same stream, but on no other.
 using Allocator = std::function<std::shared_ptr<void>(Device device, std::size_t bytes)>;
 
-/// From now on, all threads take the memory of tensors on this type of device from `allocator`, in
-/// place of the library's pool. Null brings the pool back. Returns the previous allocator.
+/// Makes all threads take the memory of new tensors from `allocator`, in place of the library's
+/// pool.
+/// @param type The type of device that it serves.
+/// @param allocator The new allocator, or null to bring the pool back.
+/// @return The previous allocator.
 Allocator set_allocator(DeviceType type, Allocator allocator);
 
 namespace detail {

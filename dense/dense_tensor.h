@@ -37,13 +37,19 @@ void assign(const Target& target, const Value& value) {
 }  // namespace detail
 
 /// A strided tensor on one device. It is a cheap handle: copies and views share the elements, and
-/// `const` protects the handle, not them. Strides and the offset count elements.
+/// `const` protects the handle, not the elements. Strides and the offset count elements.
+/// @code
+/// sm::DenseTensor a = sm::zeros({3, 4});
+/// a[{sm::Slice(1, {}), 0}] = 5;  // a[1:, 0] = 5
+/// assert(a.data<float>()[a.strides()[0]] == 5);
+/// @endcode
 class DenseTensor : public Differentiable<DenseTensor> {
  public:
   /// A tensor with no storage, of shape (0,).
   DenseTensor() : geometry_{{0}, {1}} {}
 
-  /// A tensor on `storage`, checked against its bounds. With no storage it is metadata alone.
+  /// A tensor on `storage`. With an empty Storage it has only metadata.
+  /// @throws ValueError if an element would lie outside the storage.
   DenseTensor(Storage storage, DType dtype, const Dims& shape, const Dims& strides,
               std::int64_t offset = 0, MemoryLayout layout = MemoryLayout::nchw);
 
@@ -60,11 +66,17 @@ class DenseTensor : public Differentiable<DenseTensor> {
     detail::assign(*this, value);
   }
 
+  /// The type of the elements.
   DType dtype() const { return dtype_; }
+  /// shape() has the size of each dim. strides() has the distance between neighbours along each,
+  /// which may be 0 or negative, and offset() is the place of the first element in the storage.
   const Dims& shape() const { return geometry_.shape; }
   const Dims& strides() const { return geometry_.strides; }
   std::int64_t offset() const { return geometry_.offset; }
+  /// The order that copies of this tensor get in memory.
   MemoryLayout memory_layout() const { return geometry_.layout; }
+  /// ndim() counts the dims, size() the indices of one dim, numel() the elements, and nbytes()
+  /// their bytes.
   int ndim() const { return geometry_.ndim(); }
   std::int64_t size(std::int64_t dim) const {
     return shape()[detail::wrap_dim("size", dim, ndim())];
@@ -72,19 +84,24 @@ class DenseTensor : public Differentiable<DenseTensor> {
   std::int64_t numel() const { return geometry_.numel(); }
   std::int64_t nbytes() const { return numel() * element_size(dtype_); }
 
+  /// storage() is the memory that the views of this tensor share. has_storage() is false for a
+  /// tensor that has only metadata.
   const Storage& storage() const { return storage_; }
   bool has_storage() const { return static_cast<bool>(storage_); }
+  /// Where the elements are.
   Device device() const { return storage_.device(); }
 
+  /// Whether the elements fill one block of memory, in this order.
   bool is_contiguous(MemoryLayout order = MemoryLayout::nchw) const {
     return geometry_.is_contiguous(order);
   }
 
-  /// Ops refuse to write to a read-only tensor or to its views.
+  /// Ops refuse to write to a read-only tensor or to its views. as_read_only() gives such a view.
   bool is_read_only() const { return read_only_; }
   DenseTensor as_read_only() const;
 
-  /// The sequences along dim 0, or null. Ops that leave dim 0 alone pass them on.
+  /// The sequences along dim 0, or null. Ops that leave dim 0 alone pass them on. with_lod() and
+  /// without_lod() give a view with other sequences, or with none.
   const LoD* lod() const { return lod_.get(); }
   DenseTensor with_lod(const LoD& lod) const;
   DenseTensor without_lod() const;
@@ -97,7 +114,8 @@ class DenseTensor : public Differentiable<DenseTensor> {
     return storage_.data() + offset() * element_size(dtype_);
   }
 
-  /// raw_data(), after a check that T is the dtype.
+  /// raw_data() as a pointer to `T`.
+  /// @throws TypeError if `T` is not the tensor's dtype.
   template <Element T>
   T* data() const {
     if (dtype_of<T>() != dtype_) {
@@ -144,17 +162,30 @@ class DenseTensor : public Differentiable<DenseTensor> {
   bool read_only_ = false;
 };
 
-/// A new, uninitialised tensor.
+/// A new tensor whose elements are uninitialised.
+/// @throws ValueError if a size is negative.
+/// @throws DeviceError if the device is missing or out of memory.
 DenseTensor empty(const Dims& shape, DType dtype = DType::float32, Device device = {},
                   MemoryLayout layout = MemoryLayout::nchw);
 
-/// A tensor on the caller's memory, with no copy. `data` is the element at index (0, ..., 0), and
-/// strides default to row-major. `owner` is kept until the last view dies.
+/// A tensor on the caller's memory.
+/// @param data The element at index (0, ..., 0), aligned for `dtype`.
+/// @param strides Counted in elements. By default they are row-major.
+/// @param owner It is kept until the last view is destroyed. Without one, keep the memory alive
+///     yourself.
+/// @aliases The result shares the memory at `data`.
+/// @throws ValueError if `data` is misaligned, or the strides do not fit the shape.
+///
+/// @code
+/// std::vector<double> cells(6);
+/// sm::fill_(sm::from_blob(cells.data(), sm::DType::float64, {2, 3})[1], 7);
+/// assert(cells[2] == 0 && cells[3] == 7);
+/// @endcode
 DenseTensor from_blob(void* data, DType dtype, const Dims& shape,
                       const std::optional<Dims>& strides = std::nullopt, Device device = {},
                       std::shared_ptr<void> owner = {});
 
-/// The metadata on one line.
+/// The tensor's metadata on one line.
 std::string to_string(const DenseTensor& x);
 
 namespace detail {

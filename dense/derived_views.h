@@ -1,7 +1,9 @@
 #pragma once
 
-// The views that are built from slice, select, permute, unsqueeze and as_real. One definition
-// serves DenseTensor and DistTensor.
+/// @file
+/// These views are made of slice(), select(), permute() and as_real(), and serve both types of
+/// tensor. They alias `x`. On a DistTensor they move nothing, unless as_real() would for real() and
+/// imag().
 
 #include <algorithm>
 #include <concepts>
@@ -11,17 +13,19 @@
 
 namespace stridemesh {
 
-/// DenseTensor, DistTensor or AnyTensor.
+/// A DenseTensor, a DistTensor or an AnyTensor.
 template <class T>
 concept TensorLike = requires(const T& x) {
   { x.shape() } -> std::same_as<const Dims&>;
   { x.memory_layout() } -> std::same_as<MemoryLayout>;
 };
 
-/// One dim or several.
+/// An argument that is one dim or a list of them, such as `1` or `{0, -1}`.
 struct DimList : Dims {
+  /// @private
   using Dims::Dims;
   DimList() = default;
+  /// Converts from one dim, or from a list.
   DimList(std::int64_t dim) : Dims{dim} {}
   DimList(const Dims& dims) : Dims(dims) {}
   /// A `keepdim` in the wrong place would name dim 0 or 1.
@@ -29,6 +33,8 @@ struct DimList : Dims {
   DimList(Flag) = delete;
 };
 
+/// The `length` indices of `dim` from `start`.
+/// @throws IndexError if they do not all lie in the dim.
 template <TensorLike T>
 T narrow(const T& x, std::int64_t dim, std::int64_t start, std::int64_t length) {
   const int d = detail::wrap_dim("narrow", dim, x.ndim());
@@ -41,7 +47,11 @@ T narrow(const T& x, std::int64_t dim, std::int64_t start, std::int64_t length) 
   return slice(x, d, Slice(first, first + length));
 }
 
-/// Reverses `dims`. Unlike PyTorch's, it is a view.
+/// Reverses the order of the elements along `dims`. Unlike PyTorch's flip, it is a view.
+/// @code
+/// sm::flip(x, {0})[0] = -1;  // The last row of x.
+/// assert(sm::item(x[{3, 0}])->to<float>() == -1);
+/// @endcode
 template <TensorLike T>
 T flip(const T& x, const Dims& dims) {
   const Dims wrapped = detail::wrap_dims("flip", dims, x.ndim());
@@ -51,6 +61,7 @@ T flip(const T& x, const Dims& dims) {
   return result;
 }
 
+/// Swaps `dim0` and `dim1`.
 template <TensorLike T>
 T transpose(const T& x, std::int64_t dim0, std::int64_t dim1) {
   Dims order = detail::memory_order(x.ndim(), MemoryLayout::nchw);
@@ -84,7 +95,13 @@ T squeeze(const T& x) {
   return squeeze(x, detail::memory_order(x.ndim(), MemoryLayout::nchw));
 }
 
-/// Pieces of the given sizes along `dim`.
+/// Consecutive pieces of the given sizes along `dim`.
+/// @throws ValueError unless the sizes add up to that of the dim.
+///
+/// @code
+/// const std::vector<sm::DistTensor> qkv = sm::split(x, {2, 1, 1});
+/// assert(qkv[0].shape() == sm::Dims({2, 6}));
+/// @endcode
 template <TensorLike T>
 std::vector<T> split(const T& x, const std::vector<std::int64_t>& sizes, std::int64_t dim = 0) {
   const int d = detail::wrap_dim("split", dim, x.ndim());
@@ -107,7 +124,7 @@ std::vector<T> split(const T& x, std::initializer_list<std::int64_t> sizes, std:
   return split(x, std::vector(sizes), dim);
 }
 
-/// Pieces of `size` along `dim`; the last may be shorter.
+/// Pieces of `size` along `dim`. The last may be shorter.
 template <TensorLike T>
 std::vector<T> split(const T& x, std::int64_t size, std::int64_t dim = 0) {
   const std::int64_t total = x.shape()[detail::wrap_dim("split", dim, x.ndim())];
@@ -129,12 +146,14 @@ std::vector<T> unbind(const T& x, std::int64_t dim = 0) {
   return pieces;
 }
 
-/// The real parts; x itself if it is not complex.
+/// The real parts, or `x` itself if it is not complex.
 template <TensorLike T>
 T real(const T& x) {
   return is_complex(x.dtype()) ? select(as_real(x), -1, 0) : x;
 }
 
+/// The imaginary parts.
+/// @throws TypeError unless `x` is complex.
 template <TensorLike T>
 T imag(const T& x) {
   if (!is_complex(x.dtype())) {

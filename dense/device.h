@@ -5,17 +5,21 @@
 
 namespace stridemesh {
 
-/// `custom` is a back end that the program adds with register_backend().
+/// A kind of device. `custom` is a back end that the program adds with register_backend().
 enum class DeviceType : std::uint8_t { cpu, cuda, custom };
 
+/// One device of this process. By default it is the CPU.
 struct Device {
+  /// The `type` of the device, and its `index` among those of that type.
   DeviceType type = DeviceType::cpu;
   int index = 0;
 
+  /// cpu(), cuda() and custom() name a device of that type, which need not exist.
   static constexpr Device cpu() { return {}; }
   static constexpr Device cuda(int index = 0) { return {DeviceType::cuda, index}; }
   static constexpr Device custom(int index = 0) { return {DeviceType::custom, index}; }
 
+  /// Whether its memory is host memory.
   constexpr bool is_cpu() const { return type == DeviceType::cpu; }
   friend bool operator==(const Device&, const Device&) = default;
 };
@@ -42,6 +46,7 @@ void release_cached_memory(Device device);
 /// cudaStream_t). Otherwise it goes to the default stream.
 class StreamGuard {
  public:
+  /// Makes `stream` the current one. The destructor brings the previous one back.
   StreamGuard(Device device, void* stream);
   StreamGuard(const StreamGuard&) = delete;
   StreamGuard& operator=(const StreamGuard&) = delete;

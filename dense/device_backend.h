@@ -21,6 +21,7 @@ class DeviceBackend {
 
   /// What messages call this type of device, as in "cuda:1".
   virtual std::string name() = 0;
+  /// How many devices of this type the process can use.
   virtual int device_count() = 0;
   /// Why device_count() is 0.
   virtual std::string why_unavailable() { return "none was found"; }
@@ -35,6 +36,7 @@ class DeviceBackend {
   virtual Handle adopt(int /*index*/, Handle block, std::size_t /*bytes*/) { return block; }
   /// Work on the current stream uses the block around `address`, which must not be reused under it.
   virtual void record_use(int /*index*/, const void* /*address*/) {}
+  /// Gives the unused blocks of its pool back to the system.
   virtual void release_cached(int /*index*/) {}
 
   /// Returns once `host` holds the bytes.
@@ -46,6 +48,7 @@ class DeviceBackend {
   virtual void synchronize(int /*index*/) {}
   /// A stream that runs beside all others.
   virtual Handle create_stream(int /*index*/) { return {}; }
+  /// This thread's current stream.
   virtual void* current_stream(int /*index*/) noexcept { return nullptr; }
   /// Sets this thread's current stream and returns the one before.
   virtual void* exchange_stream(int /*index*/, void* /*stream*/) noexcept { return nullptr; }

@@ -1,6 +1,7 @@
 #pragma once
 
-// What a tensor carries for autograd. transform/autograd/graph.h explains the design.
+/// @file
+/// Both types of tensor have the members of Differentiable.
 
 #include <atomic>
 #include <memory>
@@ -17,9 +18,10 @@ class SelectedRowsOf;
 /// Whether this thread's ops record what their gradients need.
 bool is_grad_enabled();
 
-/// Sets is_grad_enabled() while it lives.
+/// Turns the recording of gradients on or off for this thread, while it lives.
 class [[nodiscard]] GradMode {
  public:
+  /// Sets is_grad_enabled(). The destructor brings the previous value back.
   explicit GradMode(bool enabled);
   GradMode(const GradMode&) = delete;
   GradMode& operator=(const GradMode&) = delete;
@@ -29,6 +31,12 @@ class [[nodiscard]] GradMode {
   bool before_;
 };
 
+/// A guard under which no op is recorded, and leaves may be written.
+/// @code
+/// const sm::DistTensor w = sm::clone(x).requires_grad_();
+/// const auto updating = sm::no_grad();
+/// w -= 0.1 * x;
+/// @endcode
 inline GradMode no_grad() { return GradMode(false); }
 
 namespace detail {
@@ -75,7 +83,7 @@ void check_unrecorded_write(std::string_view op, const GradState& state);
 
 }  // namespace detail
 
-/// The members of both tensor types for autograd; see docs/autograd.md.
+/// The base of DenseTensor and DistTensor, which `Self` stands for.
 template <class Self>
 class Differentiable {
  public:
@@ -87,6 +95,8 @@ class Differentiable {
 
   /// Makes this handle, and the copies and views taken from it later, a leaf whose gradient
   /// backward() adds to grad().
+  /// @throws TypeError unless it holds complex numbers, or floats of 16 bits or more.
+  /// @throws ValueError if it overlaps itself.
   Self& requires_grad_(bool needed = true) & {  // NOLINT(readability-identifier-naming)
     detail::Autograd<Self>::set_leaf(static_cast<Self&>(*this), needed);
     return static_cast<Self&>(*this);
@@ -102,9 +112,12 @@ class Differentiable {
     return result;
   }
 
-  /// A leaf's gradient, in the leaf's layout with Partial axes replicated. grad() and sparse_grad()
-  /// throw if there is none. The latter is for a table that only sparse embeddings have read.
+  /// Whether this is a leaf that backward() has reached.
   bool has_grad() const { return detail::Autograd<Self>::has_grad(self()); }
+
+  /// A leaf's gradient, in the leaf's layout with Partial axes replicated. sparse_grad() gives only
+  /// the rows that were read, for a table that only sparse embeddings have used.
+  /// @throws ValueError if there is no such gradient.
   Self grad() const { return detail::Autograd<Self>::grad(self()); }
   SelectedRowsOf<Self> sparse_grad() const { return detail::Autograd<Self>::sparse_grad(self()); }
   /// Drops the gradient, so that the next backward() starts from zero.

@@ -11,6 +11,7 @@
 
 namespace stridemesh {
 
+/// The most dims that a tensor can have.
 inline constexpr int kMaxDims = 12;
 
 namespace detail {
@@ -23,10 +24,13 @@ inline void check_ndim(std::string_view op, std::size_t count) {
 }
 }  // namespace detail
 
-/// A shape, strides or a list of dims, held without the heap.
+/// A shape, strides or a list of dims. It has the indexing, iterators, `size` and `push_back` of a
+/// vector, and needs no heap memory.
 class Dims : public detail::InlineVector<std::int64_t, kMaxDims> {
  public:
   Dims() = default;
+  /// Copies the values.
+  /// @throws ValueError if there are more than kMaxDims.
   Dims(std::initializer_list<std::int64_t> values)
       : Dims(std::span(values.begin(), values.size())) {}
   Dims(const std::vector<std::int64_t>& values) : Dims(std::span(values)) {}
@@ -35,9 +39,12 @@ class Dims : public detail::InlineVector<std::int64_t, kMaxDims> {
     for (const std::int64_t value : values) push_back(value);
   }
 
+  /// `count` copies of `value`.
   static Dims filled(int count, std::int64_t value);
 
+  /// The number of entries.
   int ndim() const { return static_cast<int>(size()); }
+  /// The product of the entries, which for a shape is its number of elements.
   std::int64_t product() const {
     std::uint64_t result = 1;  // Unsigned, so that a wrap before a zero is harmless.
     for (const std::int64_t value : *this) result *= static_cast<std::uint64_t>(value);

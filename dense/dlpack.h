@@ -1,7 +1,9 @@
 #pragma once
 
-// Tensors from and to other libraries, with no copy. It needs the DLPack header, 1.1 or later, so
-// it is all inline and <stridemesh/stridemesh.h> leaves it out.
+/// @file
+/// Tensors from and to other libraries, with no copy. It needs the DLPack header, 1.1 or later, so
+/// `<stridemesh/stridemesh.h>` leaves it out. DLPack's structs name no stream, so a GPU tensor that
+/// comes in must be ready on the current stream.
 
 #include <cstdint>
 #include <cstdlib>
@@ -26,7 +28,11 @@ namespace stridemesh {
 
 // The structs name no stream. A GPU tensor that comes in must be ready on the current stream.
 
-/// A tensor on the described memory. `owner` is kept until the last view dies.
+/// A tensor on the described memory.
+/// @param owner It is kept until the last view is destroyed.
+/// @aliases The result shares that memory.
+/// @throws TypeError if no DType matches.
+/// @throws ValueError if the type of device is unknown, or the struct is malformed.
 inline DenseTensor from_dlpack(const DLTensor& tensor, std::shared_ptr<void> owner = {});
 
 /// Takes `managed` over: its deleter runs once, when the last view dies or before this throws.
@@ -34,9 +40,11 @@ inline DenseTensor from_dlpack(const DLTensor& tensor, std::shared_ptr<void> own
 inline DenseTensor from_dlpack(DLManagedTensorVersioned* managed);
 inline DenseTensor from_dlpack(DLManagedTensor* managed);
 
-/// Shares x's memory until the receiver calls the deleter. Strides may be negative.
-/// `stream` is the receiver's, if it has its own. It waits for the work queued so far, and the
-/// memory is not reused before its work finishes. It must live until the deleter has run.
+/// Describes `x` to another library. The strides may be negative.
+/// @param stream The receiver's, if it has its own. It waits for the work queued so far, and the
+///     memory is not reused before its work finishes. It must live until the deleter has run.
+/// @aliases The result shares the memory of `x` until the receiver calls its deleter.
+/// @throws ValueError if `x` has no storage.
 inline DLManagedTensorVersioned* to_dlpack(const DenseTensor& x, std::optional<void*> stream = {});
 
 /// The struct from before DLPack 1.0. It has no flags, so a read-only tensor is refused.

@@ -8,6 +8,8 @@
 
 namespace stridemesh {
 
+/// The type of a tensor's elements, under PyTorch's name. uint16, uint32, uint64 and the float8
+/// types have casts but no arithmetic. The last four have only views, copies and files.
 enum class DType : std::uint8_t {
   bool_,
   uint8,
@@ -119,6 +121,8 @@ inline constexpr auto kAllDTypes = [] {
 /// Bytes per element.
 constexpr std::int64_t element_size(DType dtype) { return detail::info_of(dtype).bytes(); }
 
+/// is_integer(), is_floating_point() and is_complex() tell the kind of a dtype. Bool is none of
+/// them.
 constexpr bool is_integer(DType dtype) {
   const detail::DTypeKind kind = detail::info_of(dtype).kind;
   return kind == detail::DTypeKind::unsigned_integer || kind == detail::DTypeKind::signed_integer;
@@ -130,12 +134,15 @@ constexpr bool is_complex(DType dtype) {
   return detail::info_of(dtype).kind == detail::DTypeKind::complex;
 }
 
-/// The dtype that holds both, by PyTorch's rules. Like PyTorch, it refuses to mix a float8 with
-/// another dtype, or uint16, uint32 or uint64 with another integer or bool.
+/// The dtype that holds both, by PyTorch's rules.
+/// @throws TypeError for a float8 with another dtype, and for uint16, uint32 or uint64 with another
+///     integer or bool.
 DType promote_types(DType a, DType b);
 
 /// PyTorch's name, such as "bfloat16".
 std::string to_string(DType dtype);
+/// The dtype of this name.
+/// @throws TypeError if there is none.
 DType parse_dtype(std::string_view name);
 
 }  // namespace stridemesh

@@ -12,6 +12,7 @@ namespace stridemesh {
 /// as in PyTorch: `nchw` is row-major, and `nhwc` stores dim 1 innermost. Below 3 dims they agree.
 enum class MemoryLayout : std::uint8_t { nchw, nhwc };
 
+/// "nchw" or "nhwc".
 std::string to_string(MemoryLayout layout);
 
 namespace detail {

@@ -13,11 +13,13 @@ namespace stridemesh {
 
 /// Python's start:stop:step. `Slice({}, {}, -1)` is `::-1`.
 struct Slice {
+  /// An empty `start` or `stop` means the end of the dim, and the `step` may be negative.
   std::optional<std::int64_t> start;
   std::optional<std::int64_t> stop;
   std::int64_t step = 1;
 
   Slice() = default;
+  /// `from:to:by`.
   Slice(std::optional<std::int64_t> from, std::optional<std::int64_t> to, std::int64_t by = 1)
       : start(from), stop(to), step(by) {}
 };
@@ -43,6 +45,7 @@ using AdvancedIndex =
 /// The entries of `x[...]`, as a parameter. It owns nothing.
 class IndexList : public std::span<const Index> {
  public:
+  /// Refers to `entries`, which must outlive it.
   IndexList(std::initializer_list<Index> entries) : span(entries.begin(), entries.size()) {}
   IndexList(const std::vector<Index>& entries) : span(entries) {}
 };

@@ -11,16 +11,25 @@ namespace stridemesh {
 /// two documents, of two sentences and of one, and three sentences of 2, 0 and 3 rows.
 class LoD {
  public:
+  /// A list of offsets or of lengths for each level.
   using Levels = std::vector<std::vector<std::int64_t>>;
 
-  /// Refuses levels that do not start at 0, that fall, or that do not cover the next level.
+  /// from_offsets() takes where each sequence begins and the last one ends, and from_lengths()
+  /// takes how long each is.
+  /// @throws ValueError if a level does not start at 0, falls, or does not cover the next level.
+  ///
+  /// @code
+  /// const sm::LoD lod = sm::LoD::from_lengths({{2, 1}, {2, 0, 3}});
+  /// assert(lod.sequences() == 2 && lod.rows() == 5);
+  /// @endcode
   static LoD from_offsets(Levels offsets);
   static LoD from_lengths(const Levels& lengths);
 
+  /// The levels as offsets(), and as lengths().
   const Levels& offsets() const { return offsets_; }
   Levels lengths() const;
 
-  /// Of the outermost level.
+  /// sequences() counts those of the outermost level, and rows() the rows of the tensor.
   std::int64_t sequences() const { return std::ssize(offsets_.front()) - 1; }
   std::int64_t rows() const { return offsets_.back().back(); }
 

@@ -1,7 +1,8 @@
 #pragma once
 
-// Values as people type them: in flags, in the environment and in Python's arguments. Case and the
-// space around a value never matter. docs/command.md lists the spellings.
+/// @file
+/// Values as people type them: in flags, in the environment and in Python's arguments. Case and the
+/// space around a value never matter. docs/command.md lists the spellings.
 
 #include <chrono>
 #include <cstdint>
@@ -17,6 +18,7 @@ namespace stridemesh {
 
 /// Where a text was typed, for the error that refuses it.
 struct TextOrigin {
+  /// The op, or the flag, that the error begins with.
   std::string_view op;
   std::string_view name = {};  ///< The parameter or the variable, unless `op` is the flag itself.
 };
@@ -33,6 +35,9 @@ Dims parse_dims(std::string_view text, const TextOrigin& origin = {"parse_dims"}
 Device parse_device(std::string_view text, const TextOrigin& origin = {"parse_device"});
 
 /// Reads "30s", "500ms", "2min", "1h30m" or "0:10:00". A bare number counts seconds.
+/// @code
+/// assert(sm::parse_duration("1h30m").count() == 5400);
+/// @endcode
 std::chrono::duration<double> parse_duration(std::string_view text,
                                              const TextOrigin& origin = {"parse_duration"});
 

@@ -32,6 +32,7 @@ template <class T>
 concept Element = (std::is_arithmetic_v<T> && sizeof(T) <= 8) || detail::NarrowFloat<T> ||
                   (detail::ComplexNumber<T> && sizeof(T) <= 16);
 
+/// The dtype of the C++ type `T`.
 template <Element T>
 constexpr DType dtype_of() {
   if constexpr (std::same_as<T, bool>) {
@@ -50,9 +51,14 @@ constexpr DType dtype_of() {
   }
 }
 
-/// One number of any dtype, kept exactly.
+/// One number of any dtype, kept exactly. Every C++ number converts to it.
+/// @code
+/// const sm::Scalar total = sm::item(sm::sum(sm::arange(5)));
+/// assert(total.dtype() == sm::DType::int64 && total.to<int>() == 10);
+/// @endcode
 class Scalar {
  public:
+  /// Keeps `value` with its own dtype.
   template <Element T>
   Scalar(T value) : dtype_(dtype_of<T>()) {
     std::memcpy(bytes_.data(), &value, sizeof(T));
@@ -61,11 +67,12 @@ class Scalar {
   /// Reads one element of `dtype` from host memory, aligned or not.
   Scalar(DType dtype, const void* element);
 
+  /// The dtype in which the number is kept.
   DType dtype() const { return dtype_; }
   /// The element's bytes.
   const std::byte* data() const { return bytes_.data(); }
 
-  /// Casts as a tensor's elements are cast.
+  /// Casts to a dtype or to `T`, as a tensor's elements are cast.
   Scalar to(DType dtype) const;
 
   template <Element T>
@@ -81,6 +88,7 @@ class Scalar {
   DType dtype_;
 };
 
+/// The number as text.
 std::string to_string(const Scalar& value);
 
 namespace detail {

@@ -9,7 +9,9 @@ namespace stridemesh {
 template <class T>
 class SelectedRowsOf {
  public:
-  /// Checks the shapes and the dtype of the ids. validate() checks the ids themselves.
+  /// Shares both tensors. It does not read the ids; validate() checks those.
+  /// @throws TypeError unless `rows` holds integers.
+  /// @throws ValueError unless it has one id for each row of `values`.
   SelectedRowsOf(T rows, T values, std::int64_t height)
       : rows_(std::move(rows)), values_(std::move(values)), height_(height) {
     constexpr std::string_view kOp = "SelectedRows";
@@ -24,11 +26,12 @@ class SelectedRowsOf {
     detail::check_shape(kOp, shape(), element_size(values_.dtype()));
   }
 
+  /// rows(), values() and height() are the constructor's arguments.
   const T& rows() const { return rows_; }
   const T& values() const { return values_; }
   std::int64_t height() const { return height_; }
 
-  /// Of the tensor that it stands for.
+  /// The shape of the tensor that it stands for.
   Dims shape() const {
     Dims result = values_.shape();
     result[0] = height_;
@@ -41,6 +44,7 @@ class SelectedRowsOf {
   std::int64_t height_;
 };
 
+/// Sparse rows on one device.
 using SelectedRows = SelectedRowsOf<DenseTensor>;
 
 }  // namespace stridemesh

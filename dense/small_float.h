@@ -69,6 +69,9 @@ struct SmallFloat {
 
 }  // namespace detail
 
+/// Float16, BFloat16, Float8E4M3FN and Float8E5M2 are the C++ types of the narrow floats. Each
+/// converts explicitly from `double`, rounding to nearest even, and to `float`. They have no
+/// arithmetic.
 using Float16 = detail::SmallFloat<std::uint16_t, 5, true>;
 using BFloat16 = detail::SmallFloat<std::uint16_t, 8, true>;
 using Float8E4M3FN = detail::SmallFloat<std::uint8_t, 4, false>;

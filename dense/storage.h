@@ -50,7 +50,9 @@ class Storage {
   static Storage borrow(void* data, std::int64_t bytes, Device device = {},
                         std::shared_ptr<void> owner = {});
 
+  /// Whether it has a block.
   explicit operator bool() const { return block_ != nullptr; }
+  /// The block has nbytes() bytes at data(), in the memory of device().
   std::byte* data() const { return block_ ? block_->data : nullptr; }
   std::int64_t nbytes() const { return bytes_; }
   Device device() const { return device_; }
@@ -64,7 +66,7 @@ class Storage {
     if (block_) block_->version.fetch_add(1, std::memory_order_relaxed);
   }
 
-  /// No memory, but still this one's size and device.
+  /// @private
   Storage without_memory() const {
     Storage result;
     result.bytes_ = bytes_;
@@ -72,7 +74,7 @@ class Storage {
     return result;
   }
 
-  /// Equal for the views of one storage, and null if there is none.
+  /// @private
   detail::StorageBlock* block() const { return block_.get(); }
 
  private:

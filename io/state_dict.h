@@ -1,7 +1,9 @@
 #pragma once
 
-// Checkpoints of a whole training state. Every rank of the context calls these functions, each with
-// the entries that it has. See docs/checkpoints.md.
+/// @file
+/// Checkpoints of a whole training state. Every rank of the context calls these functions, each
+/// with the entries that it has. All throw IoError if a file is missing or damaged, or cannot be
+/// written.
 
 #include <concepts>
 #include <cstdint>
@@ -26,32 +28,40 @@ enum class Format : std::uint8_t;
 /// Marks a tensor or a StateValue that differs by rank, such as the state of a random generator.
 template <class T>
 struct PerRank {
+  /// This rank's own.
   T value;
 };
+/// @private
 template <class T>
 PerRank(T) -> PerRank<T>;
 
 /// One rank's entries of a training state, by name. It shares their tensors, and copies none.
+/// @code
+/// sm::StateDict state;
+/// state.add("model.w", x);
+/// state.add("step", 1000);
+/// sm::save_async(ctx, "run/step-1000/", state).wait();
 ///
-///     sm::StateDict state;
-///     state.add("model", weights);  // model.embed.weight, ...
-///     state.add("step", 1000);
-///     sm::save_async(ctx, "run/step-1000/", state).wait();
+/// sm::load_into(ctx, *sm::latest_checkpoint(ctx, "run"), state);
+/// assert(state.value("step").to_int() == 1000);
+/// @endcode
 class StateDict {
  public:
   StateDict() = default;
-  /// For a binding, which has read its entries already.
+  /// @private
   StateDict(TransferSide tensors, ValueMap values, std::set<std::string> per_rank)
       : tensors_(std::move(tensors)), values_(std::move(values)), per_rank_(std::move(per_rank)) {}
 
   /// All ranks of the tensor's mesh add it. Several meshes may hold equal copies of one name.
   void add(std::string name, const DistTensor& tensor);
-  /// A replica, which must be equal on all ranks that add it.
+  /// Adds a replica, which must be equal on all ranks that add it.
   void add(std::string name, const DenseTensor& tensor);
+  /// Adds one box of a global tensor.
   void add(Block block);
-  /// It must be equal on all ranks that add it. A load replaces it.
+  /// Adds a value, which must be equal on all ranks that add it. A load replaces it.
   void add(std::string name, StateValue value);
 
+  /// Adds a tensor or a value of which each rank saves and loads its own.
   void add(const std::string& name, const PerRank<DenseTensor>& tensor);
   template <std::convertible_to<StateValue> T>
   void add(const std::string& name, const PerRank<T>& own) {
@@ -59,16 +69,18 @@ class StateDict {
     per_rank_.insert(name);
   }
 
-  /// Each under `prefix`, a dot and its name; or under its name alone if `prefix` is empty.
+  /// Adds each entry under `prefix`, a dot and its name, or under its name alone if `prefix` is
+  /// empty.
   template <class Entry>
   void add(const std::string& prefix, const std::map<std::string, Entry>& entries) {
     for (const auto& [name, entry] : entries)
       add(detail::concat(prefix, prefix.empty() ? "" : ".", name), entry);
   }
 
-  /// Refuses a name that was not added as a StateValue.
+  /// The value of this name. It throws if none was added.
   const StateValue& value(const std::string& name) const;
 
+  /// The entries are tensors() and values(). is_per_rank() says whether one was added as a PerRank.
   const TransferSide& tensors() const { return tensors_; }
   const ValueMap& values() const { return values_; }
   ValueMap& values() { return values_; }
@@ -84,12 +96,14 @@ class StateDict {
 /// does, and so does the end of the program.
 class SaveHandle {
  public:
+  /// @private
   SaveHandle(Context context, std::shared_ptr<detail::BackgroundSave> save)
       : context_(std::move(context)), save_(std::move(save)) {}
 
   /// Returns once the checkpoint is in place. All ranks call it, and all throw if the save failed.
   void wait() const;
-  /// Waits until this process has done its part. It does not communicate, and reports no error.
+  /// Returns a function that waits until this process has done its part. That does not communicate,
+  /// and reports no error.
   std::function<void()> joiner() const;
 
  private:
@@ -103,7 +117,8 @@ void save(const Context& context, const std::filesystem::path& path, const State
 
 /// Copies this rank's share of the bytes to host memory, and writes them on a thread. The tensors
 /// may change as soon as it returns. It first waits for the context's previous save, and throws
-/// that one's error if no wait() has. It takes no `progress`.
+/// that one's error if no SaveHandle::wait() has.
+/// @param options As for save(), but without `progress`.
 SaveHandle save_async(const Context& context, const std::filesystem::path& path,
                       const StateDict& state, const SaveOptions& options = {});
 SaveHandle save_async(const std::filesystem::path& path, const DistTensorMap& tensors,
@@ -114,10 +129,12 @@ SaveHandle save_async(const std::filesystem::path& path, const DistTensorMap& te
 void finish_saves(const Context& context);
 
 /// Fills the state's tensors, in any layout, and replaces its values.
+/// @return The names that only one side has.
 SkippedKeys load_into(const Context& context, const std::filesystem::path& path, StateDict& state,
                       const LoadIntoOptions& options = {});
 
-/// What rank 0 finds once the context's save in flight has ended. All ranks call it.
+/// The newest complete checkpoint in `folder`, as rank 0 finds it once the context's save in flight
+/// has ended.
 std::optional<std::filesystem::path> latest_checkpoint(const Context& context,
                                                        const std::filesystem::path& folder);
 

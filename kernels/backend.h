@@ -1,6 +1,7 @@
 #pragma once
 
-// Adds a type of device from outside the library. docs/backends.md has each kernel's contract.
+/// @file
+/// Adds a type of device from outside the library. docs/backends.md has each kernel's contract.
 
 #include <memory>
 #include <vector>
@@ -16,10 +17,11 @@ namespace stridemesh {
 /// a new op is made of these on a device for which it has no kernel.
 std::vector<Kernel> reference_kernels();
 
-/// Makes `backend` serve DeviceType::custom, with these kernels, for the rest of the process. It
-/// refuses a second back end, and one that lacks a kernel that moves or indexes data. Arithmetic
-/// may be left out, for all dtypes or for some, but not in part; an op that needs it throws
-/// TypeError.
+/// Makes `backend` serve DeviceType::custom for the rest of the process.
+/// @param kernels Its forms of reference_kernels(). Arithmetic may be left out, for all dtypes or
+///     for some, but not in part. An op that needs it then throws TypeError.
+/// @throws ValueError if there is a custom back end already, or a kernel that moves or indexes data
+///     is missing.
 void register_backend(std::unique_ptr<DeviceBackend> backend, std::vector<Kernel> kernels);
 
 }  // namespace stridemesh

@@ -8,9 +8,12 @@
 
 namespace stridemesh {
 
-/// Integers wrap, and max and min keep NaN. On bool, sum and max are "or"; prod and min are "and".
+/// How partial values are combined. Integers wrap, and max and min keep NaN. On bool, sum and max
+/// are "or", and prod and min are "and".
 enum class ReduceOp : std::uint8_t { sum, prod, max, min };
 
+/// The op's name, such as "sum". parse_reduce_op() reads it, and throws ValueError for an unknown
+/// one.
 std::string to_string(ReduceOp op);
 ReduceOp parse_reduce_op(std::string_view name);
 

@@ -12,15 +12,20 @@
 
 namespace stridemesh {
 
+/// Whether a kernel reads a tensor, writes it, or does both.
 enum class Access : std::uint8_t { in, out, in_out };
 
 /// What a kernel needs of one tensor argument. What is left unset, it takes as it comes.
 struct ArgNeeds {
+  /// What the kernel does with it.
   Access access = Access::in;
-  bool contiguous = false;  ///< One block: row-major, or in the order of `layout` if that is set.
+  /// It must fill one block: row-major, or in the order of `layout` if that is set.
+  bool contiguous = false;
+  /// It must have this `dtype`, and be on this `device`.
   std::optional<DType> dtype = std::nullopt;
   std::optional<Device> device = std::nullopt;
-  std::optional<MemoryLayout> layout = std::nullopt;  ///< One block in this order.
+  /// It must fill one block in this order.
+  std::optional<MemoryLayout> layout = std::nullopt;
 };
 
 /// Gets its tensors already fitted to its needs, and queues its work on the current stream.
@@ -29,8 +34,8 @@ using KernelFunction =
 
 /// How a kernel's dims belong together, which lets it run on shards.
 struct DimRule {
-  /// A letter for each dim of the tensors that it reads, and after "->" of those that it writes, as
-  /// in "bd,d->bd". A term may begin with "..." for any leading dims, the same in all that do.
+  /// A letter for each dim of the tensors that it reads, and after `->` of those that it writes, as
+  /// in `bd,d->bd`. A term may begin with `...` for any leading dims, the same in all that do.
   std::string dims{};
   /// The labels that the kernel must see unsharded, such as that of a row which it normalizes.
   std::string whole{};
@@ -39,24 +44,32 @@ struct DimRule {
   std::optional<ReduceOp> reduce = std::nullopt;
 };
 
+/// A function on local tensors, with what it needs of them.
 struct Kernel {
+  /// The name of the `op`, and the `backend` that it runs on.
   std::string op;
   DeviceType backend = DeviceType::cpu;
-  std::vector<DType> dtypes;  ///< Of the first tensor argument.
+  /// The dtypes that it takes for its first tensor.
+  std::vector<DType> dtypes;
+  /// What it needs of each tensor.
   std::vector<ArgNeeds> args;
+  /// The kernel itself.
   KernelFunction function;
   /// Optional. call_kernel() runs it first, on the tensors as given, to throw on bad arguments.
   /// For a DistTensor it gets the global shape and no data.
   KernelFunction check = nullptr;
+  /// It is needed for call_op(), and for sharded tensors.
   DimRule rule{};
 };
 
-/// Adds a kernel for all threads. Refuses a second one for the same op, back end and dtype. The
-/// library's own kernels are kept apart, so any name is free and no built-in op changes.
+/// Adds a kernel for all threads. The library's own kernels are kept apart, so any name is free and
+/// no built-in op changes.
+/// @throws ValueError if there is one already for the same op, back end and dtype.
 void register_kernel(Kernel kernel);
 
-/// The user's kernel, or the library's if no user's has that name; else a TypeError that says what
-/// there is. Never falls back to another back end.
+/// The user's kernel, or the library's if no user's has that name. It never falls back to another
+/// back end.
+/// @throws TypeError if there is none. The message says what there is.
 const Kernel& find_kernel(std::string_view op, DeviceType backend, DType dtype);
 
 namespace detail {

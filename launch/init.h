@@ -9,15 +9,18 @@
 
 namespace stridemesh {
 
-/// `automatic` is cuda if every rank has a GPU. `custom` is the device of register_backend().
+/// Where a job keeps its shards. `automatic` is cuda if every rank has a GPU. `custom` is the
+/// device of register_backend().
 enum class DeviceChoice : std::uint8_t { automatic, cpu, cuda, custom };
 
-/// `automatic` is nccl if the build has it and every rank has a GPU to itself. Asked for by name,
-/// nccl also runs where ranks share a GPU, in a slow way that is meant for tests.
+/// How a job moves data. `automatic` is nccl if the build has it and every rank has a GPU to
+/// itself. Asked for by name, nccl also runs where ranks share a GPU, in a slow way that is meant
+/// for tests.
 enum class CommChoice : std::uint8_t { automatic, mpi, nccl };
 
-/// Every rank must give the same options, except for `device_index`.
+/// The options of init(). Every rank must give the same, except for `device_index`.
 struct InitOptions {
+  /// The type of `device`, the `comm` library, and the limits and checks of the `context`.
   DeviceChoice device = DeviceChoice::automatic;
   CommChoice comm = CommChoice::automatic;
   ContextOptions context = {};
@@ -27,12 +30,14 @@ struct InitOptions {
   bool alone = false;
 };
 
-/// Joins the MPI job that this process was started in, or throws CommError if the launcher is not
-/// one that its MPI knows. All ranks call it together, and all throw if one cannot start. With no
-/// launcher, and in the child process of a rank, it is one rank alone.
-///
-/// It starts MPI unless the program has, and finalizes at exit only what it started. Each call
-/// gives a context of its own. To use part of a job, see <stridemesh/launch/mpi_init.h>.
+/// Joins the MPI job that this process was started in. With no launcher, and in the child process
+/// of a rank, it is one rank alone. It starts MPI unless the program has, and finalizes at exit
+/// only what it started. To use part of a job, see init_from_mpi().
+/// @return A new context for each call.
+/// @communicates All ranks call it together, and all throw if one cannot start.
+/// @throws CommError if the launcher is not one that its MPI knows.
+/// @throws DeviceError if the options ask for a GPU that a rank lacks.
+/// @throws ValueError if the ranks' options differ.
 Context init(const InitOptions& options = {});
 
 /// The same; MPI gets to see the arguments.

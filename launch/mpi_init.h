@@ -1,6 +1,8 @@
 #pragma once
 
-// For programs that use MPI themselves. <stridemesh/stridemesh.h> leaves it out, as it needs mpi.h.
+/// @file
+/// For programs that use MPI themselves. It needs mpi.h, so `<stridemesh/stridemesh.h>` leaves it
+/// out.
 
 #include <mpi.h>
 

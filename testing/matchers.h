@@ -1,11 +1,11 @@
 #pragma once
 
-// GoogleTest matchers for DistTensor and DenseTensor:
-//
-//   EXPECT_THAT(sum(x, {0}), near_tensor(expected, {.relative = 1e-5}));
-//
-// On a DistTensor they communicate: the ranks of its mesh check together and get the same verdict,
-// so ASSERT_THAT leaves none of them behind. A rank outside the mesh checks only shape and dtype.
+/// @file
+/// GoogleTest matchers for DistTensor and DenseTensor, as in
+/// `EXPECT_THAT(sum(x, {0}), near_tensor(expected, {.relative = 1e-5}))`.
+///
+/// On a DistTensor they communicate: the ranks of its mesh check together and get the same verdict,
+/// so ASSERT_THAT leaves none of them behind. A rank outside the mesh checks only shape and dtype.
 
 #include <memory>
 #include <optional>
@@ -18,6 +18,7 @@
 
 namespace stridemesh {
 
+/// Lets GoogleTest print a tensor's metadata.
 inline void PrintTo(const DenseTensor& x, std::ostream* out) { *out << to_string(x); }
 inline void PrintTo(const DistTensor& x, std::ostream* out) { *out << to_string(x); }
 
@@ -29,10 +30,12 @@ namespace test {
 
 /// A number passes if |found - expected| <= absolute + relative * |expected|. NaN equals NaN.
 struct Tolerance {
+  /// The `relative` and the `absolute` part of the bound.
   double relative = 0;
   double absolute = 0;
 };
 
+/// @private
 class TensorMatcher {
  public:
   using is_gtest_matcher = void;

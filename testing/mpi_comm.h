@@ -1,7 +1,8 @@
 #pragma once
 
-// For tests that use MPI themselves. <stridemesh/testing/testing.h> leaves it out, as it needs
-// mpi.h.
+/// @file
+/// For tests that use MPI themselves. It needs mpi.h, so `<stridemesh/testing/testing.h>` leaves it
+/// out.
 
 #include <mpi.h>
 

@@ -1,13 +1,9 @@
 #pragma once
 
-// Runs one test source on threads and under mpirun:
-//
-//   TEST(Barrier, Returns) {
-//     on_ranks(3, [](const Context& ctx) { ctx.barrier(); });
-//   }
-//
-//   my_tests [--device=cuda]                                         ranks are threads
-//   stridemesh launch -n 4 my_tests [--device=cuda] [--comm=nccl]    ranks are processes
+/// @file
+/// Runs one test source on threads and on processes. Started as `my_tests`, its ranks are threads,
+/// and as `stridemesh launch -n 4 my_tests` they are processes. It takes `--device=cuda`, and on
+/// processes `--comm=nccl`.
 
 #include <filesystem>
 #include <functional>
@@ -18,12 +14,12 @@ namespace stridemesh::test {
 
 /// Calls `body` on `ranks` ranks, with a new context, and returns once all have finished. Failures
 /// are tagged by rank, and an exception that leaves `body` is one. Check inside `body`, since ranks
-/// may not share memory, and set traces there too, since they do not cross threads. --device
+/// may not share memory, and set traces there too, since they do not cross threads. `--device`
 /// replaces the CPU as the device.
 ///
 /// Under mpirun every rank of the job makes the same calls, and the first `ranks` of them run
-/// `body`. None does if the job is too small, or if `options` has made-up hosts; a test in which
-/// no body ran is reported as skipped. A rank that fails or skips stops the others' waits for it.
+/// `body`. None does if the job is too small, or if `options` has made-up hosts; a test in which no
+/// body ran is reported as skipped. A rank that fails or skips stops the others' waits for it.
 void on_ranks(int ranks, const std::function<void(const Context&)>& body,
               ThreadOptions options = {});
 
@@ -38,7 +34,7 @@ bool under_mpirun();
 std::filesystem::path scratch_folder();
 
 /// The kit's main(), for a program that has its own. It returns the same exit code on every rank.
-/// With `custom_device`, which installs a back end and returns its device, --device=custom works.
+/// With `custom_device`, which installs a back end and returns its device, `--device=custom` works.
 int run_tests(int argc, char** argv, const std::function<Device()>& custom_device = {});
 
 }  // namespace stridemesh::test

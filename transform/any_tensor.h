@@ -1,6 +1,7 @@
 #pragma once
 
-// Ops and their gradients are written once, on AnyTensor, and compiled once.
+/// @file
+/// Ops and their gradients are written once, on AnyTensor, and compiled once.
 
 #include <cstdint>
 #include <functional>
@@ -31,11 +32,17 @@ void* take_handle_room();
 void give_handle_room(void* room) noexcept;
 }  // namespace detail
 
+/// @private
 const detail::TensorType& tensor_type_of(const DenseTensor& x);
 
-/// A DenseTensor or a DistTensor. Every op takes it, and then returns one.
+/// Holds a DenseTensor or a DistTensor. Every op takes it, and then returns one.
+/// @code
+/// const sm::AnyTensor any(x);
+/// assert(sm::transpose(any).as<sm::DistTensor>().shape() == sm::Dims({6, 4}));
+/// @endcode
 class AnyTensor {
  public:
+  /// Holds the handle `x`, and so shares its elements.
   template <TensorLike T>
   requires(!std::same_as<T, AnyTensor>) explicit AnyTensor(T x)
       : AnyTensor(made_by([&] { return std::move(x); })) {}
@@ -49,7 +56,7 @@ class AnyTensor {
       return {const_cast<T*>(&x), false};
     }
   }
-  /// AnyTensor(make()), but without a move of the handle.
+  /// @private
   template <class Make>
   static AnyTensor made_by(const Make& make) {
     using T = decltype(make());
@@ -61,9 +68,11 @@ class AnyTensor {
     return {x, true};
   }
 
+  /// Copies and assignments share the elements.
   AnyTensor(const AnyTensor& other);
   AnyTensor(AnyTensor&& other) noexcept
       : AnyTensor(other, other.handle_, std::exchange(other.owns_, false)) {}
+  /// Rebinds the handle.
   AnyTensor& operator=(AnyTensor other) & noexcept {
     std::swap(type_, other.type_);
     std::swap(handle_, other.handle_);
@@ -77,6 +86,8 @@ class AnyTensor {
     if (owns_) destroy();
   }
 
+  /// dtype(), shape(), ndim(), size(), numel(), nbytes(), device(), memory_layout(),
+  /// is_contiguous(), is_read_only() and requires_grad() are those of the tensor that it holds.
   DType dtype() const { return dtype_; }
   const Dims& shape() const { return *shape_; }
   int ndim() const { return shape().ndim(); }
@@ -93,6 +104,7 @@ class AnyTensor {
   /// Whether it is a DistTensor.
   bool is_distributed() const { return is_distributed_; }
 
+  /// A view, by NumPy's basic indexing.
   AnyTensor operator[](IndexList entries) const;
 
   /// The tensor itself. Throws TypeError if it is of the other type.
@@ -111,12 +123,13 @@ class AnyTensor {
     return std::move(const_cast<T&>(as<T>()));
   }
 
+  /// @private
   const detail::TensorType& type() const { return *type_; }
   /// Gives a borrower a handle of its own.
   void own() {
     if (!owns_) *this = AnyTensor(*this);
   }
-  /// Equal for two borrowers of one handle.
+  /// @private
   void* handle() const { return handle_; }
 
  private:
@@ -147,7 +160,8 @@ class AnyTensor {
   bool owns_;
 };
 
-// The views and copies that each tensor type makes in its own way.
+/// slice(), select(), permute(), unsqueeze(), diagonal(), unfold(), expand(), view(), reshape(),
+/// as_real(), as_complex() and as_strided() give the view of the tensor that `x` holds.
 AnyTensor slice(const AnyTensor& x, std::int64_t dim, const Slice& range);
 AnyTensor select(const AnyTensor& x, std::int64_t dim, std::int64_t index);
 AnyTensor permute(const AnyTensor& x, const Dims& dims);
@@ -162,6 +176,8 @@ AnyTensor as_real(const AnyTensor& x);
 AnyTensor as_complex(const AnyTensor& x);
 AnyTensor as_strided(const AnyTensor& x, const Dims& shape, const Dims& strides,
                      std::optional<std::int64_t> offset = std::nullopt);
+/// clone(), contiguous(), to(), copy_(), fill_(), cat(), stack() and nonzero() act on the tensors
+/// that their arguments hold.
 AnyTensor clone(const AnyTensor& x);
 AnyTensor contiguous(const AnyTensor& x, MemoryLayout layout = MemoryLayout::nchw);
 AnyTensor to(const AnyTensor& x, DType dtype);
@@ -170,7 +186,7 @@ AnyTensor fill_(const AnyTensor& target, const Scalar& value);
 AnyTensor cat(const std::vector<AnyTensor>& tensors, std::int64_t dim = 0);
 AnyTensor stack(const std::vector<AnyTensor>& tensors, std::int64_t dim = 0);
 AnyTensor nonzero(const AnyTensor& x);
-/// In x's layout, with Partial axes replicated.
+/// Zeros in the layout of `x`, with Partial axes replicated.
 AnyTensor zeros_like(const AnyTensor& x);
 
 }  // namespace stridemesh

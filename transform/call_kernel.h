@@ -1,6 +1,7 @@
 #pragma once
 
-// Runs a kernel of register_kernel(), on DenseTensor or, by its DimRule, on DistTensor.
+/// @file
+/// Runs a kernel of register_kernel(), on a DenseTensor or, by its DimRule, on a DistTensor.
 
 #include <span>
 #include <string_view>
@@ -19,9 +20,14 @@ OpResults call_registered(std::string_view op, const std::vector<AnyTensor>& ten
 
 }  // namespace detail
 
-/// `tensors` are all the kernel's arguments, of which the first chooses it by its device and dtype.
-/// Sharded ones may have any layouts on one mesh: the outputs keep theirs, and the inputs move to
-/// fit the first of them.
+/// Runs the kernel `op` into given outputs.
+/// @param tensors All the kernel's tensors. The first chooses it by its device and dtype.
+/// @param attributes The numbers that the kernel gets.
+/// @communicates Sharded tensors may have any layouts on one mesh. The outputs keep theirs, and the
+///     inputs move to fit the first output.
+/// @throws TypeError if there is no such kernel.
+/// @throws ValueError if the number of tensors is wrong, or they are sharded and the kernel has no
+///     DimRule.
 template <TensorLike T = DenseTensor>
 void call_kernel(std::string_view op, const std::vector<T>& tensors,
                  const std::vector<Scalar>& attributes = {}, TransformFlag flag = {}) {

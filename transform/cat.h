@@ -7,6 +7,7 @@
 namespace stridemesh {
 
 /// Joins tensors along `dim` into a new one, of their promoted dtype.
+/// @throws ValueError if the list is empty, or the other dims or the types of device differ.
 DenseTensor cat(const std::vector<DenseTensor>& tensors, std::int64_t dim = 0);
 
 /// Joins tensors of one shape along a new `dim`.

@@ -1,6 +1,8 @@
 #pragma once
 
-// Copies and writes on DenseTensor.
+/// @file
+/// Copies and writes on a DenseTensor. A write throws ValueError if its target is read-only,
+/// overlaps itself, or is a leaf outside no_grad().
 
 #include <optional>
 #include <vector>
@@ -11,29 +13,46 @@
 
 namespace stridemesh {
 
-/// Writes `source` into `target`, with broadcasting and a cast, across devices too. If they
-/// overlap, the source is read first. Returns the target.
+/// Writes `source` into `target`, across devices too. If the two overlap, the source is read first.
+/// @param source It is broadcast and cast to fit the target.
+/// @return The target.
+/// @throws ValueError if the source does not broadcast to the target's shape.
+///
+/// @code
+/// const sm::DenseTensor a = sm::arange(4);
+/// sm::copy_(a, sm::flip(a, {0}));
+/// assert(sm::to_vector<int>(a) == std::vector({3, 2, 1, 0}));
+/// @endcode
 DenseTensor copy_(const DenseTensor& target, const DenseTensor& source);
 
-/// copy_ for each pair. Every source is read as it was before any target is written.
+/// copy_() for each pair. Every source is read as it was before any target is written.
 void copy_many_(const std::vector<DenseTensor>& targets, const std::vector<DenseTensor>& sources);
 
-/// Sets every element. Refuses a value that the dtype cannot hold. Returns the target.
+/// Sets every element to `value`, and returns the target.
+/// @throws ValueError if `value` is outside an integer dtype's range.
+/// @throws TypeError if its imaginary part would be lost.
 DenseTensor fill_(const DenseTensor& target, const Scalar& value);
 
-/// A writable copy that is one block in the order of x's memory layout.
+/// A writable copy that fills one block, in the order of the memory layout of `x`.
 DenseTensor clone(const DenseTensor& x);
 
-/// x itself if it is one block in that order, else a copy that is.
+/// A tensor that fills one block of memory, in the order `layout`.
+/// @aliases It returns `x` itself if `x.is_contiguous(layout)`.
 DenseTensor contiguous(const DenseTensor& x, MemoryLayout layout = MemoryLayout::nchw);
 
-/// x itself if nothing changes, else a copy.
+/// Casts to a dtype, or copies to a device. Given a type of device that `x` is not on, it takes the
+/// first such device.
+/// @aliases It returns `x` itself if nothing changes.
+/// @throws TypeError if there is no such cast.
+/// @throws DeviceError if the device is missing.
 DenseTensor to(const DenseTensor& x, DType dtype);
 DenseTensor to(const DenseTensor& x, Device device);
-/// x itself if it is on a device of that type, else a copy on the first one.
 DenseTensor to(const DenseTensor& x, DeviceType type);
 
-/// A view if strides allow it, else a copy. `shape` may hold one -1.
+/// The same elements, in row-major order, under another shape.
+/// @param shape It may hold one -1, which stands for the size that fits.
+/// @aliases It is a view if the strides allow one, and otherwise a copy.
+/// @throws ValueError if the number of elements differs.
 DenseTensor reshape(const DenseTensor& x, const Dims& shape);
 
 /// reshape() that merges the dims from `start_dim` to `end_dim`.
@@ -43,6 +62,7 @@ T flatten(const T& x, std::int64_t start_dim = 0, std::int64_t end_dim = -1) {
 }
 
 /// The value of a tensor with one element.
+/// @throws ValueError if it has more or none.
 Scalar item(const DenseTensor& x);
 
 namespace detail {

@@ -1,9 +1,9 @@
 #pragma once
 
-// The one way in which an op runs, on both tensor types:
-//
-//   record for autograd -> rule -> align layouts -> prepare_data -> kernel -> write back
-//                              \-> or else the composite
+/// @file
+/// Every op runs in one way, on both types of tensor. The call is recorded for autograd and checked
+/// by the op's rule. Then its layouts are aligned, its tensors are fitted to the kernel, and the
+/// kernel's outputs are written back; or else the composite form runs.
 
 #include <array>
 #include <concepts>
@@ -66,14 +66,18 @@ TensorOf<Args...> run_op(const OpDef& op, const Args&... args) {
 
 }  // namespace detail
 
-/// Runs an op, and returns all its results. Arguments that have defaults may be left out.
+/// Runs an op.
+/// @param args One for each parameter. Those that have defaults may be left out.
+/// @return A vector of the parameters that the op writes, and then of its new outputs.
+/// @communicates Operands move where their layouts do not fit the op's rule.
+/// @throws TypeError if an argument has the wrong type.
 template <class... Args>
 std::vector<detail::TensorOf<Args...>> call_op_outputs(const OpDef& op, const Args&... args) {
   const std::array<OpArg, sizeof...(Args)> values{OpArg::borrow(args)...};
   return detail::typed_list<detail::TensorOf<Args...>>(detail::dispatch_checked(op, values));
 }
 
-/// The first result.
+/// call_op_outputs(), but it returns only the first result.
 template <class... Args>
 detail::TensorOf<Args...> call_op(const OpDef& op, const Args&... args) {
   return call_op_outputs(op, args...).at(0);

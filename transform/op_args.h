@@ -1,6 +1,7 @@
 #pragma once
 
-// The arguments of one call of an op.
+/// @file
+/// The arguments of one call of an op.
 
 #include <any>
 #include <cstdint>
@@ -19,6 +20,7 @@ namespace stridemesh {
 
 struct OpDef;
 
+/// The results of a call.
 using OpResults = boost::container::small_vector<AnyTensor, 2>;
 
 /// One argument: nothing, a tensor, a list of tensors, a number, dims, an advanced index, or any
@@ -26,6 +28,7 @@ using OpResults = boost::container::small_vector<AnyTensor, 2>;
 class OpArg {
  public:
   // Not defaulted, or `{}` would zero all its room.
+  /// Every such value converts to it.
   OpArg() {}  // NOLINT(modernize-use-equals-default)
   OpArg(std::nullopt_t /*nothing*/) {}
   OpArg(AnyTensor x) : value_(std::move(x)) {}
@@ -59,6 +62,7 @@ class OpArg {
     }
   }
 
+  /// Whether the argument was left out.
   bool is_none() const { return value_.index() == 0; }
   /// Null if it holds something else.
   template <class T>
@@ -99,25 +103,32 @@ class OpArg {
 
 /// The place or the name of a parameter.
 struct ArgKey {
+  /// Converts from either.
   ArgKey(int index) : place(index) {}
   ArgKey(std::size_t index) : place(index) {}
   ArgKey(const char* text) : name(text) {}
 
+  /// The `place` counts only if `name` is null.
   std::size_t place = 0;
   const char* name = nullptr;
 };
 
 /// A call, with an argument for each parameter. The getters throw TypeError for another type.
 struct OpArgs {
+  /// The op that is called.
   const OpDef& op;
-  std::string_view name;  ///< For errors: the op's, or one like "add_".
+  /// The name in errors: the op's, or one like `add_`.
+  std::string_view name;
+  /// One for each parameter.
   std::span<const OpArg> values;
   std::span<const AnyTensor> outputs{};  ///< Those that the caller gave: all, or none.
 
+  /// place_of() finds a parameter, `[]` gives its argument, and has() says whether that was given.
   std::size_t place_of(ArgKey key) const { return key.name ? find(key.name) : key.place; }
   const OpArg& operator[](ArgKey key) const { return values[place_of(key)]; }
   bool has(ArgKey key) const { return !(*this)[key].is_none(); }
 
+  /// tensor(), tensors(), number(), integer(), real() and flag() give an argument of that ArgType.
   const AnyTensor& tensor(ArgKey key) const { return get<AnyTensor>(key); }
   const std::vector<AnyTensor>& tensors(ArgKey key) const {
     return get<std::vector<AnyTensor>>(key);
@@ -128,6 +139,7 @@ struct OpArgs {
   bool flag(ArgKey key) const { return number(key).to<bool>(); }
   /// An integer is one dim, and nothing is none.
   Dims dims(ArgKey key) const;
+  /// indices() gives an advanced index, and object() the `T` in a std::any.
   const AdvancedIndices<AnyTensor>& indices(ArgKey key) const {
     return get<AdvancedIndices<AnyTensor>>(key);
   }

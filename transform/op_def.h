@@ -1,6 +1,7 @@
 #pragma once
 
-// An op, built in or a user's, is one OpDef. docs/extending.md shows how to write one.
+/// @file
+/// An op, built in or a user's, is one OpDef.
 
 #include <any>
 #include <cstdint>
@@ -19,6 +20,7 @@
 
 namespace stridemesh {
 
+/// What a parameter of an op takes.
 enum class ArgType : std::uint8_t {
   tensor,
   operand,  ///< A tensor or a number.
@@ -36,7 +38,9 @@ enum class ArgType : std::uint8_t {
   text,  ///< A std::string, in a std::any.
 };
 
+/// One parameter of an op.
 struct OpParam {
+  /// Its `name` and its `type`.
   std::string name;
   ArgType type = ArgType::tensor;
   /// The default. kOptional lets the argument be left out.
@@ -47,9 +51,12 @@ struct OpParam {
   std::vector<std::string> choices{};
 };
 
+/// The default of a parameter that may be left out.
 inline const std::optional<OpArg> kOptional{std::in_place};
 
+/// One result of a call, as a rule describes it.
 struct OpOutput {
+  /// Its global `shape`, its `dtype`, and the `labels` of its dims.
   Dims shape;
   DType dtype = DType::float32;
   Dims labels{};
@@ -62,6 +69,7 @@ struct OpOutput {
 /// What an op makes of one call's shapes and dtypes. Dims with one label, a number below 64, are
 /// sharded alike; kNoLabel marks a dim of size 1 that is broadcast.
 struct OpRule {
+  /// The results.
   boost::container::small_vector<OpOutput, 1> outputs{};
   /// For each tensor argument. With none, the op is elementwise: all broadcast to the output.
   boost::container::small_vector<Dims, 2> labels{};
@@ -78,16 +86,18 @@ struct OpRule {
   /// For each tensor argument, how many leading dims to broadcast against the others', or -1.
   std::vector<int> leading_dims{};
 
-  /// What the rule has already found out for a kernel of the device's own set.
+  /// `device_kernel`, `compute_dtype` and `attributes` pass on what a built-in op's rule has found
+  /// out for a kernel of the device's own set.
   const Kernel* device_kernel = nullptr;
   DType compute_dtype = DType::float32;
   boost::container::static_vector<Scalar, 3> attributes{};
 };
 
-/// The usual way to write a rule: a letter for each dim, as in "...d,d->...d". There is a term for
-/// each parameter that holds tensors, and after "->" one for each that is written and then for each
-/// new output. The dims that "..." stands for broadcast.
+/// The usual way to write a rule, with a letter for each dim.
 struct LabelRule {
+  /// As in `...d,d->...d`, there is a term for each parameter that holds tensors, and after `->`
+  /// one for each that is written and then for each new output. The dims that `...` stands for
+  /// broadcast.
   std::string dims;
   /// The labels that the kernel must see all of, such as that of a row which it normalizes.
   std::string unsharded{};
@@ -103,17 +113,21 @@ struct LabelRule {
   /// Runs on all ranks before any data moves, to refuse bad arguments.
   std::function<void(const OpArgs&)> check{};
 
+  /// Applies the rule to a call.
   OpRule operator()(const OpArgs& args) const;
 };
 
 /// What a kernel gets: this rank's part of each tensor, and where that lies in the global one.
 struct KernelArgs {
   const OpArgs& args;  ///< The global shapes, and the arguments that are no tensors.
+  /// What the op's rule made of the call.
   const OpRule& rule;
-  std::span<const DenseTensor* const> inputs;  ///< One for each tensor in `args`.
+  /// This rank's parts of the `inputs`, one for each tensor in `args`, and of the `outputs`.
+  std::span<const DenseTensor* const> inputs;
   std::span<const DenseTensor* const> outputs;
   std::span<const std::int64_t> offsets{};  ///< By label; empty if all are 0.
 
+  /// input() and input_list() give this rank's part of a parameter, and output() that of a result.
   const DenseTensor& input(ArgKey key) const;
   std::vector<DenseTensor> input_list(ArgKey key) const;
   const DenseTensor& output(std::size_t index = 0) const { return *outputs[index]; }
@@ -124,6 +138,7 @@ struct KernelArgs {
   Dims output_offset(std::size_t index = 0) const;
 };
 
+/// Computes an op on one rank's parts, and knows nothing of ranks.
 struct OpKernel {
   /// It queues its work on the current stream.
   std::function<void(const KernelArgs&)> function;
@@ -138,11 +153,15 @@ struct OpKernel {
 
 /// What a gradient gets: the call, in which only the tensors that it `reads` have elements.
 struct GradientArgs : OpArgs {
-  std::span<const AnyTensor> douts;  ///< The gradient of each result.
+  /// The gradient of each result.
+  std::span<const AnyTensor> douts;
+  /// @private
   std::function<const AnyTensor&(std::size_t)> results;
+  /// @private
   std::any& cache;
   std::size_t item = 0;  ///< Which tensor of a list this gradient is for.
 
+  /// A result of the call.
   const AnyTensor& result(std::size_t index = 0) const { return results(index); }
 
   /// make(), which runs once for all the gradients of a call.
@@ -156,6 +175,7 @@ struct GradientArgs : OpArgs {
 /// A gradient may have any layout and dtype, and a shape that its input broadcasts to.
 using GradientValue = std::variant<AnyTensor, SelectedRowsOf<AnyTensor>>;
 
+/// The gradient of one parameter.
 struct OpGradient {
   /// The parameter.
   std::string of;
@@ -167,6 +187,7 @@ struct OpGradient {
 
 /// How an op appears in Python, and what the dispatcher may assume of it.
 struct OpTraits {
+  /// In Python it is also a method of tensors.
   bool is_method = false;
   /// It also has the forms `name_` and `out=`.
   bool is_elementwise = false;
@@ -174,6 +195,7 @@ struct OpTraits {
   bool is_instant = false;
   /// It does no arithmetic, so `name_grad` takes any dtype and keeps Partial.
   bool only_moves_data = false;
+  /// Python returns its results as a list.
   bool returns_list = false;
   /// Python's operator, without its underscores.
   const char* symbol = nullptr;
@@ -183,9 +205,23 @@ struct OpTraits {
   bool returns_indices = false;
 };
 
+/// The arguments of several calls.
 using OpSamples = std::vector<std::vector<OpArg>>;
 
+/// All that the library knows of an op. It then runs on dense and sharded tensors in every layout.
+/// @code
+/// static const sm::OpDef& twice = sm::register_op({
+///     .name = "twice",
+///     .params = {{"x"}},
+///     .rule = sm::LabelRule{.dims = "...->..."},
+///     .kernels = {{.function = [](const sm::KernelArgs& k) {
+///       sm::mul_out(k.output(), k.input("x"), 2);
+///     }}},
+/// });
+/// assert(sm::item(sm::call_op(twice, x)[{3, 5}])->to<float>() == 46);
+/// @endcode
 struct OpDef {
+  /// Its `name`, its `doc` text for Python, and its `params`.
   std::string name;
   std::string doc{};
   std::vector<OpParam> params;
@@ -193,6 +229,7 @@ struct OpDef {
   std::function<OpRule(const OpArgs&)> rule{};
   /// Whether the op on the partial values of Partial tensors gives those of its result.
   std::function<bool(const OpArgs&, const OpRule&, ReduceOp)> commutes{};
+  /// The tensors' device and the first one's dtype choose among them.
   std::vector<OpKernel> kernels{};
   /// The op made of other ops. It runs where no kernel serves, or a label that the kernel needs
   /// unsharded is sharded.
@@ -201,16 +238,21 @@ struct OpDef {
   std::vector<OpGradient> gradients{};
   /// Arguments on which tests check the op and its gradients in every layout.
   std::function<OpSamples()> samples{};
+  /// How it appears in Python.
   OpTraits traits{};
 };
 
-/// Adds an op for all threads, and for Python's find_op(). Refuses a malformed one, and a name that
-/// another user's op has. The names of built-in ops are free.
+/// Adds an op for all threads, and for Python's `find_op`.
+/// @return The definition, which lives as long as the process.
+/// @throws ValueError if it is malformed, or another user's op has its name. The names of built-in
+///     ops are free.
 const OpDef& register_op(OpDef op);
 
 /// The user's op of this name, or else the built-in one.
+/// @throws ValueError if there is neither.
 const OpDef& find_op(std::string_view name);
 
+/// The library's own ops.
 std::vector<const OpDef*> builtin_ops();
 
 namespace detail {

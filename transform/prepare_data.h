@@ -1,6 +1,8 @@
 #pragma once
 
-// Fits tensors to a kernel's needs. Nothing here communicates.
+/// @file
+/// Fits tensors to a kernel's needs. Nothing here communicates. The templates take dense and
+/// sharded tensors, and nest, as in an optional list of SelectedRows.
 
 #include <initializer_list>
 #include <optional>
@@ -16,16 +18,26 @@ namespace stridemesh {
 /// Which needs prepare_data may meet. The switches are independent: turning dtype, device or
 /// layout off never turns contiguization off.
 struct TransformFlag {
+  /// Whether it may meet the needs `contiguous`, `dtype`, `device` and `layout`.
   bool contiguous = true;
   bool dtype = true;
   bool device = true;
   bool layout = true;
 
+  /// Lets it only make tensors contiguous.
   static constexpr TransformFlag contiguous_only() { return {true, false, false, false}; }
 };
 
-/// A tensor that meets `needs`. One that already does, or has no storage, comes back as it is.
-/// For Access::out a replacement is left uninitialised.
+/// A tensor that meets `needs`. For Access::out, a replacement is left uninitialised.
+/// @aliases It returns `x` itself if that meets them already, or has no storage.
+///
+/// @code
+/// const sm::DenseTensor column = sm::zeros({3, 2})[{sm::Slice(), 1}];
+/// const auto packed = sm::prepare_data(column, {.access = sm::Access::out, .contiguous = true});
+/// std::fill_n(packed.data<float>(), 3, 1.0F);
+/// sm::write_back(column, packed);
+/// assert(sm::item(sm::sum(column)).to<float>() == 3);
+/// @endcode
 DenseTensor prepare_data(const DenseTensor& x, const ArgNeeds& needs, TransformFlag flag = {});
 
 /// All the arguments of one call, each with its own needs. An input that shares memory with an
@@ -49,6 +61,7 @@ SelectedRowsOf<T> prepare_data(const SelectedRowsOf<T>& sparse, ArgNeeds needs,
           sparse.height()};
 }
 
+/// Fits the tensor if there is one, or each tensor of a list.
 template <class T>
 std::optional<T> prepare_data(const std::optional<T>& x, const ArgNeeds& needs,
                               TransformFlag flag = {}) {
@@ -89,7 +102,7 @@ struct Fit {
 
 }  // namespace detail
 
-/// Only the values are written.
+/// Writes back the values of sparse rows, or a tensor if there is one.
 template <class T>
 void write_back(const SelectedRowsOf<T>& original, const SelectedRowsOf<T>& prepared) {
   write_back(original.values(), prepared.values());
@@ -112,6 +125,7 @@ void write_back(std::span<const std::type_identity_t<T>> args, const std::vector
   }
 }
 
+/// Writes back each tensor of a list.
 template <class T>
 void write_back(const std::vector<T>& list, const std::vector<T>& prepared) {
   write_back(list, prepared, std::vector(list.size(), ArgNeeds{.access = Access::out}));

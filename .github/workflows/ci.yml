@@ -25,7 +25,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        steps: [format tests types, sanitizers threads, tidy, no-unity]
+        steps: [format tests types docs, sanitizers threads, tidy, no-unity]
     env:
       CCACHE_DIR: /ccache
       CCACHE_MAXSIZE: 1G

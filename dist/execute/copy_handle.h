@@ -16,8 +16,11 @@ struct MoveWaiter {
 class [[nodiscard]] CopyHandle {
  public:
   CopyHandle() = default;
+  /// @private
   explicit CopyHandle(detail::MoveWaiter waiter) : wait_(std::move(waiter.wait)) {}
+  /// @private
   CopyHandle(CopyHandle&& other) noexcept : wait_(std::exchange(other.wait_, nullptr)) {}
+  /// Waits for the copies that this handle had, and takes over those of `other`.
   CopyHandle& operator=(CopyHandle&& other) noexcept {
     CopyHandle replaced(std::move(other));
     std::swap(wait_, replaced.wait_);
@@ -30,7 +33,8 @@ class [[nodiscard]] CopyHandle {
     }
   }
 
-  /// On a GPU it orders the current stream behind the copies, and does not wait for the device.
+  /// Waits for the copies, and throws their error if they failed. On a GPU it orders the current
+  /// stream behind them, and does not wait for the device.
   void wait() {
     if (wait_) wait_();
     wait_ = nullptr;

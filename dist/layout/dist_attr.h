@@ -60,15 +60,25 @@ struct DistAccess;
 
 }  // namespace detail
 
-/// Says which rank holds which elements of a tensor. It is equal on all ranks, and can describe
-/// any view of a sharded tensor, which placements cannot.
+/// A layout: it says which rank holds which elements of a tensor. It is equal on all ranks, and can
+/// describe any view of a sharded tensor, which placements cannot. No member communicates.
+/// @code
+/// const sm::DistAttr attr = x[sm::Slice(1, {})].dist_attr();
+/// assert(attr.local_shape(0) == sm::Dims({1, 6}));
+/// assert(to_string(attr.held(1, 0)) == "1:3");
+/// @endcode
 class DistAttr {
  public:
+  /// The layout of a tensor of the global `shape`, with one placement for each axis of `mesh`.
+  /// @throws ValueError if the placements do not fit the mesh or the shape.
+  /// @throws IndexError if a Shard names a dim that the shape lacks.
   DistAttr(const ProcessMesh& mesh, const Dims& shape, const Placements& placements)
       : formula_(detail::Distribution::from("DistAttr", mesh, shape, placements)) {}
+  /// @private
   explicit DistAttr(const detail::Distribution& formula)
       : formula_(formula) {}  // NOLINT(modernize-pass-by-value)
 
+  /// The mesh(), and the tensor's global shape().
   const ProcessMesh& mesh() const { return formula_.mesh; }
   const Dims& shape() const { return formula_.shape; }
 
@@ -83,13 +93,14 @@ class DistAttr {
   bool is_present(int rank) const { return formula_.is_present(mesh().position_of(rank)); }
   /// The indices of `dim` that `rank` holds; none where it is absent.
   IndexSet held(int rank, std::int64_t dim) const;
+  /// The shape of the shard of `rank`.
   Dims local_shape(int rank) const;
   /// The ranks that hold the same values as `rank`, itself included, in mesh order.
   std::vector<int> replicas(int rank) const;
 
   /// Whether each mesh axis shares out the same indices under both, however that came about.
   friend bool operator==(const DistAttr& a, const DistAttr& b);
-  /// One line, such as "(10, 4) on mesh(dp=2, tp=2): dim 0 over dp as 5:10|0:5, same on tp".
+  /// @private
   friend std::string to_string(const DistAttr& attr) { return to_string(attr.formula_); }
 
  private:
@@ -99,6 +110,7 @@ class DistAttr {
   detail::Distribution formula_;
 };
 
+/// One line, such as `(10, 4) on mesh(dp=2, tp=2): dim 0 over dp as 5:10|0:5, same on tp`.
 std::string to_string(const DistAttr& attr);
 
 }  // namespace stridemesh

@@ -18,11 +18,14 @@ struct Split;
 /// they are one interval; after dims were merged they repeat with a period.
 class IndexSet {
  public:
+  /// The indices from its member `begin` up to, but not including, its member `end`.
   using Range = detail::Range;
 
+  /// No indices, or those of `range`.
   IndexSet() : bounds_() {}
   explicit IndexSet(Range range) : bounds_(range.empty() ? Range{} : range) {}
 
+  /// size() counts the members, empty() says whether there are none, and contains() looks for one.
   std::int64_t size() const { return count_below(bounds_.end); }
   bool empty() const { return size() == 0; }
   bool contains(std::int64_t index) const { return count_below(index + 1) > count_below(index); }
@@ -42,6 +45,7 @@ class IndexSet {
 
   /// An interval that holds every member.
   Range bounds() const { return bounds_; }
+  /// Whether every index within bounds() is a member.
   bool is_interval() const { return windows_.empty(); }
   /// Within its bounds the set repeats after this many indices; 1 for an interval.
   std::int64_t period() const { return is_interval() ? 1 : windows_.front().period; }

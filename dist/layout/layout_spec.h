@@ -9,8 +9,13 @@
 namespace stridemesh {
 
 /// A DistAttr as plain data. It has no Context, so it can be kept, or sent to another job as text.
+/// @code
+/// const std::string text = to_string(sm::LayoutSpec(x.dist_attr()));
+/// assert(sm::LayoutSpec::parse(text).bind(mesh) == x.dist_attr());
+/// @endcode
 class LayoutSpec {
  public:
+  /// The layout that `attr` describes.
   explicit LayoutSpec(const DistAttr& attr);
 
   /// Reads what to_string() wrote. Throws ValueError unless every element has exactly one owner.
@@ -19,12 +24,14 @@ class LayoutSpec {
   /// This layout on `mesh`, which has mesh_shape() and may have other ranks.
   DistAttr bind(const ProcessMesh& mesh) const;
 
+  /// shape() is that of the tensor, and mesh_shape() that of its mesh.
   const Dims& shape() const { return attr_.shape(); }
   const Dims& mesh_shape() const { return attr_.mesh().shape(); }
   /// The ranks of the mesh that it came from.
   const std::vector<int>& ranks() const { return attr_.mesh().ranks(); }
 
-  // As in DistAttr.
+  /// placements(), pending(), is_present(), held(), local_shape() and replicas() are as in
+  /// DistAttr.
   std::optional<Placements> placements() const { return attr_.placements(); }
   std::optional<ReduceOp> pending() const { return attr_.pending(); }
   bool is_present(int rank) const { return attr_.is_present(rank); }
@@ -32,7 +39,7 @@ class LayoutSpec {
   Dims local_shape(int rank) const { return attr_.local_shape(rank); }
   std::vector<int> replicas(int rank) const { return attr_.replicas(rank); }
 
-  /// For the library's planner. Its mesh belongs to no context.
+  /// @private
   const detail::Distribution& formula() const { return attr_.formula_; }
 
   friend bool operator==(const LayoutSpec&, const LayoutSpec&) = default;
@@ -41,8 +48,8 @@ class LayoutSpec {
   DistAttr attr_;
 };
 
-/// One line, such as "shape 10,4; mesh 2,2; dim 0 over 0 even 10 offset 9 step -1; partial sum over
-/// 1". docs/layouts.md has the format.
+/// The layout on one line, in the format of docs/layouts.md:
+/// `shape 10,4; mesh 2,2; dim 0 over 0 even 10 offset 9 step -1; partial sum over 1`.
 std::string to_string(const LayoutSpec& spec);
 
 }  // namespace stridemesh

@@ -14,8 +14,11 @@ struct Picture {
   std::string svg;   ///< A complete SVG document.
 };
 
-/// Draws any layout, as in `std::cout << draw(x.dist_attr()).text`. It does not communicate, and
-/// gives the same picture on every rank.
+/// Draws any layout. It does not communicate, and gives the same picture on every rank.
+/// @code
+/// const sm::Picture picture = sm::draw(x.dist_attr());
+/// assert(picture.text.ends_with("\n") && picture.svg.find("<svg") != std::string::npos);
+/// @endcode
 Picture draw(const DistAttr& attr);
 Picture draw(const LayoutSpec& spec);
 

@@ -10,6 +10,7 @@
 
 namespace stridemesh {
 
+/// The most axes that a mesh can have.
 inline constexpr int kMaxMeshAxes = 8;
 
 class Context;
@@ -27,14 +28,26 @@ int mesh_id(const ProcessMesh& mesh);
 /// communicate. A rank's position is its place in ranks(), which runs through the grid row by row.
 class ProcessMesh {
  public:
-  /// `ranks` is any subset of the context's, in any order; by default all of them.
+  /// Arranges ranks of `context` in a grid of `shape`.
+  /// @param names One for each axis, or none.
+  /// @param ranks Any of the context's ranks, in any order. By default it takes all of them.
+  /// @throws ValueError if the shape does not fit the ranks or the names, if one of these is
+  ///     repeated, or if a rank is not in the job.
+  ///
+  /// @code
+  /// const sm::ProcessMesh grid(ctx, {1, 2}, {"dp", "tp"});
+  /// assert(grid.coordinate(grid.position(), 1) == ctx.rank());
+  /// @endcode
   ProcessMesh(const Context& context, const Dims& shape, std::vector<std::string> names = {},
               std::optional<std::vector<int>> ranks = std::nullopt);
 
+  /// The context that the ranks belong to.
   const Context& context() const {
     if (!data_->binding.context) refuse_unbound();
     return *data_->binding.context;
   }
+  /// The grid has this shape(), with ndim() axes that may have names(). Its size() is the number of
+  /// its ranks().
   const Dims& shape() const { return data_->shape; }
   int ndim() const { return shape().ndim(); }
   int size() const { return static_cast<int>(ranks().size()); }
@@ -47,10 +60,12 @@ class ProcessMesh {
   }
   /// This rank's position, or -1.
   int position() const { return data_->position; }
+  /// Whether `rank` is in the mesh.
   bool contains(int rank) const { return position_of(rank) >= 0; }
 
   /// How far positions lie apart along `axis`.
   int stride(int axis) const { return static_cast<int>(data_->strides[axis]); }
+  /// The index along `axis` of the rank at `position`.
   int coordinate(int position, int axis) const {
     if (position == data_->position) return static_cast<int>(data_->coordinates[axis]);
     return position / stride(axis) % static_cast<int>(shape()[axis]);

@@ -1,8 +1,7 @@
 #pragma once
 
-// Gradients on DistTensor. transform/ops/view_grads.h defines most of them for both tensor types;
-// here are the ones whose terms add up across ranks. Each moves dout to where x's elements are, and
-// no rank holds more of the gradient than it holds of x.
+/// @file
+/// The gradients of sharded views whose terms add up across ranks.
 
 #include <optional>
 
@@ -13,6 +12,9 @@
 
 namespace stridemesh {
 
+/// expand_grad(), unfold_grad() and as_strided_grad() are as for a DenseTensor.
+/// @communicates `dout` moves to where the elements of `x` are. No rank holds more of the gradient
+///     than it holds of `x`.
 DistTensor expand_grad(const DistTensor& x, const DistTensor& dout, const Dims& shape);
 
 DistTensor unfold_grad(const DistTensor& x, const DistTensor& dout, std::int64_t dim,

@@ -1,7 +1,7 @@
 #pragma once
 
-// prepare_data for sharded tensors. Each rank fits its own shard; nothing here communicates.
-// transform/prepare_data.h builds on these for optionals, lists and SelectedRows.
+/// @file
+/// The same for sharded tensors. Each rank fits its own shard, and nothing here communicates.
 
 #include <span>
 #include <vector>

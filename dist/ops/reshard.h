@@ -1,7 +1,7 @@
 #pragma once
 
-// Moves between layouts. Each communicates, among the ranks of the two meshes: without Partial a
-// rank receives exactly the elements that it lacks. docs/reshard.md has the rest.
+/// @file
+/// Moves between layouts. All ranks of the source's mesh and of the result's mesh call them.
 
 #include <optional>
 
@@ -10,24 +10,44 @@
 
 namespace stridemesh {
 
-/// A new tensor with x's value under `placements`, on `mesh` or else on x's own.
+/// Copies a tensor or a view into another layout.
+/// @param placements One for each axis of the result's mesh.
+/// @param mesh Any mesh of the same context. By default it is that of `x`.
+/// @return A new tensor, even if the layout is the same.
+/// @communicates Each rank receives exactly the elements that it lacks. Partial values are reduced,
+///     unless their axis stays Partial.
+/// @throws ValueError if the placements do not fit the mesh or the shape.
+///
+/// @code
+/// const sm::DistTensor columns = sm::reshard(x, {sm::Shard(1)});
+/// assert(columns.local().shape() == sm::Dims({4, 3}));
+/// @endcode
 DistTensor reshard(const DistTensor& x, const Placements& placements,
                    const std::optional<ProcessMesh>& mesh = std::nullopt);
 
-/// Writes x into `out`, which has the same shape and any layout, mesh and dtype. Returns `out`.
+/// reshard() into a given tensor or view.
+/// @param out It has the shape of `x`, and any layout, mesh and dtype.
+/// @return `out`.
+/// @throws ValueError if the shapes differ, or `out` cannot be written.
 DistTensor reshard_into(const DistTensor& out, const DistTensor& x);
 
-/// A new tensor with default shard boundaries on the dims that x is sharded on. A tensor that
-/// select() left on some ranks is replicated to the others.
+/// Evens out the shards that a view has left lopsided. It communicates as reshard() does.
+/// @return A new tensor with default shard boundaries on the dims that `x` is sharded on. A tensor
+///     that select() left on some ranks is replicated to the others.
+///
+/// @code
+/// assert(sm::rebalance(x[sm::Slice(0, 2)]).local().size(0) == 1);
+/// @endcode
 DistTensor rebalance(const DistTensor& x);
 
 /// A reshard in flight. An op that writes its source first waits for it.
 class [[nodiscard]] ReshardHandle {
  public:
+  /// @private
   ReshardHandle(DistTensor result, CopyHandle copy)
       : result_(std::move(result)), copy_(std::move(copy)) {}
 
-  /// CopyHandle::wait(), and then the result.
+  /// Waits as CopyHandle::wait() does, and returns the new tensor.
   DistTensor wait() {
     copy_.wait();
     return result_;
@@ -38,7 +58,12 @@ class [[nodiscard]] ReshardHandle {
   CopyHandle copy_;
 };
 
-/// reshard() beside the caller's own work. Later ops that communicate run after it.
+/// Starts reshard() in the background. Later ops that communicate run after it.
+/// @code
+/// sm::ReshardHandle moving = sm::reshard_async(x, {sm::Replicate()});
+/// const sm::DistTensor squares = x * x;  // Reading the source does not wait.
+/// assert(moving.wait().local().shape() == squares.shape());
+/// @endcode
 ReshardHandle reshard_async(const DistTensor& x, const Placements& placements,
                             const std::optional<ProcessMesh>& mesh = std::nullopt);
 

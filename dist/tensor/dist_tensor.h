@@ -69,13 +69,19 @@ void check_base_unchanged(std::string_view op, const DistParts& snapshot);
 
 }  // namespace detail
 
-/// A tensor spread over the ranks of a mesh: global dims, a DistAttr, and this rank's shard. Like
-/// DenseTensor it is a cheap handle. Every rank of the mesh runs the same ops on it, in the same
-/// order; a rank outside the mesh may do so too, and holds only the metadata.
+/// A tensor spread over the ranks of a mesh: a global shape, a DistAttr, and this rank's shard.
+/// Like DenseTensor it is a cheap handle. Every rank of the mesh runs the same ops on it, in the
+/// same order. A rank outside the mesh may do so too, and holds only the metadata.
+/// @code
+/// assert(x.shape() == sm::Dims({4, 6}) && x.local().shape() == sm::Dims({2, 6}));
+/// x[{sm::Slice(1, 3), -1}] = 0;  // Each rank writes its own part.
+/// @endcode
 class DistTensor : public Differentiable<DistTensor> {
  public:
+  /// @private
   explicit DistTensor(detail::DistParts parts) : parts_(std::move(parts)) {}
 
+  /// @private
   template <class... Args>
   explicit DistTensor(std::in_place_t /*tag*/, const Args&... args) : parts_(args...) {}
 
@@ -92,8 +98,10 @@ class DistTensor : public Differentiable<DistTensor> {
     detail::assign(*this, value);
   }
 
+  /// The type of the elements.
   DType dtype() const { return parts_.local.dtype(); }
-  /// The global dims.
+  /// shape(), ndim(), size(), numel() and nbytes() describe the global tensor, not this rank's
+  /// shard.
   const Dims& shape() const { return parts_.model.shape; }
   int ndim() const { return shape().ndim(); }
   std::int64_t size(std::int64_t dim) const {
@@ -101,26 +109,34 @@ class DistTensor : public Differentiable<DistTensor> {
   }
   std::int64_t numel() const { return shape().product(); }
   std::int64_t nbytes() const { return numel() * element_size(dtype()); }
+  /// The order that copies of the shards get in memory.
   MemoryLayout memory_layout() const { return parts_.model.layout; }
+  /// Where this rank's shard is.
   Device device() const { return parts_.device; }
 
+  /// dist_attr() says which rank holds which elements. mesh() and context() are those that it
+  /// names.
   const DistAttr& dist_attr() const { return parts_.attr; }
   const ProcessMesh& mesh() const { return dist_attr().mesh(); }
   const Context& context() const { return mesh().context(); }
 
-  /// This rank's shard, which has no storage where it is absent. An empty shard is present. No
-  /// gradient flows through it.
+  /// This rank's shard, which has no storage where the tensor is absent. No gradient flows through
+  /// it.
+  /// @aliases A write to the shard changes the tensor on this rank alone.
+  /// @throws OverwrittenError if the tensor is a snapshot whose base has been written since.
   const DenseTensor& local() const {
     if (parts_.snapshot_of.history) check_base_unchanged("local", parts_);
     return parts_.local;
   }
+  /// Whether the tensor is present on this rank. An empty shard counts as present.
   bool has_local() const { return parts_.local.has_storage(); }
 
   /// Whether contiguous() returns the tensor itself. Equal on all ranks.
   bool is_contiguous(MemoryLayout order = MemoryLayout::nchw) const {
     return parts_.model.is_contiguous(order) && parts_.strides.is_contiguous(shape(), order);
   }
-  /// True of the copies that stand in for views which the mesh cannot give, and of their views.
+  /// True of snapshots, which stand in for views that the mesh cannot give, and of their views.
+  /// as_read_only() gives a view that ops refuse to write to.
   bool is_read_only() const { return parts_.local.is_read_only(); }
   DistTensor as_read_only() const {
     DistTensor result = *this;
@@ -128,7 +144,7 @@ class DistTensor : public Differentiable<DistTensor> {
     return result;
   }
 
-  /// A view, by NumPy's basic indexing. It moves no bytes.
+  /// A view, by NumPy's basic indexing. It moves no bytes, unless slice() would.
   DistTensor operator[](IndexList entries) const;
   DistTensor operator[](const Index& entry) const { return (*this)[IndexList{entry}]; }
   DistTensor operator[](std::initializer_list<Index> entries) const {
@@ -156,10 +172,10 @@ class DistTensor : public Differentiable<DistTensor> {
   detail::DistParts parts_;
 };
 
-/// The metadata on one line.
+/// The tensor's metadata on one line.
 std::string to_string(const DistTensor& x);
 
-/// Lets it be an AnyTensor, and so an argument of every op.
+/// @private
 const detail::TensorType& tensor_type_of(const DistTensor& x);
 
 }  // namespace stridemesh

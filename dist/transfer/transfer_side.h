@@ -12,13 +12,16 @@
 
 namespace stridemesh {
 
-/// `local`, which is any tensor or view, is the box at `offset` of the global tensor `name`, which
-/// has `shape`. If `local` has fewer dims than `shape`, the box is one index wide in the first
-/// ones.
+/// A rank's own tensor as one box of a named global tensor. Blocks may overlap, repeat on several
+/// ranks, or be missing on a rank.
 struct Block {
+  /// Any tensor or view. If it has fewer dims than `shape`, the box is one index wide in the first
+  /// ones.
   DenseTensor local;
+  /// The `name` and `shape` of the global tensor.
   std::string name;
   Dims shape;
+  /// The global index of the box's first element.
   Dims offset;
 };
 
@@ -46,6 +49,7 @@ struct TransferEntry {
 class TransferSide {
  public:
   TransferSide() = default;
+  /// Converts from nothing, from DistTensors by name, or from blocks. It shares their memory.
   TransferSide(std::nullopt_t /*none*/) {}
   TransferSide(const std::map<std::string, DistTensor>& tensors);
   TransferSide(std::initializer_list<std::pair<const std::string, DistTensor>> tensors)
@@ -53,13 +57,16 @@ class TransferSide {
   TransferSide(const std::vector<Block>& blocks);
   TransferSide(std::initializer_list<Block> blocks) : TransferSide(std::vector(blocks)) {}
 
+  /// Adds a box that this rank has or wants.
   void add(Block block);
   /// Every rank of the tensor's mesh must add it under the same name. Other ranks need not.
   void add(std::string name, const DistTensor& tensor);
   /// The same for a shard with any strides, which spares the exchange of from_local().
   void add(std::string name, const DistAttr& attr, const DenseTensor& shard);
 
+  /// @private
   const std::vector<detail::TransferEntry>& entries() const { return entries_; }
+  /// @private
   void add_entry(detail::TransferEntry entry) { entries_.push_back(std::move(entry)); }
 
  private:

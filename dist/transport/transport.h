@@ -15,13 +15,17 @@ namespace stridemesh {
 /// start() or wait_for() becomes a CommError, and ends the context.
 class Transport {
  public:
+  /// A message to another rank.
   struct Send {
+    /// The `bytes` at `data` go to the rank `peer`.
     int peer;
     const std::byte* data;
     std::size_t bytes;
   };
 
+  /// A message from another rank.
   struct Receive {
+    /// The `bytes` from the rank `peer` are written to `data`.
     int peer;
     std::byte* data;
     std::size_t bytes;

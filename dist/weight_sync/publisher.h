@@ -1,6 +1,7 @@
 #pragma once
 
-// The trainer's end of a weight sync between two jobs. See docs/weight-sync-reference.md.
+/// @file
+/// The trainer's end of a weight sync between two jobs.
 
 #include <chrono>
 #include <cstdint>
@@ -15,7 +16,7 @@
 
 namespace stridemesh {
 
-/// All ranks give the same, but for `address`.
+/// The options of a Publisher. All ranks give the same, except for `address`.
 struct PublisherOptions {
   /// The path at which rank 0 writes the ticket. Or an earlier ticket's text, whose address, port
   /// and secret are then used again. If it is empty, only ticket() has one.
@@ -48,26 +49,29 @@ struct PublisherOptions {
 };
 
 /// Offers versions of this job's weights to the Subscribers of other jobs, from threads of its own.
-/// All ranks of the context make it and call its functions together, but for the const ones and
+/// All ranks of the context make it and call its functions together, except for the const ones and
 /// close(). One thread uses it at a time. It keeps its sources alive.
-///
-///     sm::Publisher out(ctx, weights, {.ticket = "run/weights.ticket"});
-///     out.publish(step);
+/// @code
+/// sm::Publisher out(ctx, {{"x", x}}, {.ticket = "weights.ticket"});
+/// out.publish(/*version=*/1);
+/// assert(out.version() == 1);
+/// @endcode
 class Publisher {
  public:
   /// Starts to listen. Engines can connect and plan from now on.
   Publisher(const Context& context, const TransferSide& sources,
             const PublisherOptions& options = {});
 
-  /// Offers the sources' current values as `version`, which must be above the last; by default by
-  /// one. It returns once they may change again, with the number of engines that missed the
-  /// deadline. Each rank first calls `check`, which must not communicate. If that throws on any
-  /// rank, all throw and the last version stays.
+  /// Offers the sources' current values, and returns once they may change again.
+  /// @param version It must be above the last one, and by default is so by one.
+  /// @param check Each rank calls it first, and it must not communicate. If it throws on any rank,
+  ///     all throw and the last version stays.
+  /// @return The number of engines that missed the deadline.
   int publish(std::optional<std::int64_t> version = std::nullopt,
               const std::function<void()>& check = nullptr);
 
-  /// For the next publish(). Engines plan again only if more than the addresses has changed. It
-  /// does not communicate, and not every rank need call it.
+  /// Replaces the sources for the next publish(). Engines plan again only if more than the
+  /// addresses has changed. It does not communicate, and not every rank need call it.
   void set_sources(const TransferSide& sources);
 
   /// Returns how many engines are connected, once there are `count` or `timeout` has passed.
@@ -79,7 +83,7 @@ class Publisher {
 
   /// The ticket's text, which has the secret.
   const std::string& ticket() const;
-  /// The last one published.
+  /// The last version that was published.
   std::optional<std::int64_t> version() const;
   /// The memory that this rank's snapshots take now.
   std::int64_t snapshot_bytes() const;

@@ -1,6 +1,7 @@
 #pragma once
 
-// The engine's end of a weight sync between two jobs. See docs/weight-sync-reference.md.
+/// @file
+/// The engine's end of a weight sync between two jobs.
 
 #include <chrono>
 #include <cstdint>
@@ -16,7 +17,9 @@
 
 namespace stridemesh {
 
+/// One tensor that a Publisher offers.
 struct PublishedTensor {
+  /// Its global `shape` and its `dtype`.
   Dims shape;
   DType dtype = DType::float32;
 };
@@ -27,6 +30,7 @@ using Listing = std::map<std::string, PublishedTensor>;
 /// does the Subscriber.
 class PullError : public CommError {
  public:
+  /// @private
   PullError(const std::string& text, bool weights_are_whole)
       : CommError(text), is_whole(weights_are_whole) {}
 
@@ -34,6 +38,7 @@ class PullError : public CommError {
   bool is_whole;
 };
 
+/// The options of a Subscriber.
 struct SubscriberOptions {
   /// Whether a wanted element that the trainer lacks is an error. Otherwise it keeps its value.
   bool strict = true;
@@ -47,24 +52,35 @@ struct SubscriberOptions {
 
 /// Copies a Publisher's weights into this job's tensors. All ranks of the context make it and call
 /// pull() together, and all get the same result or error. One thread uses it at a time.
-///
-///     sm::Subscriber weights(ctx, "run/weights.ticket", blocks);
-///     const std::int64_t version = weights.pull();
+/// @code
+/// sm::Publisher out(ctx, {{"x", x}});  // Usually in another job.
+/// out.publish(7);
+/// const sm::DistTensor columns = sm::empty({4, 6}, mesh, {sm::Shard(1)});
+/// sm::Subscriber weights(ctx, out.ticket(), sm::TransferSide{{"x", columns}});
+/// const std::int64_t version = weights.pull();
+/// assert(version == 7 && sm::item(columns[{3, 5}])->to<float>() == 23);
+/// @endcode
 class Subscriber {
  public:
-  /// It is called on all ranks together, at first and whenever the listing has changed.
+  /// Makes the targets from what the trainer offers. It is called on all ranks together, at first
+  /// and whenever the listing has changed.
   using Targets = std::function<TransferSide(const Listing&)>;
 
-  /// Waits for the trainer, connects and plans. It writes nothing. `ticket` is the path of the
-  /// Publisher's ticket or its text; only that of rank 0 counts.
+  /// Waits for the trainer, connects and plans. It writes nothing.
+  /// @param ticket The path of the Publisher's ticket, or its text. Only that of rank 0 counts.
+  /// @param targets What this rank wants, or a function that says so.
   Subscriber(const Context& context, const std::string& ticket, Targets targets,
              const SubscriberOptions& options = {});
   Subscriber(const Context& context, const std::string& ticket, const TransferSide& targets,
              const SubscriberOptions& options = {});
 
-  /// Brings the targets to the version that was published last, and returns its number. It waits
-  /// up to `timeout` until there is one that is at least `version`, and connects again if it must.
-  /// Each rank calls `check`, which must not communicate, at first and right before it writes.
+  /// Brings the targets to the version that was published last, and connects again if it must.
+  /// @param version It waits until there is a version that is at least this.
+  /// @param timeout How long it waits for that.
+  /// @param check Each rank calls it at first and right before it writes. It must not communicate.
+  /// @return The version that the targets now hold.
+  /// @communicates Each rank reads what its targets want from the trainer's ranks.
+  /// @throws PullError if the trainer is gone, is late, or has no such version.
   std::int64_t pull(std::optional<std::int64_t> version = std::nullopt,
                     std::optional<std::chrono::duration<double>> timeout = std::nullopt,
                     const std::function<void()>& check = nullptr);
@@ -73,13 +89,15 @@ class Subscriber {
   void set_targets(Targets targets);
   void set_targets(const TransferSide& targets);
 
-  /// What the targets hold. None before the first pull, and while they are not whole.
+  /// The version that the targets hold. There is none before the first pull, and while is_whole()
+  /// is false.
   std::optional<std::int64_t> version() const;
   /// False from a pull that failed after it began to write, until the next one that succeeds.
   bool is_whole() const;
+  /// What the trainer offers.
   const Listing& published() const;
 
-  // These three are as in Transfer, for the last plan.
+  /// unwritten(), unread() and bytes_received() are as in Transfer, for the last plan.
   const std::map<std::string, std::int64_t>& unwritten() const;
   const std::vector<std::string>& unread() const;
   std::int64_t bytes_received() const;

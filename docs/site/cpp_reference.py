@@ -54,7 +54,7 @@ def is_shown(member: ET.Element) -> bool:
 
 
 def report(item: ET.Element, name: str) -> None:
-    log.info("%s:%d: no comment documents %s", *place(item), name)
+    log.warning("%s:%d: no comment documents %s", *place(item), name)
 
 
 def share_comments(members: list[ET.Element]) -> None:

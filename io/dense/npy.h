@@ -1,6 +1,8 @@
 #pragma once
 
-// NumPy's .npy files as DenseTensors. These need no Context.
+/// @file
+/// NumPy's .npy files as DenseTensors. These need no Context. They throw IoError if the file is
+/// missing or damaged, or cannot be written.
 
 #include <filesystem>
 
@@ -9,7 +11,7 @@
 
 namespace stridemesh {
 
-/// A new row-major tensor, whatever the file's order and endianness.
+/// Reads a new row-major tensor on `device`, whatever the file's order and endianness.
 DenseTensor load_npy(const std::filesystem::path& path, Device device = {},
                      const Progress& progress = {});
 

@@ -1,6 +1,9 @@
 #pragma once
 
-// Safetensors files and Hugging Face folders as DenseTensors. These need no Context.
+/// @file
+/// Safetensors files and Hugging Face folders as DenseTensors. The loads also read .npz,
+/// `torch.save` and DCP. These need no Context. They throw IoError if a file is missing or damaged,
+/// or cannot be written.
 
 #include <filesystem>
 #include <map>
@@ -11,13 +14,15 @@
 
 namespace stridemesh {
 
+/// Tensors by name.
 using DenseTensorMap = std::map<std::string, DenseTensor>;
 
-/// New tensors from a file, a folder or a folder's index.
+/// Reads new tensors on `device` from a file, a folder or a folder's index.
 DenseTensorMap load(const std::filesystem::path& path, Device device = {},
                     const LoadOptions& options = {});
 
 /// Fills each tensor or view from the one of its name and shape, with a cast if the dtypes differ.
+/// @return The names that only one side has.
 SkippedKeys load_into(const std::filesystem::path& path, const DenseTensorMap& targets,
                       const Progress& progress = {});
 SkippedKeys load_into(const std::filesystem::path& path, const DenseTensorMap& targets,

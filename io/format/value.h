@@ -14,14 +14,16 @@ class StateValue {
  public:
   /// Null, which is Python's None.
   StateValue() = default;
+  /// Converts from a bool or a number.
   template <std::integral T>
   StateValue(T number)
       : json_(std::same_as<T, bool> ? (number ? "true" : "false") : std::to_string(+number)) {}
   StateValue(double number);
-  /// Refuses text that is not UTF-8.
+  /// Converts from text, which must be UTF-8.
   StateValue(const std::string& text);
   StateValue(const char* text) : StateValue(std::string(text)) {}
 
+  /// from_json() takes any JSON text, without checking it, and json() gives it back.
   static StateValue from_json(std::string json) {
     StateValue value;
     value.json_ = std::move(json);
@@ -29,8 +31,12 @@ class StateValue {
   }
   const std::string& json() const { return json_; }
 
+  /// Whether it is JSON's null.
   bool is_null() const { return json_ == "null"; }
-  // These throw TypeError for another kind of value. An integer also counts as a double.
+
+  /// to_bool(), to_int(), to_double() and to_text() give the value. An integer also counts as a
+  /// double.
+  /// @throws TypeError if it is of another kind.
   bool to_bool() const;
   std::int64_t to_int() const;
   double to_double() const;
@@ -42,6 +48,7 @@ class StateValue {
   std::string json_ = "null";
 };
 
+/// Values by name.
 using ValueMap = std::map<std::string, StateValue>;
 
 }  // namespace stridemesh

@@ -1,7 +1,8 @@
 #pragma once
 
-// Reverse-mode autograd for both tensor types; see docs/autograd.md. The ranks of all the meshes in
-// a graph call backward() or grad() together.
+/// @file
+/// Reverse-mode autograd for both types of tensor. The ranks of all the meshes in a graph call
+/// backward() or grad() together.
 
 #include <optional>
 #include <span>
@@ -77,9 +78,21 @@ std::vector<AnyTensor> erased_list(const std::vector<T>& tensors) {
 
 }  // namespace detail
 
-/// Adds the gradient of the outputs to the grad() of every leaf that they depend on. `douts` are
-/// the outputs' own gradients, in any layouts; an output that is one number needs none. The saved
-/// tensors are then freed, unless `retain_graph`.
+/// Adds the gradient of the outputs to the gradient of every leaf that they depend on.
+/// @param douts The outputs' own gradients, in any layouts. An output that is one number needs
+///     none.
+/// @param retain_graph Keeps the saved tensors for another call. Otherwise they are freed.
+/// @communicates Each gradient moves to its input's layout, so that of a replicated weight is
+///     all-reduced.
+/// @throws ValueError if an output requires no gradient, or `douts` do not fit the outputs.
+/// @throws OverwrittenError if a tensor that an op has saved was written since. No gradient has
+///     changed then.
+///
+/// @code
+/// const sm::DistTensor w = sm::ones({6}, mesh, {sm::Replicate()}).requires_grad_();
+/// sm::backward(sm::sum(x * w));
+/// assert(sm::item(w.grad()[0])->to<float>() == 0 + 6 + 12 + 18);
+/// @endcode
 template <TensorLike T>
 void backward(const std::vector<T>& outputs, const std::vector<T>& douts = {},
               bool retain_graph = false) {
@@ -93,7 +106,15 @@ void backward(const T& output, const std::optional<std::type_identity_t<T>>& dou
   backward(std::vector{output}, dout ? std::vector{*dout} : std::vector<T>(), retain_graph);
 }
 
-/// backward(), but it returns the gradients of `inputs` and changes no leaf.
+/// backward(), but it changes no leaf.
+/// @param inputs Leaves or results of ops, and not views of them.
+/// @return The gradient of each input, in that input's layout with Partial axes replicated.
+/// @throws ValueError if no output depends on an input.
+///
+/// @code
+/// const sm::DistTensor w = sm::clone(x).requires_grad_();
+/// assert(sm::item(sm::grad(sm::sum(w * w), {w})[0][{0, 3}])->to<float>() == 6);
+/// @endcode
 template <TensorLike T>
 std::vector<T> grad(const std::vector<T>& outputs, const std::vector<T>& inputs,
                     const std::vector<T>& douts = {}, bool retain_graph = false) {

@@ -16,6 +16,7 @@ DenseTensor nonzero(const DenseTensor& x);
 /// range. One that is not reads zeros and writes nothing. All ranks of a mesh must choose alike.
 class [[nodiscard]] UncheckedIndices {
  public:
+  /// Turns the check off. The destructor brings the previous setting back.
   UncheckedIndices();
   UncheckedIndices(const UncheckedIndices&) = delete;
   UncheckedIndices& operator=(const UncheckedIndices&) = delete;

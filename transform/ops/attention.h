@@ -1,6 +1,7 @@
 #pragma once
 
-// See docs/attention.md.
+/// @file
+/// Attention on dense and sharded tensors.
 
 #include <cstdint>
 #include <optional>
@@ -14,10 +15,11 @@ extern const OpDef& kAttentionOp;
 
 namespace nn {
 
+/// The options of scaled_dot_product_attention().
 struct AttentionOptions {
   /// Query i sees only the keys up to i + query_offset.
   bool is_causal = false;
-  /// By default 1 / sqrt(width).
+  /// The factor of the scores. By default it is 1 / sqrt(width).
   std::optional<double> scale = std::nullopt;
   /// Lets each head of the keys and values serve several neighbouring heads of the queries.
   bool enable_gqa = false;
@@ -25,10 +27,23 @@ struct AttentionOptions {
   std::int64_t query_offset = 0;
 };
 
-/// softmax(scale * query @ key.T + attn_mask) @ value, for tensors of shape (batch..., heads,
-/// sequence, width), in memory that is linear in the sequence. A bool mask is true where a query
-/// may attend. Sharded by batch or by head nothing moves; sharded by sequence, the keys pass round
-/// a ring.
+/// `softmax(scale * query @ key.T + attn_mask) @ value`, in memory that is linear in the sequence.
+/// A query that sees no key gives zeros.
+/// @param query,key,value Each has the shape (batch..., heads, sequence, width), and all have one
+///     float dtype.
+/// @param attn_mask It broadcasts to (batch..., heads, queries, keys). A bool mask is true where a
+///     query may attend, and a float mask is added to the scores.
+/// @return A new tensor with a row for each query, as wide as the values.
+/// @communicates Nothing moves if all three are sharded alike by batch or by head. If they are
+///     sharded by sequence, the keys and values pass round a ring.
+/// @throws ValueError if the shapes do not fit together.
+/// @throws TypeError if the dtypes differ.
+///
+/// @code
+/// const sm::DistTensor q = sm::randn({1, 2, 5, 8}, 1, mesh, {sm::Shard(1)});
+/// const auto y = sm::nn::scaled_dot_product_attention(q, q, q, {}, {.is_causal = true});
+/// assert(y.dist_attr() == q.dist_attr());
+/// @endcode
 template <TensorLike T>
 T scaled_dot_product_attention(const T& query, const T& key, const T& value,
                                const OptionalTensor<T>& attn_mask = std::nullopt,

@@ -1,19 +1,31 @@
 #pragma once
 
-// Elementwise ops, for DenseTensor and DistTensor alike, with broadcasting and PyTorch's type
-// promotion. docs/compute.md has the rules, and says what communicates. Each op has three forms:
-//
-//   add(a, b)            a new tensor
-//   add_(target, b)      in place; returns the target
-//   add_out(out, a, b)   into a given output; returns it
-//
-// An operand is a tensor or a number. Beside a DistTensor it may be a DenseTensor that every rank
-// has. Operands are read before anything is written.
+/// @file
+/// Elementwise ops take dense and sharded tensors, with broadcasting and PyTorch's type promotion.
+/// An operand is a tensor or a number. Beside a DistTensor it may be a DenseTensor that every rank
+/// has. Operands are read before anything is written. Each op has three forms:
+///
+/// - `add(a, b)` returns a new tensor.
+/// - `add_(target, b)` writes to the target, and returns it.
+/// - `add_out(out, a, b)` writes to a given output, and returns it.
+///
+/// They throw ValueError if the shapes do not broadcast or the meshes differ, and TypeError for a
+/// dtype that the op does not take.
+/// @communicates Nothing moves if the operands have one layout or are replicated. Otherwise they
+///     move to the layout of the target, or of the largest operand. A Partial operand is reduced
+///     first, unless the op can work on partial values.
+///
+/// @code
+/// const sm::DistTensor y = sm::where(x > 20, 2 * x, 0);
+/// sm::add_(y, sm::arange(6));
+/// assert(sm::item(y[{3, 5}])->to<float>() == 51);
+/// @endcode
 
 #include <stridemesh/transform/dispatch.h>
 
 namespace stridemesh {
 
+/// An operand of an elementwise op.
 template <class T>
 concept TensorOrNumber = TensorLike<T> || std::convertible_to<T, Scalar> || std::same_as<T, OpArg>;
 
@@ -51,29 +63,31 @@ T run_into(std::string_view name, const OpDef& op, const T& out, const Args&... 
     return detail::run_into(#name "_out", detail::definition, out, operands...);                 \
   }
 
-// Two operands. Integers wrap.
+/// add, sub, mul and pow give the sum, difference, product and power of two operands. Integers
+/// wrap.
 STRIDEMESH_ELEMENTWISE(add, kAddOp, 2)
 STRIDEMESH_ELEMENTWISE(sub, kSubOp, 2)
 STRIDEMESH_ELEMENTWISE(mul, kMulOp, 2)
 STRIDEMESH_ELEMENTWISE(pow, kPowOp, 2)
-/// Integers give float32.
+/// `div(a, b)` is true division, so integers give float32.
 STRIDEMESH_ELEMENTWISE(div, kDivOp, 2)
-/// These two round toward minus infinity. An integer element divided by 0 gives 0.
+/// `floor_divide(a, b)` and `remainder(a, b)` round toward minus infinity. An integer element
+/// divided by 0 gives 0.
 STRIDEMESH_ELEMENTWISE(floor_divide, kFloorDivideOp, 2)
 STRIDEMESH_ELEMENTWISE(remainder, kRemainderOp, 2)
-/// These two keep NaN.
+/// `minimum(a, b)` and `maximum(a, b)` keep NaN.
 STRIDEMESH_ELEMENTWISE(minimum, kMinimumOp, 2)
 STRIDEMESH_ELEMENTWISE(maximum, kMaximumOp, 2)
 
-// One operand.
+/// `neg(x)` changes the sign, and `abs(x)` gives the magnitude.
 STRIDEMESH_ELEMENTWISE(neg, kNegOp, 1)
 STRIDEMESH_ELEMENTWISE(abs, kAbsOp, 1)
+/// The activations `relu(x)`, `gelu(x)` and `silu(x)`. This gelu is the exact one, with erf.
 STRIDEMESH_ELEMENTWISE(relu, kReluOp, 1)
-/// The exact one, with erf.
 STRIDEMESH_ELEMENTWISE(gelu, kGeluOp, 1)
 STRIDEMESH_ELEMENTWISE(silu, kSiluOp, 1)
 
-// One operand. Integers give float32.
+/// exp, log, sqrt, rsqrt, tanh and sigmoid take one operand. Integers give float32.
 STRIDEMESH_ELEMENTWISE(exp, kExpOp, 1)
 STRIDEMESH_ELEMENTWISE(log, kLogOp, 1)
 STRIDEMESH_ELEMENTWISE(sqrt, kSqrtOp, 1)
@@ -81,12 +95,12 @@ STRIDEMESH_ELEMENTWISE(rsqrt, kRsqrtOp, 1)
 STRIDEMESH_ELEMENTWISE(tanh, kTanhOp, 1)
 STRIDEMESH_ELEMENTWISE(sigmoid, kSigmoidOp, 1)
 
-/// clamp(x, low, high). For one bound, use maximum or minimum.
+/// `clamp(x, low, high)` holds `x` between the bounds. For one bound, use maximum or minimum.
 STRIDEMESH_ELEMENTWISE(clamp, kClampOp, 3)
-/// where(condition, a, b).
+/// `where(condition, a, b)` is `a` where the condition holds, and `b` elsewhere.
 STRIDEMESH_ELEMENTWISE(where, kWhereOp, 3)
 
-// Comparisons give bool.
+/// The comparisons `eq`, `ne`, `lt`, `le`, `gt` and `ge` take two operands, and give bool.
 STRIDEMESH_ELEMENTWISE(eq, kEqOp, 2)
 STRIDEMESH_ELEMENTWISE(ne, kNeOp, 2)
 STRIDEMESH_ELEMENTWISE(lt, kLtOp, 2)
@@ -94,13 +108,14 @@ STRIDEMESH_ELEMENTWISE(le, kLeOp, 2)
 STRIDEMESH_ELEMENTWISE(gt, kGtOp, 2)
 STRIDEMESH_ELEMENTWISE(ge, kGeOp, 2)
 
-// On bool and integers.
+/// `bitwise_and`, `bitwise_or`, `bitwise_xor` and `bitwise_not` take bool and integers.
 STRIDEMESH_ELEMENTWISE(bitwise_and, kBitwiseAndOp, 2)
 STRIDEMESH_ELEMENTWISE(bitwise_or, kBitwiseOrOp, 2)
 STRIDEMESH_ELEMENTWISE(bitwise_xor, kBitwiseXorOp, 2)
 STRIDEMESH_ELEMENTWISE(bitwise_not, kBitwiseNotOp, 1)
 
-// On any dtype, where all but 0 is true. They give bool.
+/// `logical_and`, `logical_or`, `logical_xor` and `logical_not` take any dtype, in which all but 0
+/// is true. They give bool.
 STRIDEMESH_ELEMENTWISE(logical_and, kLogicalAndOp, 2)
 STRIDEMESH_ELEMENTWISE(logical_or, kLogicalOrOp, 2)
 STRIDEMESH_ELEMENTWISE(logical_xor, kLogicalXorOp, 2)
@@ -119,6 +134,8 @@ STRIDEMESH_ELEMENTWISE(logical_not, kLogicalNotOp, 1)
     return name##_(target, b);                           \
   }
 
+/// The operators `+`, `-`, `*`, `/`, `&`, `|` and `^` call the ops above. Their assignments, such
+/// as `+=`, write in place.
 STRIDEMESH_OPERATOR_AND_ASSIGNMENT(+, add)
 STRIDEMESH_OPERATOR_AND_ASSIGNMENT(-, sub)
 STRIDEMESH_OPERATOR_AND_ASSIGNMENT(*, mul)
@@ -126,6 +143,7 @@ STRIDEMESH_OPERATOR_AND_ASSIGNMENT(/, div)
 STRIDEMESH_OPERATOR_AND_ASSIGNMENT(&, bitwise_and)
 STRIDEMESH_OPERATOR_AND_ASSIGNMENT(|, bitwise_or)
 STRIDEMESH_OPERATOR_AND_ASSIGNMENT(^, bitwise_xor)
+/// `==`, `!=`, `<`, `<=`, `>` and `>=` compare each element, and give a bool tensor.
 STRIDEMESH_OPERATOR(==, eq)
 STRIDEMESH_OPERATOR(!=, ne)
 STRIDEMESH_OPERATOR(<, lt)
@@ -136,6 +154,7 @@ STRIDEMESH_OPERATOR(>=, ge)
 #undef STRIDEMESH_OPERATOR_AND_ASSIGNMENT
 #undef STRIDEMESH_OPERATOR
 
+/// `-x` is neg(), and `~x` is bitwise_not().
 template <TensorLike T>
 T operator-(const T& x) {
   return neg(x);

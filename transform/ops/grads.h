@@ -1,10 +1,10 @@
 #pragma once
 
-// The gradients of single ops without autograd, from the ops' definitions.
-//
-// NAME_grad(x, dout, args...) is the gradient of NAME(x, args...) when its result has the gradient
-// `dout`, which may have any layout; an op of two tensors gives a pair. A gradient is a new tensor
-// with its input's shape, dtype and dist_attr. In those of arithmetic, Partial axes are replicated.
+/// @file
+/// The gradients of single ops, without autograd. `NAME_grad(x, dout, args...)` is the gradient of
+/// `NAME(x, args...)` when its result has the gradient `dout`, which may have any layout. A
+/// gradient is a new tensor with its input's shape, dtype and layout. In those of arithmetic,
+/// Partial axes are replicated.
 
 #include <optional>
 #include <utility>
@@ -48,6 +48,11 @@ std::pair<T, T> grad_pair(const OpDef& op, const T& dout, const Args&... args) {
     return detail::grad_pair(detail::definition, dout, a, b);          \
   }
 
+/// neg_grad(), exp_grad(), log_grad(), sqrt_grad(), tanh_grad(), sigmoid_grad(), relu_grad(),
+/// gelu_grad() and silu_grad() take the op's input, not its result.
+/// @code
+/// assert(sm::item(sm::sum(sm::relu_grad(x, sm::ones_like(x))))->to<float>() == 23);
+/// @endcode
 STRIDEMESH_UNARY_GRAD(neg, kNegOp)
 STRIDEMESH_UNARY_GRAD(exp, kExpOp)
 STRIDEMESH_UNARY_GRAD(log, kLogOp)
@@ -57,6 +62,8 @@ STRIDEMESH_UNARY_GRAD(sigmoid, kSigmoidOp)
 STRIDEMESH_UNARY_GRAD(relu, kReluOp)
 STRIDEMESH_UNARY_GRAD(gelu, kGeluOp)
 STRIDEMESH_UNARY_GRAD(silu, kSiluOp)
+/// add_grad(), sub_grad(), mul_grad(), div_grad() and matmul_grad() return the gradients of `a` and
+/// of `b`. Each is summed over the dims that its operand was broadcast along.
 STRIDEMESH_BINARY_GRAD(add, kAddOp)
 STRIDEMESH_BINARY_GRAD(sub, kSubOp)
 STRIDEMESH_BINARY_GRAD(mul, kMulOp)
@@ -66,6 +73,7 @@ STRIDEMESH_BINARY_GRAD(matmul, kMatmulOp)
 #undef STRIDEMESH_UNARY_GRAD
 #undef STRIDEMESH_BINARY_GRAD
 
+/// sum_grad() and mean_grad() spread `dout` over the dims that were reduced.
 template <TensorLike T>
 T sum_grad(const T& x, const T& dout, const DimList& dims = {}, bool keepdim = false) {
   return detail::grads(detail::kSumOp, dout, x, dims, keepdim)[0];
@@ -76,6 +84,7 @@ T mean_grad(const T& x, const T& dout, const DimList& dims = {}, bool keepdim = 
   return detail::grads(detail::kMeanOp, dout, x, dims, keepdim)[0];
 }
 
+/// softmax_grad() and log_softmax_grad() take the op's input, not its result.
 template <TensorLike T>
 T softmax_grad(const T& x, const T& dout, std::int64_t dim) {
   return detail::grads(detail::kSoftmaxOp, dout, x, dim)[0];
@@ -86,13 +95,16 @@ T log_softmax_grad(const T& x, const T& dout, std::int64_t dim) {
   return detail::grads(detail::kLogSoftmaxOp, dout, x, dim)[0];
 }
 
+/// What layer_norm_grad() returns.
 template <TensorLike T>
 struct LayerNormGrads {
+  /// The gradient of `x`, and those of the `weight` and the `bias` if they were given.
   T x;
   std::optional<T> weight;
   std::optional<T> bias;
 };
 
+/// The gradients of layer_norm().
 template <TensorLike T>
 LayerNormGrads<T> layer_norm_grad(const T& x, const T& dout, const Dims& normalized_shape,
                                   const OptionalTensor<T>& weight = std::nullopt,
@@ -102,6 +114,7 @@ LayerNormGrads<T> layer_norm_grad(const T& x, const T& dout, const Dims& normali
   return {found[0], weight ? found[1] : weight, bias ? found.back() : bias};
 }
 
+/// The gradient of the logits of cross_entropy().
 template <TensorLike T, TensorLike Target>
 T cross_entropy_grad(const T& logits, const T& dout, const Target& target,
                      Reduction reduction = Reduction::mean, std::int64_t ignore_index = -100,
@@ -110,7 +123,7 @@ T cross_entropy_grad(const T& logits, const T& dout, const Target& target,
                        weight, label_smoothing)[0];
 }
 
-/// One gradient per input.
+/// cat_grad() and stack_grad() return one gradient for each input.
 template <TensorLike T>
 std::vector<T> cat_grad(const std::vector<T>& tensors, const T& dout, std::int64_t dim = 0) {
   return detail::grads(detail::kCatOp, dout, tensors, dim);
@@ -121,6 +134,7 @@ std::vector<T> stack_grad(const std::vector<T>& tensors, const T& dout, std::int
   return detail::grads(detail::kStackOp, dout, tensors, dim);
 }
 
+/// index_get_grad() and index_select_grad() add up the terms of repeated indices.
 template <TensorLike T>
 T index_get_grad(const T& x, const T& dout, const AdvancedIndices<T>& indices) {
   return detail::grads(detail::kIndexGetOp, dout, x, indices)[0];
@@ -131,7 +145,7 @@ T index_select_grad(const T& x, const T& dout, std::int64_t dim, const I& index)
   return detail::grads(detail::kIndexSelectOp, dout, x, dim, index)[0];
 }
 
-/// As large as the table. embedding_sparse_grad has only the rows that were read.
+/// The gradient of the whole table. embedding_sparse_grad() has only the rows that were read.
 template <TensorLike T, TensorLike I>
 T embedding_grad(const T& weight, const T& dout, const I& ids) {
   return detail::grads(detail::kEmbeddingOp, dout, weight, ids, false)[0];

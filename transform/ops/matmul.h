@@ -10,9 +10,18 @@ extern const OpDef& kMatmulOp;
 DenseTensor wide_product(const DenseTensor& a, const DenseTensor& b);
 }  // namespace detail
 
-/// The matrix product of the last two dims; the others broadcast. A vector is a row on the left and
-/// a column on the right. A transposed view is not copied. With the columns of `b` sharded nothing
-/// moves; with the inner dim sharded the result is Partial.
+/// The matrix product of the last two dims. The other dims broadcast. A vector is a row on the left
+/// and a column on the right. A transposed view is not copied.
+/// @return A new tensor. With the inner dim sharded it is Partial, except in float16 and bfloat16.
+/// @communicates Nothing moves if rows, columns and batch dims are sharded on different mesh axes.
+///     An operand is all-gathered when that costs less than all-reducing the result.
+/// @throws ValueError if the shapes do not fit.
+/// @throws TypeError if the dtypes differ.
+///
+/// @code
+/// const sm::DistTensor y = sm::matmul(x, sm::ones({6, 2}));
+/// assert(y.local().shape() == sm::Dims({2, 2}) && sm::item(y[{0, 0}])->to<float>() == 15);
+/// @endcode
 template <TensorLike A, TensorLike B>
 detail::TensorOf<A, B> matmul(const A& a, const B& b) {
   return detail::run_op(detail::kMatmulOp, a, b);

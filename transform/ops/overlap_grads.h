@@ -1,7 +1,8 @@
 #pragma once
 
-// Gradients of the views that can reach an element twice. Their terms add up, in a fixed order,
-// and narrow floats are summed in float32. view_grads.h has the conventions and the other views.
+/// @file
+/// The gradients of the views that can reach an element twice. Their terms add up in a fixed order,
+/// and narrow floats are summed in float32.
 
 #include <optional>
 
@@ -9,12 +10,15 @@
 
 namespace stridemesh {
 
+/// Sums `dout` over the repeats of each element.
 DenseTensor expand_grad(const DenseTensor& x, const DenseTensor& dout, const Dims& shape);
 
+/// Sums `dout` over the windows that hold each element.
 DenseTensor unfold_grad(const DenseTensor& x, const DenseTensor& dout, std::int64_t dim,
                         std::int64_t size, std::int64_t step);
 
-/// If x overlaps itself, one of the indices that share an element gets its whole gradient.
+/// Sums `dout` over the indices that name each element. If `x` overlaps itself, one of its indices
+/// that share an element gets the whole gradient.
 DenseTensor as_strided_grad(const DenseTensor& x, const DenseTensor& dout, const Dims& shape,
                             const Dims& strides, std::optional<std::int64_t> offset = std::nullopt);
 

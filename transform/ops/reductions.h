@@ -1,8 +1,17 @@
 #pragma once
 
-// Reductions. As in PyTorch, no dims means all. Floats narrower than float32 are carried in float32
-// and rounded once. Over a sharded dim the result may be Partial: the ranks reduce it when an op
-// needs its value.
+/// @file
+/// Reductions return a new tensor. `dims` is one dim, a list, or `{}` for all, and with `keepdim`
+/// they stay with size 1. Floats narrower than float32 are carried in float32 and rounded once. A
+/// dim that is out of range throws IndexError, and one that is named twice throws ValueError.
+/// @communicates Over a sharded dim the result may be Partial, and the ranks reduce it when an op
+///     needs its value.
+///
+/// @code
+/// const sm::DistTensor totals = sm::sum(x, 0);
+/// assert(totals.dist_attr().pending() == sm::ReduceOp::sum);
+/// assert(sm::item(totals[0])->to<float>() == 36);
+/// @endcode
 
 #include <optional>
 
@@ -19,10 +28,11 @@ namespace stridemesh {
     return detail::run_op(detail::definition, x, dims, keepdim);           \
   }
 
-/// Bool and integers give int64, which wraps.
+/// The sum() and the prod() of the elements. Bool and integers give int64, which wraps.
 STRIDEMESH_REDUCTION(sum, kSumOp)
 STRIDEMESH_REDUCTION(prod, kProdOp)
-/// These two keep NaN, and refuse a dim of size 0.
+/// amax() is the largest element, and amin() the smallest. They keep NaN.
+/// @throws ValueError if a reduced dim has size 0.
 STRIDEMESH_REDUCTION(amax, kAmaxOp)
 STRIDEMESH_REDUCTION(amin, kAminOp)
 /// The mean of no elements is NaN.
@@ -34,6 +44,7 @@ namespace detail {
 extern const OpDef &kArgmaxOp, &kArgminOp, &kVarOp, &kNormOp, &kCumsumOp, &kAnyOp, &kAllOp;
 }  // namespace detail
 
+/// Whether any() element is not 0, and whether all() are not.
 template <TensorLike T>
 T any(const T& x, const DimList& dims = {}, bool keepdim = false) {
   return detail::run_as<T>("any", detail::kAnyOp, x, dims.empty() ? OpArg() : dims, keepdim);
@@ -44,8 +55,10 @@ T all(const T& x, const DimList& dims = {}, bool keepdim = false) {
   return detail::run_as<T>("all", detail::kAllOp, x, dims.empty() ? OpArg() : dims, keepdim);
 }
 
-/// The global index of the first largest element, or of the first NaN. Without `dim` it counts
-/// through all elements in row-major order.
+/// argmax() is the global index of the first largest element, and argmin() that of the first
+/// smallest. A NaN comes before both.
+/// @param dim Without it, the index counts through all elements in row-major order.
+/// @communicates Over a sharded dim, a value and an index for each result.
 template <TensorLike T>
 T argmax(const T& x, std::optional<std::int64_t> dim = std::nullopt, bool keepdim = false) {
   return detail::run_op(detail::kArgmaxOp, x, dim, keepdim);
@@ -69,6 +82,7 @@ T norm(const T& x, double p = 2, const DimList& dims = {}, bool keepdim = false)
 }
 
 /// The running sums along `dim`. Bool and integers give int64.
+/// @communicates Along a sharded dim, each rank sends the total of its shard to the others.
 template <TensorLike T>
 T cumsum(const T& x, std::int64_t dim) {
   return detail::run_op(detail::kCumsumOp, x, dim);

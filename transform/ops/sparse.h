@@ -1,6 +1,8 @@
 #pragma once
 
-// Ops on SelectedRows, dense or sharded. Its ids lie in [0, height): negative ones do not wrap.
+/// @file
+/// Ops on sparse rows, dense or sharded. Their ids lie in [0, height), and any other throws
+/// IndexError. On a mesh, they communicate as index_add_() does.
 
 #include <stridemesh/transform/indexing/dense_ops.h>
 #include <stridemesh/transform/ops/indexing.h>
@@ -23,14 +25,15 @@ Selection<T> select_rows(std::string_view op, const T& table, const SelectedRows
 
 }  // namespace detail
 
-/// Throws IndexError if an id is out of range.
+/// Checks the ids. It moves no rows.
 template <TensorLike T>
 void validate(const SelectedRowsOf<T>& sparse) {
   using Ops = detail::IndexOps<T>;
   Ops::check(detail::select_rows("validate", Ops::stand_in(sparse), sparse));
 }
 
-/// The same value with each id once, in increasing order.
+/// New sparse rows of the same value, with each id once and in increasing order.
+/// @throws ValueError if the values require a gradient, outside no_grad().
 template <TensorLike T>
 SelectedRowsOf<T> merge_duplicates(const SelectedRowsOf<T>& sparse) {
   using Ops = detail::IndexOps<T>;
@@ -41,7 +44,15 @@ SelectedRowsOf<T> merge_duplicates(const SelectedRowsOf<T>& sparse) {
                       sparse.values());
 }
 
-/// table += alpha * sparse. It touches only the rows that are named. Returns the table.
+/// `table += alpha * sparse`. It touches only the rows that are named.
+/// @return The table.
+/// @throws ValueError if the shapes differ.
+///
+/// @code
+/// const sm::SelectedRows update(sm::from_vector<int>({3, 3}), sm::ones({2, 6}), /*height=*/4);
+/// sm::sparse_add_(x, update, -0.5);
+/// assert(sm::item(x[{3, 0}])->to<float>() == 17);
+/// @endcode
 template <TensorLike T, TensorLike S>
 T sparse_add_(const T& table, const SelectedRowsOf<S>& sparse, const Scalar& alpha = 1) {
   using Ops = detail::IndexOps<T>;
@@ -56,7 +67,7 @@ T sparse_add_(const T& table, const SelectedRowsOf<S>& sparse, const Scalar& alp
   return table;
 }
 
-/// The tensor that `sparse` stands for.
+/// A new tensor with the value that `sparse` stands for.
 template <TensorLike T>
 T to_dense(const SelectedRowsOf<T>& sparse) {
   using Ops = detail::IndexOps<T>;

@@ -1,11 +1,10 @@
 #pragma once
 
-// Gradients of views, copies and writes without autograd, for DenseTensor and DistTensor alike.
-// Each comes from the view itself: dout is written through the same view of zeros.
-//
-// NAME_grad(x, dout, args...) is the gradient of NAME(x, args...) when its result has the gradient
-// `dout`. x gives only metadata. The gradient is a new tensor with x's shape, dtype, memory layout
-// and dist_attr; `dout` may have any layout.
+/// @file
+/// The gradients of views, copies and writes, without autograd. They read only the metadata of `x`,
+/// and `dout` may have any layout. The result is a new tensor with the shape, dtype, memory layout
+/// and DistAttr of `x`. The part of `dout` that is not where `x` is moves there. A `dout` of the
+/// wrong shape throws ValueError.
 
 #include <utility>
 #include <vector>
@@ -60,7 +59,12 @@ T new_grad(std::string_view op, const T& x, const std::vector<T>& douts) {
 
 }  // namespace detail
 
-/// The gradient of `x[index]`.
+/// The gradient of `x[index]`, or of slice(): zeros, with `dout` written through the same view.
+/// narrow_grad(), select_grad(), flip_grad() and permute_grad() do the same for their views.
+/// @code
+/// const sm::DistTensor dx = sm::select_grad(x, sm::ones_like(x[3]), 0, 3);
+/// assert(dx.dist_attr() == x.dist_attr() && sm::item(sm::sum(dx))->to<float>() == 6);
+/// @endcode
 template <TensorLike T>
 T slice_grad(const T& x, const T& dout, IndexList index) {
   return detail::scattered_grad("slice_grad", x, dout, [&](const T& g) { return g[index]; });
@@ -96,13 +100,14 @@ T permute_grad(const T& x, const T& dout, const Dims& dims) {
                                 [&](const T& g) { return permute(g, dims); });
 }
 
-/// With two dims, or with none for `x.T`.
+/// The gradient of transpose(), with two dims or with none.
 template <TensorLike T, std::integral... Dim>
 T transpose_grad(const T& x, const T& dout, Dim... dims) {
   return detail::scattered_grad("transpose_grad", x, dout,
                                 [&](const T& g) { return transpose(g, dims...); });
 }
 
+/// Zeros, with `dout` on the diagonal.
 template <TensorLike T>
 T diagonal_grad(const T& x, const T& dout, std::int64_t offset = 0, std::int64_t dim1 = 0,
                 std::int64_t dim2 = 1) {
@@ -110,6 +115,7 @@ T diagonal_grad(const T& x, const T& dout, std::int64_t offset = 0, std::int64_t
                                 [&](const T& g) { return diagonal(g, offset, dim1, dim2); });
 }
 
+/// squeeze_grad() and unsqueeze_grad() give `dout` the shape of `x`.
 template <TensorLike T>
 T squeeze_grad(const T& x, const T& dout, const DimList& dims) {
   return detail::scattered_grad("squeeze_grad", x, dout,
@@ -127,6 +133,8 @@ T unsqueeze_grad(const T& x, const T& dout, std::int64_t dim) {
                                 [&](const T& g) { return unsqueeze(g, dim); });
 }
 
+/// as_real_grad(), real_grad(), imag_grad() and as_complex_grad() write `dout` to the parts that
+/// the view shows.
 template <TensorLike T>
 T as_real_grad(const T& x, const T& dout) {
   return detail::scattered_grad("as_real_grad", x, dout, [](const T& g) { return as_real(g); });
@@ -150,6 +158,7 @@ T as_complex_grad(const T& x, const T& dout) {
   return copy_(detail::new_grad(x, dout), as_real(dout));
 }
 
+/// reshape_grad(), view_grad() and flatten_grad() give `dout` the shape of `x`.
 template <TensorLike T>
 T reshape_grad(const T& x, const T& dout, const Dims& shape) {
   detail::check_grad_shape("reshape_grad", detail::infer_shape("reshape_grad", x.shape(), shape),
@@ -172,7 +181,7 @@ T flatten_grad(const T& x, const T& dout, std::int64_t start_dim = 0, std::int64
   return reshape_grad(x, dout, detail::flattened_shape(x.shape(), start_dim, end_dim));
 }
 
-/// The pieces' sizes are those of `douts`.
+/// split_grad() and unbind_grad() take a gradient for each piece, and join them.
 template <TensorLike T>
 T split_grad(const T& x, const std::vector<T>& douts, std::int64_t dim = 0) {
   T grad = detail::new_grad("split_grad", x, douts);

@@ -1,10 +1,9 @@
 #pragma once
 
-// Advanced indexing on DistTensor. transform/indexing defines the ops for both tensor types.
-//
-// The ranks of the table's mesh call an op together. Where the result's shape depends on the data
-// of a DistTensor (a mask, nonzero, merge_duplicates, embedding_sparse_grad), all ranks of the
-// context do.
+/// @file
+/// The ranks of a table's mesh call an indexing op together. All ranks of the context do where the
+/// result's shape depends on the data of a DistTensor: for a mask, nonzero(), merge_duplicates()
+/// and embedding_sparse_grad().
 
 #include <stridemesh/dist/ops/grads.h>
 #include <stridemesh/dist/ops/prepare_data.h>
@@ -12,14 +11,23 @@
 
 namespace stridemesh {
 
+/// Sparse rows on a mesh.
 using DistSelectedRows = SelectedRowsOf<DistTensor>;
 
-/// The result has ragged shards along dim 0. Only counts are exchanged if x is sharded into
-/// intervals of dim 0; from any other layout, one byte for each element moves to such a one first.
+/// The indices of the elements that are not 0.
+/// @return An int64 tensor with a row for each, in ragged shards along dim 0.
+/// @communicates Only counts, if `x` is sharded into intervals of dim 0. From any other layout, one
+///     byte for each element moves to such a layout first.
+///
+/// @code
+/// assert(sm::nonzero(x > 20).shape() == sm::Dims({3, 2}));
+/// @endcode
 DistTensor nonzero(const DistTensor& x);
 
-/// distribute() along dim 0 and mesh axis `axis`, with shard boundaries between the batch's
-/// sequences, from LoD::split. Each local() has the LoD of its own. It does not communicate.
+/// distribute() along dim 0, with the shard boundaries of LoD::split(), so that no sequence spans
+/// two shards. Each shard has the LoD of its own sequences. No data moves between ranks.
+/// @param batch A tensor with a LoD, which is the same on every rank.
+/// @param axis The mesh axis that shards it.
 DistTensor distribute_sequences(const DenseTensor& batch, const ProcessMesh& mesh, int axis = 0);
 
 template <>
