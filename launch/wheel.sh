@@ -25,11 +25,10 @@ fetch_mpi_headers() {
 
 # find_cuda PYTHON: sets CUDAToolkit_ROOT, to NVIDIA's wheels on a machine that has no toolkit.
 find_cuda() {
-  local nvcc
   if [[ -n ${CUDAToolkit_ROOT:-} ]]; then return; fi
-  if nvcc=$(type -P nvcc); then
+  if has_program nvcc; then # It may be a wrapper, so it is asked where its toolkit is.
     export CUDAToolkit_ROOT
-    CUDAToolkit_ROOT=$(realpath "$(dirname "$(realpath "$nvcc")")/..")
+    CUDAToolkit_ROOT=$(realpath "$(nvcc --dryrun -E none.cu 2>&1 | sed -n 's/^#\$ TOP=//p')")
     return
   fi
   export CUDAToolkit_ROOT=$own_cuda/nvidia/cu13 NCCL_ROOT=$own_cuda/nvidia/nccl

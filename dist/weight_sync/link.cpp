@@ -7,6 +7,7 @@
 
 #include <stridemesh/dense/device_backend.h>
 #include <stridemesh/dist/execute/context_state.h>
+#include <stridemesh/dist/plan/piece.h>
 #include <stridemesh/dist/sync/control.h>
 #include <stridemesh/dist/sync/supervisor.h>
 #include <stridemesh/dist/tensor/dist_access.h>

@@ -47,7 +47,7 @@ auto allocating(std::string_view op, std::string_view what, std::int64_t bytes,
 class ProgressMeter {
  public:
   ProgressMeter() = default;
-  ProgressMeter(Progress progress, std::int64_t own_bytes, std::int64_t all_bytes)
+  ProgressMeter(stridemesh::Progress progress, std::int64_t own_bytes, std::int64_t all_bytes)
       : progress_(std::move(progress)), own_bytes_(own_bytes), all_bytes_(all_bytes) {}
 
   std::int64_t own_bytes() const { return own_bytes_; }
@@ -55,7 +55,7 @@ class ProgressMeter {
   void finish() const;
 
  private:
-  Progress progress_;
+  stridemesh::Progress progress_;
   std::int64_t own_bytes_ = 0;
   std::int64_t all_bytes_ = 0;
   std::int64_t done_ = 0;

@@ -62,7 +62,8 @@ def contents():
     assert own <= libraries, libraries
     assert {bundled[library] for library in libraries - own} <= notices, notices
 
-    maps = succeed(*python("x = sm.ones(64, 64); x @ x; print(open('/proc/self/maps').read())"))
+    product = "x = sm.ones((64, 64), sm.ProcessMesh(sm.init('cpu'), 1), 'R'); x @ x"
+    maps = succeed(*python(f"{product}; print(open('/proc/self/maps').read())"))
     for library in libraries - own:
         assert f"stridemesh/lib/{library}" in maps, library
     assert not re.search("libmpi|libnccl|libcuda|libcublas|libucp", maps)

@@ -4,6 +4,7 @@
 
 #include <stridemesh/dist/ops/indexing/indexing.h>
 #include <stridemesh/tools/verify/steps.h>
+#include <stridemesh/transform/ops/grads.h>
 
 namespace stridemesh::command::cases {
 namespace {

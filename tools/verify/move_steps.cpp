@@ -6,6 +6,7 @@
 #include <stridemesh/dist/ops/grads.h>
 #include <stridemesh/dist/ops/reshard.h>
 #include <stridemesh/tools/verify/steps.h>
+#include <stridemesh/transform/ops/grads.h>
 
 namespace stridemesh::command::cases {
 namespace {

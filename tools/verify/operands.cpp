@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include <stridemesh/dist/ops/copy.h>
+#include <stridemesh/dist/ops/creation.h>
 #include <stridemesh/dist/ops/distribute.h>
 #include <stridemesh/tools/verify/case.h>
 #include <stridemesh/transform/copy.h>

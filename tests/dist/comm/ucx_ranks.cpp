@@ -3,6 +3,8 @@
 #include <thread>
 #include <vector>
 
+#include <gtest/gtest.h>
+
 #include <stridemesh/dist/transport/thread_communicator.h>
 #include <stridemesh/dist/transport/ucx_communicator.h>
 
