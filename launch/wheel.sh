@@ -23,6 +23,13 @@ fetch_mpi_headers() {
   unpack_packages "$mpi_headers" libopenmpi-dev libmpich-dev
 }
 
+# find_nccl PYTHON: sets NCCL_ROOT. Most toolkits lack it, and the wheel would then never use NCCL.
+find_nccl() {
+  [[ -z ${NCCL_ROOT:-} ]] || return 0
+  export NCCL_ROOT=$own_cuda/nccl/nvidia/nccl
+  [[ -d $NCCL_ROOT ]] || "$1" "${pip_install[@]}" --target "$own_cuda/nccl" nvidia-nccl-cu13==2.28.9 >&2
+}
+
 # find_cuda PYTHON: sets CUDAToolkit_ROOT, to NVIDIA's wheels on a machine that has no toolkit.
 find_cuda() {
   if [[ -n ${CUDAToolkit_ROOT:-} ]]; then return; fi
@@ -31,11 +38,11 @@ find_cuda() {
     CUDAToolkit_ROOT=$(realpath "$(nvcc --dryrun -E none.cu 2>&1 | sed -n 's/^#\$ TOP=//p')")
     return
   fi
-  export CUDAToolkit_ROOT=$own_cuda/nvidia/cu13 NCCL_ROOT=$own_cuda/nvidia/nccl
+  export CUDAToolkit_ROOT=$own_cuda/nvidia/cu13
   [[ ! -e $CUDAToolkit_ROOT/lib64 ]] || return 0
   say "installing the CUDA toolkit in build-cuda/ (STRIDEMESH_CUDA=OFF leaves it out)"
   "$1" "${pip_install[@]}" --upgrade --target "$own_cuda" \
-    'cuda-toolkit[cccl,cublas,cudart,nvcc,nvtx]==13.0.3' nvidia-nccl-cu13==2.28.9 >&2
+    'cuda-toolkit[cccl,cublas,cudart,nvcc,nvtx]==13.0.3' >&2
   # CMake and nvcc look for the names that NVIDIA's installer makes.
   ln -sf libcudart.so.13 "$CUDAToolkit_ROOT/lib/libcudart.so"
   ln -sf libcublas.so.13 "$CUDAToolkit_ROOT/lib/libcublas.so"
@@ -80,7 +87,10 @@ build_wheel() {
   "$tools/bin/python" "${pip_install[@]}" --constraint "$root/tests/requirements.txt" \
     apache-tvm-ffi nanobind scikit-build-core auditwheel==6.8.2 patchelf==0.19.3.0 wheel==0.48.0 >&2
   local PATH=$tools/bin:$PATH
-  if has_cuda; then find_cuda "$tools/bin/python"; fi
+  if has_cuda; then
+    find_cuda "$tools/bin/python"
+    find_nccl "$tools/bin/python"
+  fi
 
   say "building for $tag in ${folder#"$root/"}/"
   local headers=("$mpi_headers"/usr/lib/*/openmpi/include "$mpi_headers"/usr/include/*/mpich)
@@ -89,6 +99,7 @@ build_wheel() {
     --no-deps --no-build-isolation --wheel-dir "$work/built" \
     --config-settings build-dir="$folder" --config-settings cmake.define.STRIDEMESH_LINK_MPI=OFF \
     --config-settings cmake.define.STRIDEMESH_MANYLINUX=ON \
+    --config-settings cmake.define.CMAKE_REQUIRE_FIND_PACKAGE_NCCL=ON \
     --config-settings cmake.define.STRIDEMESH_MPI_HEADERS="${headers[0]};${headers[1]}" "$root" >&2
 
   # auditwheel bundles only what is linked, and the library loads OpenBLAS by itself.
