@@ -1,6 +1,7 @@
 #include <stridemesh/dense/lod.h>
 #include <stridemesh/transform/cat.h>
 #include <stridemesh/transform/creation.h>
+#include <stridemesh/transform/ops/grads.h>
 #include <stridemesh/transform/ops/sparse.h>
 
 #include "support/refusals.h"
