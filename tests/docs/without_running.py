@@ -32,7 +32,8 @@ def _known_options(words: list[str], command: Path) -> str | None:
     if Path(words[0]).name == "stridemesh":
         return subprocess.check_output([command, words[1], "--help"], text=True)
     script = SOURCE_DIR / words[0]
-    if script.is_file() and "tests/run.sh" not in words:  # That one passes them to ctest.
+    # A program in a build folder is no script, and tests/run.sh passes its options to ctest.
+    if script.is_file() and not words[0].startswith("build") and "tests/run.sh" not in words:
         beside = [script, *script.parent.glob("*.py")]
         return "".join(file.read_text() for file in beside)
     return None
