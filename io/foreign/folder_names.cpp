@@ -71,7 +71,7 @@ std::string quoted_names(const std::vector<std::string>& names) {
       names, [&](const std::string& name) { return holds_model_files(folder / name); });
   const std::string hint = inner == names.end()
                                ? ""
-                               : concat("; it holds the checkpoint ", in_quotes(*inner),
+                               : concat("; it holds checkpoints such as ", in_quotes(*inner),
                                         ", and latest_checkpoint() finds the newest of a run");
   std::erase_if(names, [](const std::string& name) {
     constexpr auto kEndings =

@@ -135,21 +135,25 @@ std::optional<fs::path> latest_checkpoint(const fs::path& folder) {
   }
   std::optional<fs::path> latest;
   std::pair<int, detail::FileStamp::Time> best;
+  const auto consider = [&](const fs::path& path) {
+    const auto contents = detail::contents_if_complete(kOp, path);
+    if (!contents) detail::tell_if_damaged(path);
+    if (!contents || contents->stamps.empty()) return false;
+    const std::pair own(detail::standing_of(path, *contents), contents->stamps.front().modified);
+    if (!latest || own > best) {
+      latest = path;
+      best = own;
+    }
+    return true;
+  };
   for (auto& [pattern, names] : by_pattern) {
     std::ranges::sort(names, detail::has_higher_numbers);
     for (const std::string& name : names) {
-      const auto contents = detail::contents_if_complete(kOp, folder / name);
-      if (!contents) detail::tell_if_damaged(folder / name);
-      if (!contents || contents->stamps.empty()) continue;
-      const std::pair own(detail::standing_of(folder / name, *contents),
-                          contents->stamps.front().modified);
-      if (!latest || own > best) {
-        latest = folder / name;
-        best = own;
-      }
-      break;
+      if (consider(folder / name)) break;
     }
   }
+  // A run may save to one folder again and again, and outgrow a single file there.
+  if (fs::exists(folder / detail::kIndexName, error)) consider(folder);
   return latest;
 }
 

@@ -208,6 +208,12 @@ def test_a_failure_in_the_background_reaches_every_rank_once(tmp_path):
     on_ranks(3, body)
 
 
+def test_a_run_that_always_saves_to_one_folder_resumes_at_any_size(tmp_path):
+    for step, limit in enumerate([1 << 20, 40, 1 << 20]):
+        sm.save(tmp_path, {name: np.full(4, step) for name in "abc"}, max_file_bytes=limit)
+        assert sm.load(sm.latest_checkpoint(tmp_path))["c"].tolist() == [step] * 4
+
+
 def test_the_latest_and_the_kept_checkpoints(tmp_path):
     x = {"x": np.arange(4)}
     assert sm.latest_checkpoint(tmp_path / "none") is None
