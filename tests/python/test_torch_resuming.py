@@ -39,6 +39,17 @@ from torch_training import (
 )
 
 
+def test_an_optimizer_of_another_kind_is_refused(tmp_path: Path) -> None:
+    model = nn.Linear(2, 2)
+    adam, sgd = torch.optim.AdamW(model.parameters()), torch.optim.SGD(model.parameters(), 0.5)
+    for saved, other, option in [(adam, sgd, "momentum"), (sgd, adam, "betas")]:
+        smt.save(tmp_path, {"model": model, "optim": saved})
+        before = other.state_dict()
+        with pytest.raises(ValueError, match=f"'optim' has the option '{option}'.*another kind"):
+            smt.load_into(tmp_path, {"model": model, "optim": other})
+        assert other.state_dict() == before
+
+
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_a_fresh_optimizer_goes_on(tmp_path: Path, kind: str) -> None:
     saved = trained(Net(), kind)

@@ -6,7 +6,7 @@ together, and a load finds each parameter's group by its name.
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -101,6 +101,18 @@ def add_optimizer(
     tree.mark(joined(name, "param_groups"), "list", is_per_rank)
     for number, group, names in zip(numbers, groups, members, strict=True):
         add(joined(name, f"param_groups.{number}"), {**group, "params": names})
+
+
+def check_same_kind(name: str, group: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """A checkpoint names no class, and most options come and go with PyTorch's versions."""
+    defining = ("betas", "momentum", "alpha", "rho", "etas", "lr_decay", "beta2_decay", "ns_steps")
+    for option in defining:
+        if saved and option in group and option not in saved:
+            raise ValueError(
+                f"[load_into] the optimizer '{name}' has the option '{option}', but the saved one "
+                f"has only {sorted(saved)}, so it is of another kind; to start a new optimizer, "
+                "leave it out of the state"
+            )
 
 
 class SavedGroups:

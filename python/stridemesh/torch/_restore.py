@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from .._per_rank import PerRank
 from ._dtensor import torch_dtype
 from ._meta import Materializer
-from ._optimizer_state import Parameters, SavedGroups
+from ._optimizer_state import Parameters, SavedGroups, check_same_kind
 from ._shards import is_extra_state
 from ._state_tree import (
     Optimizer,
@@ -263,6 +263,7 @@ class Restore:
         groups = []
         for number, group in enumerate(old["param_groups"]):
             options = saved.options(number).items()
+            check_same_kind(name, group, dict(options))
             new = {key: self._saved(entry, group.get(key), inside) for key, entry in options}
             groups.append({**group, **new})
         content = {"state": self._new_states(optimizer, saved, inside), "param_groups": groups}
