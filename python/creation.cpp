@@ -61,7 +61,7 @@ template <class Type, class Make>
 AnyTensor create(std::string_view op, const MaybeMesh& mesh,
                  const std::optional<Placements>& placements, Type dtype,
                  std::optional<Device> device, const Make& make) {
-  check_destination(op, mesh.has_value(), placements.has_value(), device.has_value());
+  check_destination(op, mesh, placements.has_value(), device);
   if (mesh) return AnyTensor(make(*mesh, or_replicated(placements, *mesh), dtype));
   return AnyTensor(make(dtype, device.value_or(Device())));
 }
@@ -133,9 +133,16 @@ AnyTensor as_leaf_if(bool requires_grad, AnyTensor x) {
 
 }  // namespace
 
-void check_destination(std::string_view op, bool has_mesh, bool has_placements, bool has_device) {
-  if (has_placements && !has_mesh) fail<TypeError>(op, "placements need a mesh");
-  if (has_mesh && has_device) fail<TypeError>(op, "with a mesh, the device is the context's");
+void check_destination(std::string_view op, const MaybeMesh& mesh, bool has_placements,
+                       std::optional<Device> device) {
+  if (has_placements && !mesh) fail<TypeError>(op, "placements need a mesh");
+  if (!mesh || !device) return;
+  // Only what all ranks can judge alike: each has a GPU of its own.
+  const Device own = mesh->context().device();
+  if (own.is_cpu() && device->is_cpu()) return;
+  fail<TypeError>(
+      op, "with a mesh, the device is the context's, which is ", own,
+      "; leave out device=, and choose it where the context is made, as in init(device=...)");
 }
 
 Placements or_replicated(const std::optional<Placements>& placements, const ProcessMesh& mesh) {

@@ -54,7 +54,8 @@ SparseRows& read(As<SparseRows>, const Site& site, nb::handle object);
 using MaybeMesh = std::optional<ProcessMesh>;
 
 /// A new tensor goes on a mesh or on a device. Refuses arguments that ask for both.
-void check_destination(std::string_view op, bool has_mesh, bool has_placements, bool has_device);
+void check_destination(std::string_view op, const MaybeMesh& mesh, bool has_placements,
+                       std::optional<Device> device);
 Placements or_replicated(const std::optional<Placements>& placements, const ProcessMesh& mesh);
 
 /// The tensor type that a generic function was called with.

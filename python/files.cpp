@@ -29,7 +29,7 @@ PlacementRule rule_from(nb::handle placements, FileCall& call) {
 nb::object load_tensors(const Path& path, const MaybeMesh& mesh, nb::handle placements,
                         const std::optional<std::vector<std::string>>& names,
                         std::optional<Device> device, nb::handle progress, bool verify) {
-  check_destination("load", mesh.has_value(), !placements.is_none(), device.has_value());
+  check_destination("load", mesh, !placements.is_none(), device);
   FileCall call("load", progress);
   const PlacementRule rule = rule_from(placements, call);
   const auto read_to = [&](const auto&... where) {
@@ -44,7 +44,7 @@ nb::object load_tensors(const Path& path, const MaybeMesh& mesh, nb::handle plac
 AnyTensor load_array(const Path& path, const MaybeMesh& mesh,
                      const std::optional<Placements>& placements, std::optional<Device> device,
                      nb::handle progress) {
-  check_destination("load_npy", mesh.has_value(), placements.has_value(), device.has_value());
+  check_destination("load_npy", mesh, placements.has_value(), device);
   return FileCall("load_npy", progress).run([&](const Progress& listener) -> AnyTensor {
     if (!mesh) return AnyTensor(load_npy(path, device.value_or(Device()), listener));
     return AnyTensor(load_npy(path, *mesh, or_replicated(placements, *mesh), listener));

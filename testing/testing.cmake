@@ -47,6 +47,7 @@ function(stridemesh_add_test)
                          ASAN_OPTIONS=string_append::detect_leaks=0)
     list(APPEND names ${name})
   endforeach()
-  set_tests_properties(${names} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped: there is no GPU"
-                                           ${test_PROPERTIES})
+  set_tests_properties(
+    ${names} PROPERTIES SKIP_REGULAR_EXPRESSION
+                        "skipped: there is no GPU|(^|[^0-9])0 passed, 0 failed, [1-9]" ${test_PROPERTIES})
 endfunction()

@@ -230,6 +230,10 @@ class LaunchTest(CommandTest):
 
 
 class BadInputTest(CommandTest):
+    def test_names_that_mean_another_kind_of_file(self) -> None:
+        self.refused("run --shape 8x8 --output o.pt", "name a .npy or .safetensors file")
+        self.refused("launch -n 2 train.py", "put python before it")
+
     def refused(self, line: str, cause: str, **environment: str) -> None:
         with self.subTest(line):
             before = sorted(self.folder.iterdir())

@@ -171,3 +171,10 @@ def test_the_waits_of_a_weight_sync() -> None:
     weights = sm.Subscriber(ctx=context(), ticket=out.ticket, targets={"w": target}, timeout="30s")
     out.publish(version=1)
     assert weights.pull(timeout="30s") == 1 and target.tolist() == [1, 1]
+
+
+def test_a_mesh_takes_the_name_of_its_own_cpu() -> None:
+    mesh = sm.ProcessMesh(context(), (1,))
+    assert sm.ones(2, mesh, "s0", device="CPU").tolist() == [1, 1]
+    with pytest.raises(TypeError, match=r"which is cpu.*init\(device="):
+        sm.ones(2, mesh, "s0", device="cuda")

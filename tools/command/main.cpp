@@ -16,7 +16,7 @@ namespace {
 CLI::Validator is_count() { return CLI::Range(1, kMostRanks).description(""); }
 
 /// respell_ranks_flag() turns mpirun's -np into --np, as CLI11 has no long option with one dash.
-constexpr const char* kRanksFlags = "-n,--np,--ranks";
+constexpr const char* kRanksFlags = "-n,--ranks,--np";
 
 /// CLI11 would read "" as a value that was not given, and "[a,b]" as two values.
 CLI::Option* add_text(CLI::App& app, const std::string& flag, std::optional<std::string>& text,

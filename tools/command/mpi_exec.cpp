@@ -160,7 +160,9 @@ bool has_mpirun() { return find_mpirun().has_value(); }
 void launch(int ranks, const std::vector<std::string>& program) {
   if (program.empty()) fail<ValueError>("launch", "name the program to start; see --help");
   if (!find_program(program.front())) {
-    fail<IoError>("launch", "cannot find an executable '", program.front(), "'");
+    fail<IoError>(
+        "launch", "cannot find an executable '", program.front(), "'",
+        program.front().ends_with(".py") ? "; to run a script, put python before it" : "");
   }
   std::vector<std::string> command = prepare_mpirun(ranks).command;
   command.insert(command.end(), program.begin(), program.end());

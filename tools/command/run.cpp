@@ -261,6 +261,7 @@ class Run {
 }  // namespace
 
 int run(const RunOptions& options, const std::vector<std::string>& arguments) {
+  if (options.output) check_output_name(*options.output);
   if (options.start.needs_launch()) {
     // Refuses what it can before any rank starts.
     parse_job(job_text(options), options.start.ranks);

@@ -45,6 +45,14 @@ Reference InputFile::reference() const {
                                    std::string(bytes, bytes + x.nbytes()));
 }
 
+void check_output_name(const std::string& path) {
+  for (const char* ending : {".npz", ".pt", ".pth"}) {
+    if (!detail::folded(path).ends_with(ending)) continue;
+    detail::fail<ValueError>("--output", "cannot write ", path, " as a ", ending,
+                             " file; name a .npy or .safetensors file");
+  }
+}
+
 void save_output(const std::string& path, const std::string& name, const DistTensor& x,
                  const Progress& progress) {
   if (!detail::folded(path).ends_with(".safetensors")) return save_npy(path, x, progress);

@@ -31,6 +31,9 @@ class InputFile {
   Dims shape_;
 };
 
+/// Refuses the endings of formats that are only read.
+void check_output_name(const std::string& path);
+
 /// Writes safetensors if `path` ends in ".safetensors", and else an .npy file, which has no `name`.
 void save_output(const std::string& path, const std::string& name, const DistTensor& x,
                  const Progress& progress);
