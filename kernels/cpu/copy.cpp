@@ -83,12 +83,15 @@ class CopyKernel final : public TileKernel {
  public:
   void run(const LoopPlan& tile, Lookahead& ahead) const override { copy_tile(tile, ahead); }
 
-  bool touches_lines_once(const LoopPlan& plan) const override {
-    // Otherwise a loop further out may come back to the lines that the innermost has read.
-    const auto pitch = [](const Loop& loop) { return std::abs(loop.strides[1]); };
-    return plan_copy(plan).kind != CopyClass::general ||
-           std::all_of(plan.loops.begin(), plan.loops.end(),
-                       [&](const Loop& loop) { return pitch(loop) >= pitch(plan.loops[0]); });
+  bool runs_plainly(const LoopPlan& plan, bool fits_cache) const override {
+    if (plan_copy(plan).kind != CopyClass::general) return fits_cache;
+    const Loop& row = plan.loops[0];
+    const std::int64_t pitch = std::abs(row.strides[1]);
+    // Only a small tile would still hold the lines that such a loop comes back to.
+    const auto comes_back = [&](const Loop& loop) { return std::abs(loop.strides[1]) < pitch; };
+    if (std::any_of(plan.loops.begin(), plan.loops.end(), comes_back)) return false;
+    // Long rows with a step are mostly reads, which the hardware fetches best by itself.
+    return fits_cache || (pitch > row.strides[0] && row.size * pitch >= kShortestFollowed);
   }
 
   bool can_stream(const LoopPlan& tile) const override { return fills_lines(plan_copy(tile)); }

@@ -16,8 +16,6 @@ namespace {
 
 /// Shorter runs are mostly lines written in part, which must be read anyway.
 constexpr std::int64_t kShortestStreamed = 4 * kCacheLine;
-/// Hardware prefetchers follow runs of this length.
-constexpr std::int64_t kShortestFollowed = 4096;
 
 std::byte* thread_buffer(int slot) {
   struct alignas(kCacheLine) Buffer {
@@ -72,7 +70,7 @@ class TiledJob {
         kernel_(kernel),
         full_(first_tile(plan, tile_bytes(is_plain))),
         order_(tile_order(full_)),
-        writes_(choose_writes(plan, full_, kernel)) {
+        writes_(is_plain ? Writes::cached : choose_writes(plan, full_, kernel)) {
     for (std::size_t d = 0; d < plan.loops.size(); ++d) {
       grid_.push_back(ceil_div(plan.loops[d].size, full_.loops[d].size));
     }
@@ -179,9 +177,7 @@ void run_tiled(const LoopPlan& plan, const TileKernel& kernel) {
   if (bytes == 0) return;
   Lookahead none;
   if (bytes <= std::min(thresholds().tile, kMaxTileBytes)) return kernel.run(plan, none);
-  // While the work fits the last cache, small tiles and prefetches cost such a kernel more than
-  // they save.
-  const bool is_plain = bytes < thresholds().stream && kernel.touches_lines_once(plan);
+  const bool is_plain = kernel.runs_plainly(plan, bytes < thresholds().stream);
   if (is_plain && bytes <= thresholds().cached_tile) return kernel.run(plan, none);
   const TiledJob job(plan, kernel, bytes, is_plain);
   const int threads = threads_for(bytes);

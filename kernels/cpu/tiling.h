@@ -8,11 +8,13 @@
 namespace stridemesh::detail::cpu {
 
 inline constexpr std::int64_t kMaxTileBytes = 64 << 10;
+/// Hardware prefetchers follow runs of this length.
+inline constexpr std::int64_t kShortestFollowed = 4096;
 
 /// Sizes in bytes at which the method changes.
 struct Thresholds {
   std::int64_t tile = kMaxTileBytes;     ///< Of one operand in a usual tile.
-  std::int64_t cached_tile = 512 << 10;  ///< The same where each line is touched once.
+  std::int64_t cached_tile = 512 << 10;  ///< The same for a kernel that runs plainly.
   std::int64_t prefetch = 256 << 10;     ///< Smaller work is likely to be in cache.
   std::int64_t stream = 8 << 20;         ///< Larger outputs bypass the cache.
   std::int64_t per_thread = 2 << 20;     ///< The least work that pays for waking a thread.
@@ -29,9 +31,9 @@ class TileKernel {
   virtual ~TileKernel() = default;
   /// Computes a tile, whose loops are merged, and reports progress to `ahead`.
   virtual void run(const LoopPlan& tile, Lookahead& ahead) const = 0;
-  /// Whether it needs no buffer, and finishes with each cache line at once, so that tiles of any
-  /// size suit it.
-  virtual bool touches_lines_once(const LoopPlan& /*plan*/) const { return false; }
+  /// Whether small tiles, prefetches and streaming would cost it more than they save. It must then
+  /// do without buffers.
+  virtual bool runs_plainly(const LoopPlan& /*plan*/, bool /*fits_cache*/) const { return false; }
   /// Whether stream() can write this tile past the cache, in whole lines and with no buffer.
   virtual bool can_stream(const LoopPlan& /*tile*/) const { return false; }
   /// As run(), but past the cache where that can be.
