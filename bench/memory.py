@@ -122,7 +122,11 @@ def fastest_copy(settings: Settings, target: Buffer, source: Buffer, nbytes: int
     plain = functools.partial(np.copyto, to, origin)
     stream = ctypes.PyDLL(str(settings.programs.parent / "bench" / "liblimit.so")).limit_stream
     stream.restype = None
-    arguments = map(ctypes.c_size_t, (target.words.ctypes.data, source.words.ctypes.data, nbytes))
+    # These pointers keep their arrays alive.
+    arguments = [
+        *(x.ctypes.data_as(ctypes.c_void_p) for x in (to, origin)),
+        ctypes.c_size_t(to.nbytes),
+    ]
     copies: dict[str, Work] = {"memcpy": plain, "stream": functools.partial(stream, *arguments)}
     seconds = device_timer(settings, nbytes).medians(copies)
     return copies[min(seconds, key=seconds.__getitem__)]

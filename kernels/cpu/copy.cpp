@@ -91,7 +91,8 @@ class CopyKernel final : public TileKernel {
     const auto comes_back = [&](const Loop& loop) { return std::abs(loop.strides[1]) < pitch; };
     if (std::any_of(plan.loops.begin(), plan.loops.end(), comes_back)) return false;
     // Long rows with a step are mostly reads, which the hardware fetches best by itself.
-    return fits_cache || (pitch > row.strides[0] && row.size * pitch >= kShortestFollowed);
+    const std::int64_t step = std::max(pitch, row.strides[0]);
+    return fits_cache || (step > plan.element_bytes[0] && row.size * step >= kShortestFollowed);
   }
 
   bool can_stream(const LoopPlan& tile) const override { return fills_lines(plan_copy(tile)); }
