@@ -83,7 +83,10 @@ std::uint64_t weighted_sum(const std::byte* words, const std::uint32_t* weights,
     even = hn::Add(even, hn::MulEven(word, weight));
     odd = hn::Add(odd, hn::MulEven(odd_lanes(word), odd_lanes(weight)));
   }
-  sum = hn::GetLane(hn::SumOfLanes(wide, hn::Add(even, odd)));
+  // With AVX-512, g++ has SumOfLanes add them as signed numbers, which must not wrap.
+  std::array<std::uint64_t, kVectorBytes / 8> lanes{};
+  hn::StoreU(hn::Add(even, odd), wide, lanes.data());
+  for (const std::uint64_t lane : lanes) sum += lane;
 #endif
   for (; at < count; ++at) {
     std::uint32_t word = 0;
