@@ -16,7 +16,7 @@ namespace {
 CLI::Validator is_count() { return CLI::Range(1, kMostRanks).description(""); }
 
 /// respell_ranks_flag() turns mpirun's -np into --np, as CLI11 has no long option with one dash.
-constexpr const char* kRanksFlags = "-n,--ranks,--np";
+constexpr const char* kRanksFlags = "-n,--np,--ranks";
 
 /// CLI11 would read "" as a value that was not given, and "[a,b]" as two values.
 CLI::Option* add_text(CLI::App& app, const std::string& flag, std::optional<std::string>& text,
@@ -214,7 +214,10 @@ int dispatch(std::vector<std::string> arguments) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    detail::fail<ValueError>("usage", error.what(), "; see --help");
+    // CLI11 names an option by its long form, and the manual by -n.
+    std::string cause = error.what();
+    if (cause.starts_with("--np")) cause.replace(0, 4, "-n");
+    detail::fail<ValueError>("usage", cause, "; see --help");
   }
   if (run_command->parsed()) return run(run_options, arguments);
   if (plan_command->parsed()) return plan(plan_options);
